@@ -1,0 +1,87 @@
+project(
+  'pyops',
+  'c',
+  'cpp',
+  version: '0.1.0',
+  meson_version: '>=1.9',
+  default_options: [
+    'buildtype=release',
+    'b_ndebug=if-release',
+    'c_std=c11',
+    'cpp_std=c++20',
+    'cuda_std=c++20',
+    'warning_level=2',
+  ],
+)
+
+# Kernels fuse a multiply and an add only where they say so: results then depend on the source
+# alone, and not on which loop the compiler put an element in.
+add_project_arguments(
+  '-ffp-contract=off',
+  '-fno-math-errno',
+  '-fno-trapping-math',
+  '-Wno-missing-field-initializers',
+  language: 'cpp',
+)
+
+for_python = get_option('python')
+if for_python
+  python = import('python').find_installation(pure: false)
+  library_dir = python.get_install_dir() / '_pyops'
+else
+  library_dir = get_option('libdir')
+endif
+
+subdir('native')
+
+# Each backend adds its modules here, by name. They are defined in this file so that they land
+# beside libpyops, where it looks for them, in the build folder too.
+modules = {}
+subdir('backends/cpu')
+subdir('backends/cuda')
+
+# Unloading a library under its spinning OpenMP workers would crash them, hence nodelete.
+common = {
+  'gnu_symbol_visibility': 'inlineshidden',
+  'link_args': ['-Wl,-z,nodelete', '-Wl,--version-script=' + meson.project_source_root() / 'native/exports.map'],
+  'link_depends': 'native/exports.map',
+  'install': true,
+  'install_dir': library_dir,
+}
+
+libpyops = shared_library(
+  'pyops',
+  native_sources,
+  include_directories: native_includes,
+  cpp_args: '-DPYOPS_VERSION="@0@"'.format(meson.project_version()),
+  dependencies: dependency('dl'),
+  kwargs: common + (for_python ? {} : {'version': '1.0.0'}),
+)
+
+foreach name, module : modules
+  shared_module(
+    'pyops_' + name,
+    include_directories: [native_includes, include_directories('backends')],
+    kwargs: common + module,
+  )
+endforeach
+
+if for_python
+  install_subdir(
+    'pyops',
+    install_dir: python.get_install_dir(),
+    exclude_directories: ['__pycache__', 'torch/__pycache__'],
+    install_tag: 'python-runtime',
+  )
+  custom_target(
+    input: ['native/make_ffi.py', 'native/include/pyops.h'],
+    output: '__init__.py',
+    command: [python, '@INPUT@', '@OUTPUT@'],
+    install: true,
+    install_dir: library_dir,
+    install_tag: 'python-runtime',
+  )
+else
+  install_headers('native/include/pyops.h')
+  import('pkgconfig').generate(libpyops, description: 'Spatial sampling operators', install_dir: library_dir / 'pkgconfig')
+endif

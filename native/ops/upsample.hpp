@@ -1,0 +1,50 @@
+// upsample_bilinear and upsample_trilinear, as backends receive them.
+#pragma once
+
+#include "runtime/image.hpp"
+
+namespace pyops {
+
+// output = weight[0] * input[index[0]] + weight[1] * input[index[1]]
+template <class Real>
+struct ResizeTaps {
+  int64_t index[2];  // neither decreases from one output to the next; they differ by 0 or 1
+  Real weight[2];
+};
+
+struct ResizeAxis {
+  int64_t input = 1, output = 1;
+  double step = 1, start = 0;  // output o lies at input position start + o * step
+
+  PYOPS_INLINE bool copies() const { return input == output; }
+
+  // Positions are always worked out in double. An output that has a single source, at the far edge
+  // or on an axis that is copied, reads it as two halves: a weight of 0 would turn inf into NaN.
+  template <class Real>
+  PYOPS_INLINE ResizeTaps<Real> taps(int64_t o) const {
+    if (copies()) return {{o, o}, {Real(0.5), Real(0.5)}};
+    const double unclipped = start + static_cast<double>(o) * step;
+    const double position = unclipped > 0 ? unclipped : 0;
+    const int64_t left = static_cast<int64_t>(position);
+    if (left >= input - 1) return {{input - 1, input - 1}, {Real(0.5), Real(0.5)}};
+    const double t = position - static_cast<double>(left);
+    return {{left, left + 1}, {static_cast<Real>(1 - t), static_cast<Real>(t)}};
+  }
+};
+
+// At least one axis changes its size, up or down. Both images have one floating dtype.
+struct Upsample {
+  int dims;
+  ResizeAxis axis[3];
+  Image input;   // linear
+  Image output;  // channels-last if the input is, unless it has one pixel
+};
+
+struct UpsampleBackward {
+  int dims;
+  ResizeAxis axis[3];
+  Image grad_output;  // linear
+  Image grad_input;   // channels-last if grad_output is, unless it has one pixel
+};
+
+}  // namespace pyops

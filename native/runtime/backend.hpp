@@ -1,0 +1,111 @@
+// The table through which libpyops calls a backend module. It is private, and may change freely.
+//
+// A request is a plain struct of checked arguments. A backend serves one by defining
+// `void run(const Context&, const Request&)`, and reports a failure by throwing an Error.
+#pragma once
+
+#include <cstddef>
+
+#include "ops/copy.hpp"
+#include "ops/cross.hpp"
+#include "ops/deform_conv.hpp"
+#include "ops/grid_sample.hpp"
+#include "ops/max_pool.hpp"
+#include "ops/max_unpool.hpp"
+#include "ops/upsample.hpp"
+#include "runtime/error.hpp"
+
+namespace pyops {
+
+// Fills in threads, instruction_set and devices. Fails with the reason if the backend cannot run.
+struct Describe {
+  pyops_backend_info* info;
+};
+// At least one byte, aligned for the device's widest access. Workspace is released within the call.
+struct Allocate {
+  std::size_t bytes;
+  bool workspace;
+  void** memory;
+};
+struct Release {
+  void* memory;
+};
+// The host memory is free for use on return.
+struct Transfer {
+  const void* source;
+  void* destination;
+  std::size_t bytes;
+  bool to_device;
+};
+struct Synchronize {};
+
+struct Backend;
+
+struct Context {
+  const Backend* backend;
+  int device;
+  void* stream;
+  // The caller's source of workspace, if any. Kernels reach it through Workspace.
+  void* (*allocate)(void*, std::size_t);
+  void (*release)(void*, void*);
+  void* allocator;
+};
+
+template <class Request>
+struct Entry {
+  void (*serve)(const Context&, const Request&, Failure&) noexcept = nullptr;
+};
+
+template <class... Requests>
+struct Table : Entry<Requests>... {
+  // `Run` is a function object that forwards to a backend's overloads. Missing ones stay null.
+  template <class Run>
+  void bind() {
+    (bind<Run, Requests>(), ...);
+  }
+
+ private:
+  template <class Run, class Request>
+  void bind() {
+    if constexpr (std::is_invocable_v<Run, const Context&, const Request&>) {
+      Entry<Request>::serve = [](const Context& context, const Request& request,
+                                 Failure& failure) noexcept {
+        failure.capture([&] { Run{}(context, request); });
+      };
+    }
+  }
+};
+
+struct Backend
+    : Table<Describe, Allocate, Release, Transfer, Synchronize, Copy, Sum, Clear, GridSample,
+            GridSampleBackward, DeformConv, DeformConvBackward, Upsample, UpsampleBackward, MaxPool,
+            MaxPoolBackward, MaxUnpool, MaxUnpoolBackward, Cross, CrossBackward> {};
+
+// Has the context's backend serve a request.
+template <class Request>
+void submit(const Context& context, const Request& request) {
+  const Entry<Request>& entry = *context.backend;
+  if (!entry.serve) fail(PYOPS_ERROR_UNSUPPORTED, "this backend does not have the operator");
+  Failure failure;
+  entry.serve(context, request, failure);
+  failure.rethrow();
+}
+
+// Raise this when a request changes, so that a stale module is refused.
+inline constexpr int kBackendVersion = 1;
+
+// The body of a module's pyops_backend().
+template <class Run>
+const Backend* export_backend(int version) {
+  static const Backend backend = [] {
+    Backend table;
+    table.bind<Run>();
+    return table;
+  }();
+  return version == kBackendVersion ? &backend : nullptr;
+}
+
+}  // namespace pyops
+
+// A module's only export. Returns null unless it was built for `version`.
+extern "C" __attribute__((visibility("default"))) const pyops::Backend* pyops_backend(int version);
