@@ -1,0 +1,1 @@
+"""Benchmarks of pyops beside its peers. `make bench` runs them."""

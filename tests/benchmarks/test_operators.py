@@ -1,0 +1,142 @@
+"""Each operator, forward and backward, beside its peers."""
+
+import pytest
+from threadpoolctl import threadpool_limits
+
+from . import workloads
+from .cases import Row, float32_footprint, least_work
+from .contenders import prepare, torch_supports
+from .report import OURS
+from .timing import SLOW_SECONDS, copy_rate, gemm_rate, stopwatch
+
+SUITES = {
+    "main": workloads.MAIN,
+    "shapes": workloads.SHAPES,
+    "options": workloads.OPTIONS,
+    "channels_last": workloads.CHANNELS_LAST,
+    "large": workloads.LARGE,
+}
+THREAD_COUNTS = (1, 2, 4, 8, 16)
+# PyTorch's scaling is measured on a few workloads only: some take it seconds a call.
+TORCH_SCALING = (
+    "frame_warp",
+    "detr_attention",
+    "resnet_c5",
+    "unet_2x",
+    "segnet_unpool",
+    "mesh_normals",
+)
+
+
+def _suite_of(workload):
+    return next((name for name, suite in SUITES.items() if workload in suite), "plain")
+
+
+def _chosen_workloads(suites):
+    """The workloads of the suites, each after the plain one that it is set against."""
+    chosen = [workload for name, suite in SUITES.items() if name in suites for workload in suite]
+    return dict.fromkeys(w for workload in chosen for w in (workload.plain, workload) if w)
+
+
+def _rows(option):
+    dtypes = {"cpu": option.cpu_dtypes, "cuda": option.cuda_dtypes}
+    return [
+        Row(workload, direction, device, dtype)
+        for workload in _chosen_workloads(option.suites)
+        for device in option.devices
+        for dtype in dtypes[device]
+        for direction in ("forward", "backward")
+        # Half types cannot hold a large image's pixel coordinates, nor integers a gradient.
+        if dtype == "float32" or workload.options.get("coords") != "pixel"
+        if direction == "forward" or not workload.image_dtype
+    ]
+
+
+def _scaling_cases(option):
+    for workload in workloads.MAIN if "threads" in option.suites else []:
+        beside_torch = "torch" in option.peers and workload.name in TORCH_SCALING
+        for direction in ("forward", "backward"):
+            for contender in ("pyops", "torch") if beside_torch else ("pyops",):
+                for threads in THREAD_COUNTS:
+                    if threads <= stopwatch("cpu").threads:
+                        yield Row(workload, direction, "cpu", "float32"), contender, threads
+
+
+def pytest_generate_tests(metafunc):
+    option = metafunc.config.option
+    if metafunc.function is test_speed:
+        cases = [(row, name) for row in _rows(option) for name in option.field.on(row)]
+        metafunc.parametrize(("row", "contender"), cases, ids=str)
+    else:
+        metafunc.parametrize(("row", "contender", "threads"), list(_scaling_cases(option)), ids=str)
+
+
+def _times(watch, call, first, budget):
+    return [first.seconds] if first.seconds > SLOW_SECONDS else watch.samples(call, budget)
+
+
+def _limit(row):
+    """The least time that the hardware allows, and the rates that it follows from."""
+    moved, flops = least_work(row)
+    facts = {"copy_rate": copy_rate(row.device)}
+    facts["limit"] = moved / facts["copy_rate"]
+    if flops:
+        facts["gemm_rate"] = gemm_rate(row.device, row.dtype if row.device == "cuda" else "float32")
+        facts["limit"] = max(facts["limit"], flops / facts["gemm_rate"])
+    return facts
+
+
+def test_speed(row, contender, record, pytestconfig):
+    option, workload, watch = pytestconfig.option, row.workload, stopwatch(row.device)
+    checked = "torch" in option.peers and torch_supports(workload)
+    if checked:
+        from . import peer_torch
+
+    if contender == "torch" and row.dtype == "float32":
+        call, first = peer_torch.oracle(row)
+    else:
+        call = prepare(row, contender, stopwatch("cpu").threads)
+        try:
+            first = (watch.first_call_with_memory if contender in OURS else watch.first_call)(call)
+        except NotImplementedError as error:
+            if contender != "xpu":
+                raise
+            pytest.skip(str(error))
+
+    facts = _limit(row) if contender == "pyops" else {}
+    if contender in OURS:
+        facts |= {"scratch": first.peak_bytes, "footprint": float32_footprint(row)}
+        facts["error"] = peer_torch.error(row, first.result) if checked else None
+    elif checked and contender in ("onnxruntime", "openvino", "scipy"):
+        assert peer_torch.error(row, first.result) <= 1, f"{contender} computes something else"
+    record(
+        _times(watch, call, first, option.budget),
+        row=str(row),
+        device=row.device,
+        contender=contender,
+        suite=_suite_of(workload),
+        workload=workload.name,
+        operator=workload.operator,
+        direction=row.direction,
+        dtype=row.dtype,
+        plain=workload.plain and workload.plain.name,
+        work=workload.work,
+        **facts,
+    )
+    assert (facts.get("error") or 0) <= 1, "the result differs from PyTorch's"
+
+
+def test_threads(row, contender, threads, record, pytestconfig):
+    watch, call = stopwatch("cpu"), prepare(row, contender, threads)
+    with threadpool_limits(threads):
+        times = _times(watch, call, watch.first_call(call), pytestconfig.option.budget)
+    record(
+        times,
+        row=f"{row}-{threads}",
+        device="cpu",
+        contender=contender,
+        suite="threads",
+        workload=row.workload.name,
+        direction=row.direction,
+        threads=threads,
+    )
