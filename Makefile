@@ -1,0 +1,76 @@
+# Each command makes its own virtual environment. The library is compiled once, into a wheel
+# that they all install, and again only when its sources or MESON_ARGS change.
+#
+#   make demo [LEFT=a.png RIGHT=b.png]   depth from a stereo pair
+#   make test [PEERS=1] [ARGS=...]       the tests; PEERS=1 installs PyTorch and the other peers
+#   make bench [ARGS=...]                the benchmarks, beside the peers
+#   make lint                            formatting, linters and types
+#   make clean
+#
+# ARGS goes to pytest, and MESON_ARGS (such as -Dcuda=enabled) to the build.
+
+PYTHON ?= python3
+MESON_ARGS ?=
+
+VENVS := .venv
+BUILD := build-wheel
+WHEEL := $(BUILD)/dist
+SOURCES := pyproject.toml meson.build meson.options \
+	$(sort $(shell find native backends pyops -type f -not -name '*.pyc'))
+NATIVE_SOURCES = $(shell find native backends tests examples \
+	-name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
+TEST_VENV := $(VENVS)/$(if $(filter-out 0,$(PEERS)),peers,test)
+
+# The extras of pyproject.toml that each environment gets.
+EXTRAS_demo := demo
+EXTRAS_test := test,demo,dask
+EXTRAS_peers := test,demo,dask,peers
+EXTRAS_lint := lint
+
+.PHONY: demo test bench lint clean always
+.DELETE_ON_ERROR:
+.SECONDARY:
+
+demo: $(VENVS)/demo/installed
+	$(<D)/bin/python examples/stereo.py $(if $(LEFT),"$(LEFT)") $(if $(RIGHT),"$(RIGHT)")
+
+test: $(TEST_VENV)/installed
+	$(<D)/bin/python -m pytest $(ARGS)
+
+bench: $(VENVS)/peers/installed
+	@mkdir -p out
+	$(<D)/bin/python -m pytest tests/benchmarks -q --backends all \
+		--benchmark-columns min,median,rounds --benchmark-json out/bench.json $(ARGS)
+
+# mypy reads PyTorch's types, so it runs where the peers are installed.
+lint: $(VENVS)/lint/installed $(VENVS)/peers/installed
+	$(<D)/bin/ruff check .
+	$(<D)/bin/ruff format --check .
+	$(<D)/bin/mypy --python-executable $(VENVS)/peers/bin/python
+	@echo clang-format; $(<D)/bin/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+
+clean:
+	rm -rf $(VENVS) $(BUILD) out
+
+$(VENVS)/%/pyvenv.cfg:
+	$(PYTHON) -m venv $(@D)
+
+# The first pip replaces a wheel of the same version; the second adds what is missing around it.
+$(VENVS)/%/installed: $(VENVS)/%/pyvenv.cfg $(WHEEL)/built
+	$(@D)/bin/python -m pip install --quiet --no-deps --force-reinstall $(WHEEL)/*.whl
+	$(@D)/bin/python -m pip install --quiet "$$(echo $(WHEEL)/*.whl)[$(EXTRAS_$*)]"
+	@touch $@
+
+$(VENVS)/build/installed: $(VENVS)/build/pyvenv.cfg pyproject.toml
+	$(@D)/bin/python -m pip install --quiet build cffi 'meson>=1.9' 'meson-python>=0.17' ninja
+	@touch $@
+
+# meson remembers options, so a change of them starts the build afresh.
+$(BUILD)/options: always
+	@echo '$(MESON_ARGS)' | cmp -s - $@ || { rm -rf $(@D); mkdir $(@D); echo '$(MESON_ARGS)' > $@; }
+
+$(WHEEL)/built: $(VENVS)/build/installed $(BUILD)/options $(SOURCES)
+	rm -rf $(@D)
+	PATH="$(CURDIR)/$(<D)/bin:$$PATH" python -m build --wheel --no-isolation --outdir $(@D) \
+		-Cbuild-dir=$(BUILD)/meson $(addprefix -Csetup-args=,$(MESON_ARGS))
+	@touch $@
