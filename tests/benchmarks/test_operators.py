@@ -65,8 +65,12 @@ def _scaling_cases(option):
 def pytest_generate_tests(metafunc):
     option = metafunc.config.option
     if metafunc.function is test_speed:
-        cases = [(row, name) for row in _rows(option) for name in option.field.on(row)]
-        metafunc.parametrize(("row", "contender"), cases, ids=str)
+        cases = [
+            pytest.param(row, name, id=f"{row.workload.operator}-{row}-{name}")
+            for row in _rows(option)
+            for name in option.field.on(row)
+        ]
+        metafunc.parametrize(("row", "contender"), cases)
     else:
         metafunc.parametrize(("row", "contender", "threads"), list(_scaling_cases(option)), ids=str)
 
