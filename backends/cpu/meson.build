@@ -1,0 +1,27 @@
+cpu_sources = files(
+  'backend.cpp',
+  'memory.cpp',
+)
+
+# The same sources make one module for each instruction set. The loader picks among them, so that
+# no wide instruction runs, even in a static initialiser, on a processor that lacks it.
+avx2_args = ['-mavx2', '-mfma', '-mf16c']
+isa_args = {'baseline': []}
+if host_machine.cpu_family() == 'x86_64'
+  isa_args += {
+    'avx2': avx2_args,
+    'avx512': avx2_args + ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl'],
+  }
+endif
+
+foreach isa : get_option('cpu_isas')
+  if isa in isa_args
+    modules += {
+      'cpu_' + isa: {
+        'sources': cpu_sources,
+        'cpp_args': isa_args[isa] + ['-DPYOPS_ISA="@0@"'.format(isa)],
+        'dependencies': host_threads,
+      },
+    }
+  endif
+endforeach
