@@ -1,0 +1,1 @@
+"""The test suite. docs/testing.md says how to run it and how to add a case."""
