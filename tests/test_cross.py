@@ -42,7 +42,11 @@ def test_adjoint(backend):
 
 def test_the_axis_means_what_it_does_in_numpy(backend):
     rng = np.random.default_rng(0)
-    for x_shape, y_shape, axis in ((3, 4, 5), (3, 5), 0), ((2, 3, 4), (4, 3), 1), ((3,), (2, 3), -1):
+    for x_shape, y_shape, axis in (
+        ((3, 4, 5), (3, 5), 0),
+        ((2, 3, 4), (4, 3), 1),
+        ((3,), (2, 3), -1),
+    ):
         x, y = (rng.integers(-9, 9, shape).astype(np.float32) for shape in (x_shape, y_shape))
         np.testing.assert_array_equal(pyops.cross(x, y, axis), np.cross(x, y, axis=axis))
 

@@ -173,7 +173,9 @@ class TestNonFinite:
         for case in lattice.vary(padding_mode=PADDINGS, channels=(1, 16)):
             forward = case.calls()[0]
             image = forward.arrays["input"].copy()
-            image[0, 0, 0, 0] = image[1, -1, -1, -1] = image[0, -1, -2, 1] = image[1, 0, 4, -2] = bad
+            image[0, 0, 0, 0] = image[1, -1, -1, -1] = image[0, -1, -2, 1] = image[1, 0, 4, -2] = (
+                bad
+            )
             expected = reference.grid_sample(image, forward.arrays["grid"], **forward.options)
             for layout in PACKINGS:
                 result = forward.run(input=arrange(image, layout))["output"]
