@@ -1,0 +1,25 @@
+if not add_languages('cuda', required: get_option('cuda'), native: false)
+  subdir_done()
+endif
+
+cuda_sources = files(
+  'backend.cpp',
+  'device.cpp',
+  'memory.cpp',
+  'probe.cu',
+)
+
+cuda_args = ['--expt-relaxed-constexpr', '-Xcompiler=-fvisibility=hidden', '-Xfatbin=-compress-all']
+foreach target : get_option('gpu_archs')
+  arch = target.replace('-ptx', '')
+  code = target.endswith('-ptx') ? 'compute_' : 'sm_'
+  cuda_args += f'-gencode=arch=compute_@arch@,code=@code@@arch@'
+endforeach
+
+modules += {
+  'cuda': {
+    'sources': cuda_sources,
+    'cuda_args': cuda_args,
+    'dependencies': [dependency('cuda', modules: 'cudart_static'), dependency('dl')],
+  },
+}

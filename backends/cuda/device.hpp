@@ -1,0 +1,61 @@
+// The cards: what they offer, how they fail, and which of them is current.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "runtime/backend.hpp"
+
+namespace pyops::cuda {
+
+// Fails unless `status` is success. `action` completes the words "could not".
+void check(cudaError_t status, const char* action);
+
+inline cudaStream_t stream_of(const Context& context) {
+  return static_cast<cudaStream_t>(context.stream);
+}
+
+struct Device {
+  int multiprocessors;
+  int shared_bytes;  // the most that one block can have
+  int64_t l2_bytes;
+  int arch;  // __CUDA_ARCH__ / 10 of the code that runs on it, which may be older than the card
+  // Whether to take the paths that need sm_90a code. PYOPS_CUDA_PATH=generic turns them off.
+  bool hopper;
+  cudaMemPool_t pool;
+};
+
+// The context's device, which must be current. Only the first call asks the driver.
+const Device& device_of(const Context& context);
+
+// Makes a device current, and then gives the thread back as it was.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int device);
+  DeviceGuard(const DeviceGuard&) = delete;
+  ~DeviceGuard();
+
+ private:
+  bool switched_ = false;
+  void* previous_ = nullptr;  // a CUcontext
+};
+
+// What the driver chose to run on the current device, out of the targets in the build.
+struct LoadedCode {
+  int arch;
+  bool sm_90a;
+};
+LoadedCode probe_code();
+int oldest_arch();
+
+// The shape of a launch. A kernel that may need over 65,535 blocks along an axis uses x for it.
+struct Grid {
+  int64_t blocks;
+  int threads;
+  int64_t shared_bytes = 0;  // dynamic, up to Device::shared_bytes
+  int64_t blocks_y = 1, blocks_z = 1;
+};
+
+// Use `launch`, which checks the arguments' types.
+void launch_untyped(const Context& context, const void* kernel, const Grid& grid, void** arguments);
+
+}  // namespace pyops::cuda

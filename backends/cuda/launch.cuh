@@ -1,0 +1,81 @@
+// Launching kernels, and finding a thread's work.
+#pragma once
+
+#include <bit>
+#include <type_traits>
+
+#include "cuda/device.hpp"
+
+namespace pyops::cuda {
+
+inline constexpr int kWarp = 32;
+inline constexpr unsigned kAllLanes = 0xffffffffu;
+
+// True in the device code for sm_90a alone. What it guards may run only if Device::hopper.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+inline constexpr bool kHopperCode = true;
+#else
+inline constexpr bool kHopperCode = false;
+#endif
+
+// Queues a kernel on the context's stream. An empty grid does nothing.
+template <class... Parameters>
+void launch(const Context& context, void (*kernel)(Parameters...), const Grid& grid,
+            std::type_identity_t<Parameters>... arguments) {
+  void* pointers[] = {&arguments...};
+  launch_untyped(context, reinterpret_cast<const void*>(kernel), grid, pointers);
+}
+
+// At least one thread for each item.
+inline Grid cover(int64_t items, int threads = 256) { return {divide_up(items, threads), threads}; }
+
+__device__ __forceinline__ int64_t thread_index() {
+  return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+}
+
+// The block's dynamic shared memory.
+template <class T>
+__device__ __forceinline__ T* shared_memory() {
+  extern __shared__ __align__(16) unsigned char dynamic_shared[];
+  return reinterpret_cast<T*>(dynamic_shared);
+}
+
+// Division by a positive number that is known before the launch, as a multiplication and a shift.
+// Int is int32_t or int64_t, and dividends are not negative.
+template <class Int>
+class Divisor {
+  using Unsigned = std::make_unsigned_t<Int>;
+
+ public:
+  struct Result {
+    Int quotient, remainder;
+  };
+
+  Divisor(int64_t value = 1)
+      : value(static_cast<Int>(value)), shift_(std::bit_width(static_cast<Unsigned>(value - 1))) {
+    const __uint128_t excess = (__uint128_t{1} << shift_) - value;
+    multiplier_ = static_cast<Unsigned>((excess << 8 * sizeof(Int)) / value + 1);
+  }
+
+  __device__ __forceinline__ Int quotient(Int dividend) const {
+    const Unsigned n = dividend;
+    if constexpr (sizeof(Int) == 4) {
+      return (__umulhi(n, multiplier_) + n) >> shift_;
+    } else {
+      return (__umul64hi(n, multiplier_) + n) >> shift_;
+    }
+  }
+
+  __device__ __forceinline__ Result divide(Int dividend) const {
+    const Int whole = quotient(dividend);
+    return {whole, dividend - whole * value};
+  }
+
+  Int value;
+
+ private:
+  int shift_;
+  Unsigned multiplier_;
+};
+
+}  // namespace pyops::cuda

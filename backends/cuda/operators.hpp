@@ -1,0 +1,15 @@
+// The requests that the CUDA backend serves. All but Describe run with their device current.
+#pragma once
+
+#include "runtime/backend.hpp"
+
+namespace pyops::cuda {
+
+void run(const Context&, const Describe&);
+void run(const Context&, const Allocate&);
+void run(const Context&, const Release&);
+void run(const Context&, const Transfer&);
+void run(const Context&, const Synchronize&);
+void run(const Context&, const Clear&);
+
+}  // namespace pyops::cuda
