@@ -1,0 +1,204 @@
+// The primitives beneath Vec, for any processor. avx2.hpp and avx512.hpp overload those that their
+// instruction set does better than the compiler.
+#pragma once
+
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+
+#include "runtime/half.hpp"
+
+#if defined(__aarch64__)
+#include <arm_neon.h>
+#elif defined(__SSE2__)
+#include <immintrin.h>
+#endif
+
+namespace pyops::cpu::isa {
+
+template <class T, int kCount>
+struct RawOf {
+  typedef T type __attribute__((vector_size(kCount * sizeof(T))));
+};
+// The compiler's own vector type.
+template <class T, int kCount>
+using Raw = typename RawOf<T, kCount>::type;
+
+template <class R>
+using Lane = std::remove_cvref_t<decltype(R{}[0])>;
+template <class R>
+inline constexpr int kCountOf = sizeof(R) / sizeof(Lane<R>);
+template <int kBytes>
+using Signed = std::conditional_t<kBytes == 4, int32_t, int64_t>;
+
+template <class R, class Function>
+PYOPS_INLINE R generate(const Function& lane) {
+  R result{};
+  for (int i = 0; i < kCountOf<R>; ++i) result[i] = lane(i);
+  return result;
+}
+
+// ---- Masks, as vectors whose lanes are all ones or all zeros ----
+
+enum class Relation { less, less_equal, equal, not_equal };
+
+template <Relation kRelation, class R>
+PYOPS_INLINE auto compare(R a, R b) {
+  using M = Raw<Signed<sizeof(Lane<R>)>, kCountOf<R>>;
+  if constexpr (kRelation == Relation::less) return M(a < b);
+  if constexpr (kRelation == Relation::less_equal) return M(a <= b);
+  if constexpr (kRelation == Relation::equal) return M(a == b);
+  if constexpr (kRelation == Relation::not_equal) return M(a != b);
+}
+
+template <class M, class R>
+PYOPS_INLINE R blend(M mask, R yes, R no) {
+  return R((mask & M(yes)) | (~mask & M(no)));
+}
+
+template <class M>
+PYOPS_INLINE M both(M a, M b) {
+  return a & b;
+}
+template <class M>
+PYOPS_INLINE M either(M a, M b) {
+  return a | b;
+}
+template <class M>
+PYOPS_INLINE M invert(M mask) {
+  return ~mask;
+}
+
+// AVX-512's masks are bits already.
+PYOPS_INLINE unsigned bits(std::uint8_t mask) { return mask; }
+PYOPS_INLINE unsigned bits(std::uint16_t mask) { return mask; }
+template <class M>
+PYOPS_INLINE unsigned bits(M mask) {
+  unsigned result = 0;
+  for (int i = 0; i < kCountOf<M>; ++i) result |= mask[i] & (1u << i);
+  return result;
+}
+
+// ---- Arithmetic ----
+
+template <class R>
+PYOPS_INLINE R minimum(R a, R b) {
+  return a < b ? a : b;
+}
+template <class R>
+PYOPS_INLINE R maximum(R a, R b) {
+  return a > b ? a : b;
+}
+template <class R>
+PYOPS_INLINE R multiply_add(R a, R b, R c) {
+  return a * b + c;
+}
+
+template <class R>
+PYOPS_INLINE R magnitude(R value) {
+  using Int = Signed<sizeof(Lane<R>)>;
+  return R(Raw<Int, kCountOf<R>>(value) & std::numeric_limits<Int>::max());
+}
+
+// The values are those of x86's rounding immediates.
+enum class Round { nearest = 8, down = 9, inward = 11 };
+
+template <Round kRound, class R>
+PYOPS_INLINE R round(R value) {
+  using M = Raw<Signed<sizeof(Lane<R>)>, kCountOf<R>>;
+  // From here up every number is whole, so a sum that lands there is rounded to even.
+  const R whole = R{} + 1 / std::numeric_limits<Lane<R>>::epsilon(), one = R{} + 1;
+  const R size = magnitude(value);
+  R result = blend(M(size < whole), size + whole - whole, size);
+  if constexpr (kRound == Round::inward) result -= R(M(result > size) & M(one));
+  result = R(M(result) | (M(value) ^ M(size)));
+  if constexpr (kRound == Round::down) result -= R(M(result > value) & M(one));
+  return result;
+}
+
+// ---- Moving lanes ----
+
+template <class R, class I>
+PYOPS_INLINE R permute(R table, I index) {
+  return generate<R>([&](int i) { return table[index[i] & (kCountOf<R> - 1)]; });
+}
+template <class R, class I>
+PYOPS_INLINE R permute(R low, R high, I index) {
+  const auto is_low = compare<Relation::equal>(index & kCountOf<R>, I{});
+  return blend(is_low, permute(low, index), permute(high, index));
+}
+
+template <class R, class T>
+PYOPS_INLINE R load_first(const T* source, int count) {
+  R result{};
+  for (int i = 0; i < kCountOf<R>; ++i) {
+    if (i < count) result[i] = source[i];
+  }
+  return result;
+}
+template <class T, class R>
+PYOPS_INLINE void store_first(T* destination, R value, int count) {
+  for (int i = 0; i < kCountOf<R>; ++i) {
+    if (i < count) destination[i] = value[i];
+  }
+}
+template <class T, class R>
+PYOPS_INLINE void stream(T* destination, R value) {
+  std::memcpy(destination, &value, sizeof value);
+}
+
+template <class T, class I, class M>
+PYOPS_INLINE auto gather(const T* base, I index, M mask) {
+  const unsigned wanted = bits(mask);
+  return generate<Raw<T, kCountOf<I>>>([&](int i) { return wanted >> i & 1 ? base[index[i]] : 0; });
+}
+
+// ---- Conversions ----
+
+// To 32-bit integers from narrower ones, and back from those that fit.
+template <class R>
+PYOPS_INLINE auto extend(R value) {
+  return __builtin_convertvector(value, Raw<int32_t, kCountOf<R>>);
+}
+template <class T, class R>
+PYOPS_INLINE auto shorten(R value) {
+  return __builtin_convertvector(value, Raw<T, kCountOf<R>>);
+}
+
+template <class R>
+PYOPS_INLINE auto from_half(R half) {
+  using F = Raw<float, kCountOf<R>>;
+  using U = Raw<std::uint32_t, kCountOf<R>>;
+  const U wide = U(extend(half));
+  const F finite = F((wide & 0x7fff) << 13) * 0x1p112f;  // as in widen()
+  return F(U(finite) | (U(finite >= 65536.0f) & 0x7f800000) | (wide & 0x8000) << 16);
+}
+template <class R>
+PYOPS_INLINE auto to_half(R value) {
+  return generate<Raw<std::uint16_t, kCountOf<R>>>(
+      [&](int i) { return narrow<Half>(value[i]).bits; });
+}
+
+// ---- 128-bit instructions that every processor of an architecture has ----
+
+using F4 = Raw<float, 4>;
+using D2 = Raw<double, 2>;
+
+#if defined(__aarch64__)
+PYOPS_INLINE F4 multiply_add(F4 a, F4 b, F4 c) { return vfmaq_f32(c, a, b); }
+PYOPS_INLINE D2 multiply_add(D2 a, D2 b, D2 c) { return vfmaq_f64(c, a, b); }
+#elif defined(__SSE2__)
+PYOPS_INLINE F4 minimum(F4 a, F4 b) { return _mm_min_ps(a, b); }
+PYOPS_INLINE F4 maximum(F4 a, F4 b) { return _mm_max_ps(a, b); }
+PYOPS_INLINE unsigned bits(Raw<int32_t, 4> mask) { return _mm_movemask_ps(F4(mask)); }
+#endif
+
+PYOPS_INLINE void fence_streams() {
+#ifdef __SSE2__
+  _mm_sfence();
+#endif
+}
+
+}  // namespace pyops::cpu::isa
