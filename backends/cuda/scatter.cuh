@@ -44,8 +44,9 @@ class FixedPoint {
   static constexpr int kLimbs = kSingle ? 1 : 2;
   using Limbs = Pack<long long, kLimbs>;
 
+  FixedPoint() = default;
   // For sums of at most `terms` terms.
-  PYOPS_INLINE explicit FixedPoint(int64_t terms = 1)
+  PYOPS_INLINE explicit FixedPoint(int64_t terms)
       : unit_(static_cast<Real>(int64_t{1} << (60 - std::bit_width(uint64_t(terms))))) {}
 
   // A sum's `bound` is the largest magnitude among its terms.
