@@ -1,5 +1,12 @@
 cpu_sources = files(
   'backend.cpp',
+  'deform_conv/backward.cpp',
+  'deform_conv/bias.cpp',
+  'deform_conv/blocking.cpp',
+  'deform_conv/forward.cpp',
+  'deform_conv/packing.cpp',
+  'deform_conv/sampler.cpp',
+  'deform_conv/schedule.cpp',
   'memory.cpp',
 )
 

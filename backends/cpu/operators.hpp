@@ -12,4 +12,7 @@ void run(const Context&, const Allocate&);
 void run(const Context&, const Release&);
 void run(const Context&, const Transfer&);
 
+void run(const Context&, const DeformConv&);
+void run(const Context&, const DeformConvBackward&);
+
 }  // namespace pyops::cpu

@@ -1,0 +1,351 @@
+// Deformable convolution, backward.
+//
+// A task takes one slab at a time, and packs the weights and the pixels that it needs for itself.
+// For each tile, one product gives the gradient of the columns; one sweep scatters it, correlates
+// it with the input, and samples the columns; and a second product adds to the weights' gradient.
+// All that a task writes is its own (see schedule.hpp), so it stays in one core's cache and needs
+// no atomics.
+#include "cpu/deform_conv/bias.hpp"
+#include "cpu/deform_conv/corners.hpp"
+#include "cpu/deform_conv/schedule.hpp"
+#include "cpu/gemm.hpp"
+#include "cpu/operators.hpp"
+#include "runtime/threads.hpp"
+#include "runtime/workspace.hpp"
+
+namespace pyops::cpu::deform {
+namespace {
+
+// Half of the forward pass's row of columns, as everything in the cache has a gradient beside it.
+constexpr int64_t kSlabBytes = 1152;
+// What each thread may use on top of the schedule's budget.
+constexpr int64_t kThreadBytes = 6 << 20;
+// A piece of a gradient whose copies are added in one task.
+constexpr int64_t kMergedPixels = 512, kMergedElements = 1 << 14;
+
+Array advanced(Array array, int64_t elements) {
+  if (array) array.data = array.as<char>() + elements * size_of(array.dtype);
+  return array;
+}
+
+// Stores the sum of some arrays of `count` values, which lie `count` apart, over one piece of them.
+template <class T>
+void add_copies(const T* copies, int64_t number, int64_t count, int64_t piece, Array sum) {
+  const Span span = Span{0, count}.piece(piece, kMergedElements);
+  for (int64_t i = span.first; i < span.end(); i += kLanes<T>) {
+    const int lanes = std::min<int64_t>(kLanes<T>, span.end() - i);
+    Vec<T> total = T(0);
+    for (int64_t copy = 0; copy < number; ++copy) {
+      total += Vec<T>::load(copies + copy * count + i, lanes);
+    }
+    store_points(sum, i, lanes, total, false);
+  }
+}
+
+template <class T>
+class Backward {
+ public:
+  Backward(const Context& context, const DeformConvBackward& request)
+      : layer_(request),
+        blocking_(request, kLanes<T>, kSlabBytes / sizeof(T)),
+        schedule_(request, blocking_, kLanes<T>),
+        needs_grad_columns_(layer_.grad_input || layer_.grad_offset || layer_.grad_mask),
+        needs_input_(layer_.grad_weight || layer_.grad_offset || layer_.grad_mask),
+        samples_(layer_.taps() * layer_.points()),
+        weight_size_(layer_.filters * blocking_.group_channels * layer_.taps()),
+        plane_length_(Planes<T>::length(schedule_.most_pixels())) {
+    allocate(context);
+  }
+
+  void compute() const {
+    parallel_for(team_, schedule_.parts * schedule_.sections, [&](int64_t task, int thread) {
+      const int64_t part = task / schedule_.sections, section = task % schedule_.sections;
+      const Span slabs = Span{0, std::ssize(blocking_.slabs)}.share(section, schedule_.sections);
+      for (int64_t s = slabs.first; s < slabs.end(); ++s) {
+        compute_slab({blocking_.slabs[s], part, section, blocking_.slabs[slabs.first].channel,
+                      scratch_of(thread)});
+      }
+    });
+    if (layer_.grad_input && schedule_.bands > 1) merge_bands();
+    if (layer_.grad_weight && schedule_.parts > 1) merge_parts();
+    if (!schedule_.first_slots.empty()) {
+      if (layer_.grad_offset) merge_slots(offset_slots_, layer_.dims, layer_.grad_offset);
+      if (layer_.grad_mask) merge_slots(mask_slots_, 1, layer_.grad_mask);
+    }
+  }
+
+ private:
+  struct Task {
+    const Slab& slab;
+    int64_t part, section, section_channel;
+    T* scratch;
+  };
+
+  void allocate(const Context& context) {
+    const bool banded = schedule_.bands > 1, weighted = bool(layer_.grad_weight);
+    const bool scattered = bool(layer_.grad_input);
+    const int64_t slots = schedule_.first_slots.empty() ? 0 : schedule_.first_slots.back();
+    const int64_t slot_size = layer_.input.batch * slots * samples_, parts = schedule_.parts;
+    Arena<T> shared, own;
+    offset_slots_ = shared.reserve(layer_.grad_offset ? slot_size * layer_.dims : 0);
+    mask_slots_ = shared.reserve(layer_.grad_mask ? slot_size : 0);
+    part_weights_ = shared.reserve(weighted && parts > 1 ? parts * weight_size_ : 0);
+    bands_ = shared.reserve(scattered && banded ? parts * blocking_.planes() * plane_length_ : 0);
+
+    const int64_t rows = std::min<int64_t>(kTilePoints, round_up(layer_.points(), kLanes<T>));
+    const int64_t columns = rows * blocking_.largest_pitch;
+    const int64_t weights = blocking_.group_filters * blocking_.largest_pitch;
+    const int64_t planes = blocking_.most_planes * plane_length_;
+    upstream_pitch_ = rows;
+    upstream_ = own.reserve(blocking_.most_filters * rows);
+    spread_ = own.reserve(blocking_.lanewise ? rows * blocking_.group_filters *
+                                                   blocking_.largest_pitch / layer_.taps()
+                                             : 0);
+    columns_ = own.reserve(weighted ? columns : 0);
+    grad_weights_ = own.reserve(weighted ? weights : 0);
+    grad_columns_ = own.reserve(needs_grad_columns_ ? columns : 0);
+    weights_ = own.reserve(needs_grad_columns_ ? weights : 0);
+    input_ = own.reserve(!needs_input_      ? 0
+                         : blocking_.sparse ? patch_size<T>(layer_, blocking_)
+                                            : planes);
+    grad_input_ = own.reserve(!scattered ? 0
+                              : banded   ? blocking_.most_planes * kMergedPixels
+                                         : planes);
+    scratch_size_ = own.size;
+
+    team_ = team_size(parts * schedule_.sections, 2 * work_of(layer_, kLanes<T>));
+    if (const int64_t excess = scratch_size_ - kThreadBytes / int64_t{sizeof(T)}; excess > 0) {
+      team_ = std::clamp<int64_t>((schedule_.budget - shared.size) / excess, 1, team_);
+    }
+    scratch_ = shared.reserve(team_ * scratch_size_);
+    memory_ = Workspace<T>(context, shared.size);
+  }
+
+  T* scratch_of(int thread) const { return memory_.get() + scratch_ + thread * scratch_size_; }
+
+  // A band's copy of the input's gradient. Bands are counted over the whole batch.
+  Planes<T> planes_of(int64_t band) const {
+    return {memory_.get() + bands_ + band * blocking_.planes() * plane_length_,
+            schedule_.pixels_of(band % schedule_.bands), 0};
+  }
+
+  void compute_slab(const Task& task) const {
+    const Slab& slab = task.slab;
+    T* grad_weights = task.scratch + grad_weights_;
+    if (needs_grad_columns_) {
+      pack_weights(layer_, blocking_, slab, {0, blocking_.group_filters}, task.scratch + weights_);
+    }
+    if (layer_.grad_weight) {
+      // Products run over whole vectors, and stale bits in the padding could be slow subnormals.
+      std::fill_n(task.scratch + columns_, upstream_pitch_ * slab.pitch, T(0));
+      std::fill_n(grad_weights, blocking_.group_filters * slab.pitch, T(0));
+    }
+    const Span bands =
+        Span{0, layer_.input.batch * schedule_.bands}.share(task.part, schedule_.parts);
+    for (int64_t band = bands.first; band < bands.end(); ++band) compute_band(task, band);
+    if (layer_.grad_weight) {
+      T* copy = memory_.get() + part_weights_ + task.part * weight_size_;
+      unpack_weights(layer_, blocking_, slab, grad_weights,
+                     schedule_.parts > 1 ? copy : layer_.grad_weight.as<T>());
+    }
+  }
+
+  void compute_band(const Task& task, int64_t band) const {
+    const Slab& slab = task.slab;
+    const int64_t image = band / schedule_.bands;
+    const Span points = schedule_.points_of(band % schedule_.bands);
+    const Span pixels = schedule_.pixels_of(band % schedule_.bands);
+    Sweep<T> sweep{.input = {nullptr, pixels, slab.first_plane()}};
+    if (layer_.grad_weight) sweep.columns = task.scratch + columns_;
+    if (needs_grad_columns_) sweep.grad_columns = task.scratch + grad_columns_;
+    if (needs_input_) {
+      sweep.input.data = task.scratch + input_;
+      if (!blocking_.sparse) pack_planes(layer_.input, image, slab, pixels, sweep.input);
+    }
+    if (layer_.grad_input) {
+      sweep.grad_input = {task.scratch + grad_input_, pixels, slab.first_plane()};
+      if (schedule_.bands > 1) sweep.grad_input = planes_of(band);
+      std::fill_n(sweep.grad_input.of(slab.segments[0]),
+                  (slab.end_plane() - slab.first_plane()) * Planes<T>::length(pixels.count), T(0));
+    }
+
+    for (int64_t t = 0; t * kTilePoints < points.count; ++t) {
+      const Tile tile(layer_, image, points.piece(t, kTilePoints));
+      read_upstream(task, tile);
+      if (needs_grad_columns_) multiply_weights(task, tile.points.count);
+      for (const Segment& segment : slab.segments) {
+        sweep.grad = offset_gradients(task, segment, image);
+        sweep_segment(layer_, blocking_, slab, segment, tile, sweep);
+      }
+      if (layer_.grad_weight) multiply_columns(task, tile.points.count);
+    }
+
+    if (!layer_.grad_input || schedule_.bands > 1) return;
+    for (const Segment& segment : slab.segments) {
+      write_region<T>(layer_.grad_input, {image, {segment.channel, segment.width}, pixels},
+                      {sweep.grad_input.at(segment, 0), segment.pitch});
+    }
+  }
+
+  OffsetGradients offset_gradients(const Task& task, const Segment& segment, int64_t image) const {
+    const int64_t group = segment.offset_group, dims = layer_.dims;
+    if (schedule_.first_slots.empty()) {
+      const int64_t start = (image * layer_.offset_groups + group) * samples_;
+      return {advanced(layer_.grad_offset, start * dims), advanced(layer_.grad_mask, start)};
+    }
+    const int64_t slot =
+        schedule_.first_slots[group] + task.section - schedule_.first_sections[group];
+    const int64_t start = (image * schedule_.first_slots.back() + slot) * samples_;
+    const int64_t first_channel = group * (layer_.input.channels / layer_.offset_groups);
+    T *offset = memory_.get() + offset_slots_ + start * dims,
+      *mask = memory_.get() + mask_slots_ + start;
+    return {{layer_.grad_offset ? offset : nullptr, dtype_of<T>()},
+            {layer_.grad_mask ? mask : nullptr, dtype_of<T>()},
+            segment.channel > std::max(first_channel, task.section_channel)};
+  }
+
+  // ---- The two products ----
+
+  // The output's gradient at a tile: a row for each point, and a column for each of a slab's
+  // filters.
+  Matrix<T> upstream_of(const Task& task) const {
+    return {task.scratch + upstream_, 1, upstream_pitch_};
+  }
+  // The same for the vector at `column` of a lanewise slab: in each lane, its own group's filters.
+  Matrix<T> spread_of(const Task& task, int64_t column) const {
+    const int64_t filters = blocking_.group_filters;
+    return {task.scratch + spread_ + column * upstream_pitch_ * filters, filters * kLanes<T>,
+            kLanes<T>};
+  }
+
+  void read_upstream(const Task& task, const Tile& tile) const {
+    const Slab& slab = task.slab;
+    const Matrix<T> upstream = upstream_of(task);
+    read_region(layer_.grad_output, {tile.image, {slab.filter, slab.filters}, tile.points},
+                upstream);
+    for (int64_t c = 0; blocking_.lanewise && c < slab.width; c += kLanes<T>) {
+      const LaneFilters<T> lanes(blocking_, slab, c, slab.filter);
+      const Matrix<T> spread = spread_of(task, c);
+      for (int64_t p = 0; p < tile.points.count; p += kLanes<T>) {
+        for (int64_t f = 0; f < blocking_.group_filters; ++f) {
+          Vec<T> block[kLanes<T>];
+          unroll<kLanes<T>>(
+              [&](int i) { block[i] = Vec<T>::load(upstream.at(p, lanes.filter[i] + f)); });
+          transpose(block);
+          unroll<kLanes<T>>([&](int i) { block[i].store(spread.at(p + i, f)); });
+        }
+      }
+    }
+  }
+
+  // Multiplies the output's gradient, transposed or not, by `b`, whose rows are laid out as
+  // columns.
+  void multiply_upstream(const Task& task, bool transposed, Product<T> product) const {
+    const Slab& slab = task.slab;
+    const auto oriented = [&](Matrix<T> a) { return transposed ? a.transposed() : a; };
+    const int64_t step = blocking_.lanewise ? slab.segments[0].tap_stride : kLanes<T>;
+    product.b.column_stride = product.c.column_stride = step;
+    product.vectors = divide_up(slab.depth, step);
+    if (!blocking_.lanewise) {
+      product.a = oriented(upstream_of(task));
+      return multiply(product);
+    }
+    for (int64_t c = 0; c < slab.width; c += kLanes<T>) {
+      product.a = oriented(spread_of(task, c));
+      multiply_lanewise(product);
+      product.b.data += kLanes<T>, product.c.data += kLanes<T>;
+    }
+  }
+
+  void multiply_weights(const Task& task, int64_t points) const {
+    multiply_upstream(task, false,
+                      {.b = {task.scratch + weights_, task.slab.pitch},
+                       .c = {task.scratch + grad_columns_, task.slab.pitch},
+                       .rows = points,
+                       .depth = blocking_.group_filters});
+  }
+
+  void multiply_columns(const Task& task, int64_t points) const {
+    multiply_upstream(task, true,
+                      {.b = {task.scratch + columns_, task.slab.pitch},
+                       .c = {task.scratch + grad_weights_, task.slab.pitch},
+                       .rows = blocking_.group_filters,
+                       .depth = points,
+                       .add = true});
+  }
+
+  // ---- Adding the copies ----
+
+  void merge_bands() const {
+    const Span all{0, layer_.input.pixels()};
+    const int64_t slabs = blocking_.slabs.size(), pieces = divide_up(all.count, kMergedPixels);
+    parallel_for(team_, layer_.input.batch * slabs * pieces, [&](int64_t task, int thread) {
+      const int64_t image = task / pieces / slabs;
+      const Span pixels = all.piece(task % pieces, kMergedPixels);
+      T* sums = scratch_of(thread) + grad_input_;
+      for (const Segment& segment : blocking_.slabs[task / pieces % slabs].segments) {
+        std::fill_n(sums, pixels.count * segment.pitch, T(0));
+        for (int64_t band = 0; band < schedule_.bands; ++band) {
+          const Planes<T> planes = planes_of(image * schedule_.bands + band);
+          const int64_t first = std::max(pixels.first, planes.pixels.first);
+          const int64_t count = std::min(pixels.end(), planes.pixels.end()) - first;
+          if (count <= 0) continue;
+          const T* copy = planes.at(segment, first);
+          T* sum = sums + (first - pixels.first) * segment.pitch;
+          std::transform(copy, copy + count * segment.pitch, sum, sum, std::plus());
+        }
+        write_region<T>(layer_.grad_input, {image, {segment.channel, segment.width}, pixels},
+                        {sums, segment.pitch});
+      }
+    });
+  }
+
+  void merge_parts() const {
+    const int64_t pieces = divide_up(weight_size_, kMergedElements);
+    const int team = team_size(pieces, schedule_.parts * weight_size_);
+    parallel_for(team, pieces, [&](int64_t piece, int) {
+      add_copies(memory_.get() + part_weights_, schedule_.parts, weight_size_, piece,
+                 layer_.grad_weight);
+    });
+  }
+
+  void merge_slots(int64_t slots, int64_t per_sample, const Array& gradient) const {
+    const std::vector<int64_t>& first = schedule_.first_slots;
+    const int64_t size = samples_ * per_sample, pieces = divide_up(size, kMergedElements);
+    const int64_t groups = layer_.offset_groups, tasks = layer_.input.batch * groups * pieces;
+    const int team = team_size(tasks, layer_.input.batch * first.back() * size);
+    parallel_for(team, tasks, [&](int64_t task, int) {
+      const int64_t image = task / pieces / groups, group = task / pieces % groups;
+      add_copies(memory_.get() + slots + (image * first.back() + first[group]) * size,
+                 first[group + 1] - first[group], size, task % pieces,
+                 advanced(gradient, task / pieces * size));
+    });
+  }
+
+  const DeformConvBackward& layer_;
+  const Blocking blocking_;
+  const Schedule schedule_;
+  const bool needs_grad_columns_, needs_input_;
+  const int64_t samples_;  // of one offset group of one image
+  const int64_t weight_size_, plane_length_;
+  int64_t upstream_pitch_;
+  int team_;
+
+  Workspace<T> memory_;
+  // In the workspace.
+  int64_t offset_slots_, mask_slots_, part_weights_, bands_, scratch_, scratch_size_;
+  // In a thread's scratch.
+  int64_t upstream_, spread_, columns_, grad_columns_, weights_, grad_weights_, input_, grad_input_;
+};
+
+}  // namespace
+}  // namespace pyops::cpu::deform
+
+void pyops::cpu::run(const Context& context, const DeformConvBackward& request) {
+  if (request.grad_bias) deform::sum_channels(context, request.grad_output, request.grad_bias);
+  if (!(request.grad_input || request.grad_offset || request.grad_mask || request.grad_weight)) {
+    return;
+  }
+  with_type<float, double>(sum_dtype(request.input.dtype),
+                           [&]<class T>(T) { deform::Backward<T>(context, request).compute(); });
+}
