@@ -4,9 +4,12 @@ endif
 
 cuda_sources = files(
   'backend.cpp',
+  'copy.cu',
+  'cross.cu',
   'device.cpp',
   'memory.cpp',
   'probe.cu',
+  'sum.cu',
 )
 
 cuda_args = ['--expt-relaxed-constexpr', '-Xcompiler=-fvisibility=hidden', '-Xfatbin=-compress-all']

@@ -11,5 +11,9 @@ void run(const Context&, const Release&);
 void run(const Context&, const Transfer&);
 void run(const Context&, const Synchronize&);
 void run(const Context&, const Clear&);
+void run(const Context&, const Copy&);
+void run(const Context&, const Sum&);
+void run(const Context&, const Cross&);
+void run(const Context&, const CrossBackward&);
 
 }  // namespace pyops::cuda
