@@ -49,12 +49,17 @@ common = {
   'install_dir': library_dir,
 }
 
+build_facts = configuration_data()
+build_facts.set_quoted('PYOPS_VERSION', meson.project_version())
+build_facts.set_quoted('PYOPS_MODULES', ' '.join(modules.keys()))
+
 libpyops = shared_library(
   'pyops',
   native_sources,
+  configure_file(output: 'build_facts.h', configuration: build_facts),
   include_directories: native_includes,
-  cpp_args: '-DPYOPS_VERSION="@0@"'.format(meson.project_version()),
   dependencies: dependency('dl'),
+  override_options: get_option('optimization') == '3' ? ['optimization=2'] : [],
   kwargs: common + (for_python ? {} : {'version': '1.0.0'}),
 )
 

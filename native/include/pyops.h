@@ -94,10 +94,11 @@ enum {
   PYOPS_BACKEND_XPU = 3
 };
 
-/* Where a call runs. A null context is the same as a zeroed one. */
+/* Where a call runs. A null context is the same as a zeroed one. Tensors must be on that device
+ * or on the host. Host tensors are copied there and back, and the call then waits for them. */
 typedef struct pyops_context {
   uint32_t size;
-  int32_t backend; /* AUTO runs where the tensors live; otherwise they must live on `device` */
+  int32_t backend; /* AUTO runs where the tensors live, and ignores `device` */
   int32_t device;
   void* stream; /* a cudaStream_t */
   /* "baseline", "avx2" or "avx512" caps the CPU's instruction set, and "" leaves it free. Null
@@ -123,19 +124,15 @@ typedef struct pyops_backend_info {
 /* Describes the context's backend. A backend that cannot run is no failure here. */
 pyops_status pyops_describe_backend(const pyops_context* context, pyops_backend_info* info);
 
-/* Memory on the context's device, for callers that have no other way to get it. Uploads and
- * downloads are ordered on the stream, and the host memory is free for use when they return. */
+/* Memory on the context's device, for callers that have no other way to get it. */
 pyops_status pyops_malloc(const pyops_context* context, size_t bytes, void** memory);
 pyops_status pyops_free(const pyops_context* context, void* memory);
-pyops_status pyops_upload(const pyops_context* context, const void* host, void* memory,
-                          size_t bytes);
-pyops_status pyops_download(const pyops_context* context, const void* memory, void* host,
-                            size_t bytes);
 
 /* Waits for the work queued on the context's stream. */
 pyops_status pyops_synchronize(const pyops_context* context);
 
-/* Copies between two tensors of one shape, dtype and device, with any strides. */
+/* Copies between two tensors of one shape and dtype, with any strides. Either may be on the host.
+ */
 pyops_status pyops_copy(const pyops_context* context, const pyops_tensor* source,
                         const pyops_tensor* destination);
 

@@ -16,7 +16,4 @@ struct Window {
   PYOPS_INLINE int64_t span() const { return (kernel - 1) * dilation + 1; }
 };
 
-// Checks one axis of an operator's options.
-void check_window(const Window& window);
-
 }  // namespace pyops

@@ -27,6 +27,7 @@ struct Allocate {
   bool workspace;
   void** memory;
 };
+inline constexpr std::size_t kMaxAllocation = std::size_t{1} << 56;
 struct Release {
   void* memory;
 };

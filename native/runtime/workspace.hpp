@@ -10,14 +10,15 @@
 namespace pyops {
 
 // `count` uninitialised elements. Create it on the calling thread, outside any parallel region.
+// It is scratch unless it holds the device's copy of a host tensor.
 template <class T>
 class Workspace {
  public:
   Workspace() = default;
 
-  Workspace(const Context& context, int64_t count) : context_(&context) {
+  Workspace(const Context& context, int64_t count, bool scratch = true) : context_(&context) {
     if (count == 0) return;
-    if (count < 0 || count > kMaxBytes / int64_t{sizeof(T)}) {
+    if (count < 0 || static_cast<std::size_t>(count) > kMaxAllocation / sizeof(T)) {
       fail(PYOPS_ERROR_MEMORY, "the call needs more workspace than can be addressed");
     }
     const std::size_t bytes = count * sizeof(T);
@@ -27,7 +28,7 @@ class Workspace {
       const auto address = reinterpret_cast<std::uintptr_t>(block_);
       data_ = reinterpret_cast<T*>(static_cast<char*>(block_) + (-address & (kAlignment - 1)));
     } else {
-      submit(context, Allocate{bytes, true, &block_});
+      submit(context, Allocate{bytes, scratch, &block_});
       data_ = static_cast<T*>(block_);
     }
   }
@@ -54,7 +55,6 @@ class Workspace {
 
  private:
   static constexpr std::size_t kAlignment = 256;
-  static constexpr int64_t kMaxBytes = int64_t{1} << 56;
 
   const Context* context_ = nullptr;
   void* block_ = nullptr;

@@ -1,0 +1,34 @@
+// Argument checks that several operators share.
+#pragma once
+
+#include <span>
+
+#include "ops/window.hpp"
+#include "runtime/tensor.hpp"
+
+namespace pyops {
+
+// Turns options, which are in the order of the shape, into checked windows for x, y and z.
+// A null `dilation` means 1.
+void read_windows(std::span<Window, 3> windows, int dims, const int64_t* kernel,
+                  const int64_t* stride, const int64_t* padding, const int64_t* dilation);
+
+// The type of a sampler's coordinates, as GridSampler::coordinate describes it. `longest` bounds
+// the origins that the operator adds to them.
+DType coordinate_dtype(const Image& input, DType coordinates, int64_t longest);
+
+// The dtype in which kernels take a grid or offsets: as they are, if that is one of the two
+// allowed.
+inline DType storage_dtype(DType given, DType input, DType coordinate) {
+  return given == input ? given : coordinate;
+}
+
+// For the pooling operators, whose batch axis may be missing.
+void expect_planes(const Tensor& tensor, int dims);
+void expect_poolable(const Tensor& data);
+void expect_indices(const Tensor& indices);
+Tensor batched(const Tensor& tensor, int dims);
+// A dense result with the leading axes, dtype and order of `like`.
+Tensor planes_like(const Tensor& like, const Dims& size);
+
+}  // namespace pyops

@@ -1,0 +1,176 @@
+#include "ops/checks.hpp"
+#include "runtime/call.hpp"
+#include "runtime/half.hpp"
+
+using namespace pyops;
+
+namespace {
+
+using Options = pyops_grid_sample_options;
+
+void check_options(const Options& options) {
+  require(options.mode >= 0 && options.mode <= PYOPS_MODE_CUBIC,
+          "mode must be a PYOPS_MODE_* value, got ", options.mode);
+  require(options.padding_mode >= 0 && options.padding_mode <= PYOPS_PADDING_WRAP,
+          "padding_mode must be a PYOPS_PADDING_* value, got ", options.padding_mode);
+  require(options.coords >= 0 && options.coords <= PYOPS_COORDS_DISPLACEMENT,
+          "coords must be a PYOPS_COORDS_* value, got ", options.coords);
+}
+
+void check_input_dtype(const Options& options, DType dtype) {
+  if (is_complex(dtype)) {
+    fail(PYOPS_ERROR_TYPE, "input must be floating, integer or bool, got ", dtype);
+  }
+  const bool interpolates = is_floating(dtype) || (dtype != DType::boolean && size_of(dtype) <= 2);
+  if (options.mode != PYOPS_MODE_NEAREST && !interpolates) {
+    fail(PYOPS_ERROR_TYPE, "input must be floating or an 8- or 16-bit integer to be interpolated, ",
+         "got ", dtype, "; use mode='nearest' or convert it");
+  }
+}
+
+// The fill value of an integer or bool image, in two's complement.
+uint64_t integer_fill(const Options& options, DType dtype) {
+  const bool is_signed = info(dtype).code == PYOPS_INT;
+  const int bits = dtype == DType::boolean ? 1 : info(dtype).bits - is_signed;
+  const __int128 limit = __int128{1} << bits;
+  const double value = options.fill_value;
+  const bool whole = std::fabs(value) <= 0x1p64 && value == std::floor(value);
+  const __int128 exact = whole ? static_cast<__int128>(value) + options.fill_remainder : limit;
+  require(exact >= (is_signed ? -limit : 0) && exact < limit,
+          "fill_value must be a value that input's dtype ", dtype, " can hold, got ", value);
+  return static_cast<uint64_t>(exact);
+}
+
+uint64_t floating_bits(double value, DType dtype) {
+  switch (dtype) {
+    case DType::f16:
+      return narrow<Half>(value).bits;
+    case DType::bf16:
+      return narrow<BFloat16>(value).bits;
+    case DType::f32:
+      return std::bit_cast<std::uint32_t>(static_cast<float>(value));
+    default:
+      return std::bit_cast<uint64_t>(value);
+  }
+}
+
+// The checked arguments of either pass.
+struct Arguments {
+  const Options& options;
+  Tensor input, grid, expected;
+
+  Arguments(const Options* options_in, const pyops_tensor* input_in, const pyops_tensor* grid_in)
+      : options(sized("options", options_in)),
+        input(Tensor::required("input", input_in)),
+        grid(Tensor::required("grid", grid_in)) {
+    check_options(options);
+    require(input.rank() == 4 || input.rank() == 5,
+            "input must have shape (N, C, H, W) or (N, C, D, H, W), got ", input.shape);
+    input.expect_images(dims());
+    require(grid.rank() == input.rank() && grid.shape[dims() + 1] == dims(),
+            "grid must have shape ", dims() == 2 ? "(N, Ho, Wo, 2)" : "(N, Do, Ho, Wo, 3)",
+            " for an input of shape ", input.shape, ", got ", grid.shape);
+    const int64_t batch = input.shape[0] == 1 ? grid.shape[0] : input.shape[0];
+    require(grid.shape[0] == batch || grid.shape[0] == 1, "grid must have input's batch of ", batch,
+            " or a batch of 1, got shape ", grid.shape);
+    check_input_dtype(options, input.dtype);
+    grid.expect_floating();
+    if (!is_floating(input.dtype)) integer_fill(options, input.dtype);
+    expected =
+        Tensor::dense("the result", input.dtype,
+                      Dims{batch, input.shape[1]} + grid.shape.slice(1, dims() + 1), input.order());
+  }
+
+  int dims() const { return input.rank() - 2; }
+  int64_t batch() const { return expected.shape[0]; }
+
+  GridSampler sampler(Call& call) const {
+    constexpr Padding kPaddings[] = {Padding::constant, Padding::border, Padding::reflection,
+                                     Padding::constant, Padding::wrap};
+    GridSampler sampler{dims(), call.image(input, input.dtype, Form::any)};
+    if (input.shape[0] != batch()) sampler.input.batch = batch(), sampler.input.batch_stride = 0;
+    std::ranges::copy(expected.image().size, sampler.size);
+    sampler.mode = static_cast<Mode>(options.mode);
+    sampler.padding = kPaddings[options.padding_mode];
+    sampler.normalized = options.coords == PYOPS_COORDS_NORMALIZED;
+    sampler.displacement = options.coords == PYOPS_COORDS_DISPLACEMENT;
+    sampler.align_corners = options.align_corners;
+    sampler.fill = options.padding_mode == PYOPS_PADDING_CONSTANT ? options.fill_value : 0;
+    sampler.nan = is_floating(input.dtype) ? NAN : options.fill_value;
+    sampler.coordinate = coordinate_dtype(
+        sampler.input, grid.dtype, sampler.displacement ? std::ranges::max(sampler.size) : 0);
+
+    const DType stored = storage_dtype(grid.dtype, input.dtype, sampler.coordinate);
+    const bool usable =
+        call.is_resident(grid) && grid.dtype == stored && grid.is_dense(Order::channels_first, 1);
+    const Tensor points = usable ? grid : call.copy(grid, stored, Order::channels_first);
+    sampler.grid = {points.data, stored};
+    sampler.grid_batch_stride = points.shape[0] == batch() ? points.strides[0] : 0;
+    return sampler;
+  }
+};
+
+}  // namespace
+
+pyops_status pyops_grid_sample_layout(const Options* options, const pyops_tensor* input,
+                                      const pyops_tensor* grid, pyops_layout* output) {
+  return guarded("grid_sample", [&] { Arguments(options, input, grid).expected.describe(output); });
+}
+
+pyops_status pyops_grid_sample(const pyops_context* context, const Options* options,
+                               const pyops_tensor* input, const pyops_tensor* grid,
+                               const pyops_tensor* output_in) {
+  return guarded("grid_sample", [&] {
+    const Arguments given(options, input, grid);
+    const Tensor output = Tensor::required("out", output_in);
+    output.expect_like(given.expected);
+    Call call(context, {&given.input, &given.grid}, {&output});
+    if (output.empty()) return;
+
+    GridSample request{given.sampler(call), call.result_image(output, given.input.order())};
+    if (is_floating(output.dtype)) {
+      request.fill_bits = floating_bits(request.fill, output.dtype);
+      request.nan_bits = floating_bits(request.nan, output.dtype);
+    } else {
+      request.nan_bits = integer_fill(*options, output.dtype);
+      request.fill_bits = options->padding_mode == PYOPS_PADDING_CONSTANT ? request.nan_bits : 0;
+    }
+    call.run(request);
+  });
+}
+
+pyops_status pyops_grid_sample_backward(const pyops_context* context, const Options* options,
+                                        const pyops_tensor* grad_output_in,
+                                        const pyops_tensor* input, const pyops_tensor* grid,
+                                        const pyops_tensor* grad_input_in,
+                                        const pyops_tensor* grad_grid_in) {
+  return guarded("grid_sample_backward", [&] {
+    const Arguments given(options, input, grid);
+    const Tensor grad_output = Tensor::required("grad_output", grad_output_in);
+    const Tensor grad_input = Tensor::optional("out['input']", grad_input_in);
+    Tensor grad_grid = Tensor::optional("out['grid']", grad_grid_in);
+    given.input.expect_floating();
+    grad_output.expect_shape(given.expected.shape);
+    grad_output.expect_floating();
+    grad_input.expect_like(given.input);
+    grad_grid.expect_like(given.grid);
+    Call call(context, {&given.input, &given.grid, &grad_output}, {&grad_input, &grad_grid});
+    if (grad_output.empty()) return call.clear({&grad_input, &grad_grid});
+    if (options->mode == PYOPS_MODE_NEAREST) {
+      call.clear({&grad_grid});
+      grad_grid = {};
+    }
+    if (!grad_input && !grad_grid) return;
+
+    GridSampleBackward request{given.sampler(call)};
+    request.deterministic = options->deterministic;
+    request.grad_output = call.image(grad_output, given.input.dtype, Form::flat);
+    request.grad_input = call.result_image(grad_input, given.input.order());
+    if (request.grad_input.batch != given.batch()) request.grad_input.batch_stride = 0;
+    const Dims shape = Dims{given.batch()} + given.grid.shape.from(1);
+    const DType dtype = shape == given.grid.shape ? request.grid.dtype : request.coordinate;
+    request.grad_grid = {call.result_summed(grad_grid, dtype, shape, Order::channels_first).data,
+                         dtype};
+    call.run(request);
+  });
+}

@@ -1,0 +1,66 @@
+// One call of an operator: its backend, and the copies that bring tensors into the form that the
+// backend was promised, on its device. A tensor that has that form already is passed as it is.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "runtime/entry.hpp"
+#include "runtime/tensor.hpp"
+#include "runtime/workspace.hpp"
+
+namespace pyops {
+
+// The forms of image.hpp that an argument may be asked to have.
+enum class Form { any, linear, flat };
+
+class Call {
+ public:
+  using Tensors = std::initializer_list<const Tensor*>;
+
+  // Checks pointers, devices and overlap. Absent tensors are passed over, here and below.
+  Call(const pyops_context* context, Tensors arguments, Tensors results);
+  Call(const Call&) = delete;
+
+  bool is_resident(const Tensor& tensor) const { return tensor.device.type == device_.type; }
+
+  // Arguments. `copy` always makes one; the others do so only if they must.
+  Tensor copy(const Tensor& argument, DType dtype, Order order);
+  Array array(const Tensor& argument, DType dtype);
+  Image image(const Tensor& argument, DType dtype, Form form, std::optional<Order> order = {});
+
+  // Results, as dense tensors. A stand-in is copied to the caller's tensor by run().
+  Tensor result(const Tensor& tensor, DType dtype, Order order = Order::channels_first);
+  Array result_array(const Tensor& tensor, DType dtype);
+  Image result_image(const Tensor& tensor, Order order);
+  // A gradient with the broadcast `shape`, which run() sums back to the tensor's own.
+  Tensor result_summed(const Tensor& tensor, DType dtype, const Dims& shape, Order order);
+
+  template <class Request>
+  void run(const Request& request) {
+    submit(context_, request);
+    deliver();
+  }
+
+  // Results that need no operator.
+  void clear(Tensors results);
+  void assign(const Tensor& source, const Tensor& destination);
+
+ private:
+  struct Delivery {
+    Tensor source, destination;
+  };
+
+  Tensor allocate(const char* name, DType dtype, const Dims& shape, Order order);
+  void cross_over(const Tensor& source, const Tensor& destination);
+  void deliver();
+
+  Context context_;
+  pyops_device device_;
+  const char* cpu_isa_;
+  bool visiting_ = false;  // whether host tensors are being copied to another device
+  std::vector<Workspace<char>> workspaces_;
+  std::vector<Delivery> deliveries_;  // the last one goes first
+};
+
+}  // namespace pyops

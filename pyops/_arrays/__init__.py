@@ -1,0 +1,54 @@
+"""Finds the library that an argument belongs to, or turns it into an array of one."""
+
+import sys
+
+import numpy as np
+
+from pyops._arrays import dlpack
+from pyops._arrays.device import DeviceArray, DeviceArrays
+from pyops._arrays.numpy import NumPy, numpy_dtype, over_memory
+from pyops._arrays.view import Array, Library, RefusedError
+from pyops._backends import HOST
+
+NUMPY = NumPy()
+
+# By exact type. It grows as PyTorch's and CuPy's types turn up.
+LIBRARIES: dict[type, Library] = {np.ndarray: NUMPY, DeviceArray: DeviceArrays()}
+
+
+def library_of(array: Array) -> Library | None:
+    """Return the library that reads `array` as it is, if there is one."""
+    if type(array) in LIBRARIES:
+        return LIBRARIES[type(array)]
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch and isinstance(array, torch.Tensor):
+        from pyops._arrays.torch import PyTorch
+
+        library = LIBRARIES.setdefault(torch.Tensor, PyTorch())
+    elif cupy and isinstance(array, cupy.ndarray):
+        from pyops._arrays.cupy import CuPy
+
+        library = LIBRARIES.setdefault(cupy.ndarray, CuPy())
+    else:
+        return None
+    return LIBRARIES.setdefault(type(array), library)
+
+
+def adopt(array: Array, stream: int = 0, floating: bool = False) -> Array:
+    """Turn anything into a NumPy array or a DeviceArray, with no copy if it has memory to share.
+
+    Work pending on a GPU array is ordered before `stream`. With `floating`, a list of integers
+    becomes float64.
+    """
+    if hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray):
+        borrowed = dlpack.borrow(array, stream)
+        if borrowed.view.device != HOST:
+            return DeviceArray(*borrowed)
+        return over_memory(*borrowed).view(numpy_dtype(borrowed.view.dtype))
+    try:
+        converted = np.asarray(array)
+    except ValueError as error:
+        raise RefusedError(ValueError, f"is not a regular array: {error}") from None
+    if floating and isinstance(array, list | tuple) and converted.dtype.kind in "iu":
+        return converted.astype(np.float64)
+    return converted

@@ -1,0 +1,69 @@
+"""NumPy arrays."""
+
+from collections.abc import Callable, Hashable
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from pyops._arrays.view import Array, Library, View, known_dtype
+from pyops._backends import HOST
+from pyops._library import ffi
+
+_from_buffer = ffi.from_buffer
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)
+
+
+def over_memory(address: int, view: View, owner: object, writable: bool) -> Array:
+    """Wrap memory that `owner` keeps alive, as unsigned integers if NumPy lacks its dtype."""
+    interface = {
+        "version": 3,
+        "data": (address or 1, not writable),  # NumPy reads 0 as "no address given".
+        "shape": view.shape,
+        "strides": tuple(stride * view.itemsize for stride in view.strides),
+        "typestr": np.dtype(view.dtype.replace("bfloat", "uint")).str,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+
+
+class NumPy(Library):
+    def inspect(self, array: Array) -> tuple[Hashable, Any, Array]:
+        flags, dtype = array.flags, array.dtype
+        if flags.aligned and dtype.isnative:
+            key = (array.shape, array.strides, dtype)
+            if flags.c_contiguous:
+                return key, _from_buffer(array), array
+            if not any(stride % dtype.itemsize for stride in array.strides):
+                return key, ffi.cast("void *", array.ctypes.data), array
+        known_dtype(dtype.name)
+        return self.inspect(array.astype(dtype.newbyteorder("=")))
+
+    def view(self, array: Array) -> View:
+        dtype = known_dtype(array.dtype.name)
+        strides = tuple(stride // array.itemsize for stride in array.strides)
+        return View(array.shape, strides, dtype, HOST)
+
+    def maker(self, view: View) -> Callable[[], tuple[Array, Any]]:
+        dtype, order = numpy_dtype(view.dtype), view.memory_order()
+        shape = tuple(view.shape[axis] for axis in order)
+        axes = None if order == sorted(order) else tuple(map(order.index, range(len(order))))
+
+        def make() -> tuple[Array, Any]:
+            array = np.empty(shape, dtype)
+            return array if axes is None else array.transpose(axes), _from_buffer(array)
+
+        return make
+
+    def is_writable(self, array: Array) -> bool:
+        return bool(array.flags.writeable)
+
+    def written(self, array: Array, inspected: Array) -> None:
+        if inspected is not array:
+            array[...] = inspected

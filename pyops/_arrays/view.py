@@ -1,0 +1,132 @@
+"""What pyops needs to know of an array, whichever library it comes from."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeAlias
+
+from pyops._backends import DEVICE_TYPES, Device
+from pyops._library import ffi, lib
+
+Array: TypeAlias = Any
+"""A NumPy, PyTorch, CuPy or DLPack array, a `DeviceArray`, or a nested list."""
+
+Shape: TypeAlias = tuple[int, ...]
+
+_FAMILIES = {
+    "float": (lib.PYOPS_FLOAT, 16, 32, 64),
+    "bfloat": (lib.PYOPS_BFLOAT, 16),
+    "complex": (lib.PYOPS_COMPLEX, 64, 128),
+    "int": (lib.PYOPS_INT, 8, 16, 32, 64),
+    "uint": (lib.PYOPS_UINT, 8, 16, 32, 64),
+}
+# The code and the bits of each dtype, by the name that all the libraries share.
+DTYPES: dict[str, tuple[int, int]] = {
+    f"{family}{bits}": (code, bits)
+    for family, (code, *widths) in _FAMILIES.items()
+    for bits in widths
+} | {"bool": (lib.PYOPS_BOOL, 8)}
+DTYPE_NAMES = {fields: name for name, fields in DTYPES.items()}
+
+
+class View(NamedTuple):
+    """An array without its data. Strides count elements."""
+
+    shape: Shape
+    strides: Shape
+    dtype: str
+    device: Device
+
+    @staticmethod
+    def dense(shape: Shape, dtype: str, device: Device, innermost: int | None = None) -> "View":
+        """Lay `shape` out in C order, but for one axis that may be moved to the end."""
+        strides, stride = [0] * len(shape), 1
+        for axis in sorted(range(len(shape)), key=lambda axis: (axis != innermost, -axis)):
+            strides[axis] = stride
+            stride *= max(shape[axis], 1)
+        return View(shape, tuple(strides), dtype, device)
+
+    def like(self, shape: Shape | None = None, channel_axis: int = 1) -> "View":
+        """Describe a dense result that is channels-last if this array is."""
+        shape = self.shape if shape is None else shape
+        last = (
+            len(self.shape) - channel_axis in (3, 4)
+            and channel_axis >= 0
+            and self.strides[channel_axis] == 1
+            and self.shape[channel_axis] > 1
+            and math.prod(self.shape[channel_axis + 1 :]) > 1
+        )
+        return View.dense(shape, self.dtype, self.device, channel_axis if last else None)
+
+    def contiguous(self) -> "View":
+        return View.dense(self.shape, self.dtype, self.device)
+
+    @property
+    def itemsize(self) -> int:
+        return DTYPES[self.dtype][1] // 8
+
+    def memory_order(self) -> list[int]:
+        """List the axes from the outermost to the innermost."""
+        return sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis])
+
+
+class Tensor:
+    """A pyops_tensor, with the shape and strides that it points to."""
+
+    def __init__(self, view: View, pointer: Any = ffi.NULL) -> None:
+        self._shape = ffi.new("int64_t[]", view.shape)
+        self._strides = ffi.new("int64_t[]", view.strides)
+        device = (DEVICE_TYPES[view.device.backend], view.device.id)
+        dtype = (*DTYPES[view.dtype], 1)
+        self.struct: Any = ffi.new(
+            "pyops_tensor *", (pointer, device, len(view.shape), dtype, self._shape, self._strides)
+        )
+
+
+class RefusedError(Exception):
+    """An array cannot be used. The caller, who knows its name, raises `kind` in place of this."""
+
+    def __init__(self, kind: type[Exception], predicate: str) -> None:
+        self.kind = kind
+        self.predicate = predicate
+
+    def about(self, caller: str, name: str) -> Exception:
+        return self.kind(f"{caller}: {name} {self.predicate}")
+
+
+def known_dtype(name: str) -> str:
+    if name not in DTYPES:
+        raise RefusedError(TypeError, f"has dtype {name}, which is none of {', '.join(DTYPES)}")
+    return name
+
+
+class Library(ABC):
+    """How to read and to make the arrays of one library."""
+
+    pools_memory = False
+    """Whether workspace on a GPU should come from the library too."""
+
+    @abstractmethod
+    def inspect(self, array: Array) -> tuple[Hashable, Any, Array]:
+        """Return a key, the data pointer, and the array that they describe.
+
+        That is a copy if `array` cannot be read in place. Arrays with equal keys have equal views.
+        This runs on every call, so it leaves all that it can to `view`.
+        """
+
+    @abstractmethod
+    def view(self, array: Array) -> View: ...
+
+    @abstractmethod
+    def maker(self, view: View) -> Callable[[], tuple[Array, Any]]:
+        """Return a function that allocates a dense array and gives its data pointer too."""
+
+    def stream(self, device: Device) -> int:
+        """Return the CUDA stream on which the library would queue work now."""
+        return 0
+
+    def is_writable(self, array: Array) -> bool:
+        return True
+
+    def written(self, array: Array, inspected: Array) -> None:  # noqa: B027
+        """Complete a write to `array` that went through what `inspect` returned for it."""

@@ -1,0 +1,48 @@
+"""libpyops, and the exceptions that its statuses become."""
+
+import os
+from typing import Any, NoReturn
+
+import _pyops
+
+ffi: Any = _pyops.ffi
+lib: Any = ffi.dlopen(os.path.join(os.path.dirname(_pyops.__spec__.origin), "libpyops.so"))
+
+
+class BackendError(RuntimeError):
+    """A backend is missing, or its device has failed."""
+
+    __module__ = "pyops"
+
+
+_EXCEPTIONS = {
+    lib.PYOPS_ERROR_VALUE: ValueError,
+    lib.PYOPS_ERROR_TYPE: TypeError,
+    lib.PYOPS_ERROR_INDEX: IndexError,
+    lib.PYOPS_ERROR_MEMORY: MemoryError,
+    lib.PYOPS_ERROR_UNSUPPORTED: NotImplementedError,
+    lib.PYOPS_ERROR_BACKEND: BackendError,
+}
+
+
+def text(characters: Any) -> str:
+    return str(ffi.string(characters).decode(errors="replace"))
+
+
+VERSION = text(lib.pyops_version())
+
+
+def fail(status: int, name: str | None = None) -> NoReturn:
+    """Raise this thread's last failure, under `name` in place of the C function's own."""
+    message = text(lib.pyops_last_error())
+    raise _EXCEPTIONS[status](f"{name}:{message.partition(':')[2]}" if name else message)
+
+
+def check(status: int, name: str | None = None) -> None:
+    if status:
+        fail(status, name)
+
+
+def new_sized(struct: str, *fields: Any) -> Any:
+    """Make a struct that begins with its own size."""
+    return ffi.new(f"{struct} *", (ffi.sizeof(struct), *fields))

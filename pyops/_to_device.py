@@ -1,0 +1,50 @@
+"""Puts arrays on a device."""
+
+from pyops._arrays import LIBRARIES, adopt, library_of
+from pyops._arrays.device import DeviceArray, copy
+from pyops._arrays.view import Array, RefusedError, Tensor
+from pyops._backends import BACKENDS, HOST, Context, default_device, parse
+from pyops._library import lib
+
+
+def to_device(array: Array, backend: str) -> DeviceArray:
+    """Copy an array to a backend's device, where it stays between calls.
+
+    Parameters
+    ----------
+    array : array_like
+        On the host or on any device.
+    backend : {"cuda", "xpu", "cpu"}
+
+    Returns
+    -------
+    DeviceArray
+        Channels-last if `array` is, and otherwise C-contiguous.
+
+    Examples
+    --------
+    >>> x = pyops.to_device([1.0, 0.0, 0.0], "cpu")
+    >>> y = pyops.to_device([0.0, 1.0, 0.0], "cpu")
+    >>> pyops.cross(x, y).numpy()
+    array([0., 0., 1.])
+    """
+    device = default_device(parse("to_device: backend", backend, tuple(BACKENDS)))
+    try:
+        library = library_of(array)
+        if library is None or library.view(library.inspect(array)[2]).device != HOST:
+            array = adopt(array)
+            library = LIBRARIES[type(array)]
+        _, pointer, array = library.inspect(array)
+        view = library.view(array)
+    except RefusedError as error:
+        raise error.about("to_device", "array") from None
+    if view.device not in (HOST, device):
+        return to_device(array.numpy(), backend)
+
+    target = view.like()._replace(device=device)
+    result: DeviceArray
+    result, memory = LIBRARIES[DeviceArray].maker(target)()
+    copy("to_device", device, Tensor(view, pointer), Tensor(target, memory))
+    if view.device != HOST:  # Its owner may reuse the source as soon as this returns.
+        Context(device).call("to_device", lib.pyops_synchronize)
+    return result
