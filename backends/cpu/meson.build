@@ -1,5 +1,8 @@
 cpu_sources = files(
   'backend.cpp',
+  'copy/copy.cpp',
+  'copy/sum.cpp',
+  'cross.cpp',
   'deform_conv/backward.cpp',
   'deform_conv/bias.cpp',
   'deform_conv/blocking.cpp',
@@ -7,7 +10,11 @@ cpu_sources = files(
   'deform_conv/packing.cpp',
   'deform_conv/sampler.cpp',
   'deform_conv/schedule.cpp',
+  'max_pool/backward.cpp',
+  'max_pool/forward.cpp',
+  'max_unpool.cpp',
   'memory.cpp',
+  'upsample/resize.cpp',
 )
 
 # The same sources make one module for each instruction set. The loader picks among them, so that

@@ -1,0 +1,205 @@
+// Strided copies, conversions and clearing.
+//
+// A task is a tile of two axes: the destination's innermost, and the source's if that is another.
+// Both sides of a tile then use whole cache lines. A change of layout transposes squares in
+// registers, and contiguous rows of floating types convert a vector at a time.
+#include <cstdlib>
+#include <cstring>
+
+#include "cpu/copy/walk.hpp"
+#include "cpu/operators.hpp"
+#include "cpu/range.hpp"
+#include "cpu/simd.hpp"
+#include "runtime/threads.hpp"
+
+namespace pyops::cpu {
+namespace {
+
+// Both sides of a tile fit the L2 cache with room to spare.
+constexpr int64_t kTileElements = 16384;
+// The row of a tile that is read across. Each of its elements keeps a cache line and a page in use.
+constexpr int64_t kCrossedRow = 64;
+// Below this, a loop along the row costs more than its work, so the tile is walked by columns.
+constexpr int64_t kShortRow = 8;
+constexpr int64_t kClearBytes = 1 << 16;
+
+struct Side {
+  int64_t size, source_stride, destination_stride;
+};
+
+struct Tile {
+  const void* source;
+  void* destination;
+  Side row, column;
+};
+
+using Kernel = void (*)(Tile);
+
+template <class T>
+constexpr int kKind = std::is_integral_v<T> ? 0 : 1;
+template <class Real>
+constexpr int kKind<Complex<Real>> = 2;
+
+template <class To, class From>
+PYOPS_INLINE To converted(From value) {
+  if constexpr (std::is_same_v<To, From>) {
+    return value;
+  } else if constexpr (kKind<To> < 2) {
+    return narrow<To>(widen(value));
+  } else if constexpr (kKind<From> < 2) {
+    return {converted<decltype(To::real)>(value), 0};
+  } else {
+    return {converted<decltype(To::real)>(value.real), converted<decltype(To::real)>(value.imag)};
+  }
+}
+
+template <class To, class From>
+void copy_elements(Tile tile) {
+  if (tile.row.size < kShortRow && tile.column.size > tile.row.size) {
+    std::swap(tile.row, tile.column);
+  }
+  for (int64_t j = 0; j < tile.column.size; ++j) {
+    const From* source = static_cast<const From*>(tile.source) + j * tile.column.source_stride;
+    To* destination = static_cast<To*>(tile.destination) + j * tile.column.destination_stride;
+    for (int64_t i = 0; i < tile.row.size; ++i) {
+      destination[i * tile.row.destination_stride] =
+          converted<To>(source[i * tile.row.source_stride]);
+    }
+  }
+}
+
+// For rows that are contiguous on both sides.
+template <class To, class From>
+void copy_rows(Tile tile) {
+  for (int64_t j = 0; j < tile.column.size; ++j) {
+    const From* source = static_cast<const From*>(tile.source) + j * tile.column.source_stride;
+    To* destination = static_cast<To*>(tile.destination) + j * tile.column.destination_stride;
+    if constexpr (std::is_same_v<To, From>) {
+      std::memcpy(destination, source, tile.row.size * sizeof(To));
+    } else {
+      using V = Vec<float>;
+      if constexpr (kKind<To> == 1 && kKind<From> == 1 && (kIsHalf<To> || kIsHalf<From>)) {
+        for_each_vector<V::kSize>(tile.row.size, [&](int64_t i, auto... tail) {
+          if constexpr (sizeof...(tail) == 0) {
+            V::load(source + i).store(destination + i);
+          } else {
+            for (; i < tile.row.size; ++i) destination[i] = converted<To>(source[i]);
+          }
+        });
+      } else {
+        for (int64_t i = 0; i < tile.row.size; ++i) destination[i] = converted<To>(source[i]);
+      }
+    }
+  }
+}
+
+// For a source that is contiguous along columns, and a destination along rows.
+template <class T>
+void copy_transposed(Tile tile) {
+  using V = Vec<std::conditional_t<sizeof(T) == 8, uint64_t, std::uint32_t>>;
+  constexpr int kWidth = V::kSize;
+  if (tile.row.size < kWidth || tile.column.size < kWidth) return copy_elements<T, T>(tile);
+  const int64_t from = tile.row.source_stride, to = tile.column.destination_stride;
+  // The last square of each side overlaps the one before it.
+  for (int64_t column = 0; column < tile.column.size; column += kWidth) {
+    const int64_t j = std::min(column, tile.column.size - kWidth);
+    for (int64_t row = 0; row < tile.row.size; row += kWidth) {
+      const int64_t i = std::min(row, tile.row.size - kWidth);
+      const T* source = static_cast<const T*>(tile.source) + i * from + j;
+      T* destination = static_cast<T*>(tile.destination) + j * to + i;
+      V square[kWidth];
+      unroll<kWidth>([&](int k) { square[k] = V::load(source + k * from); });
+      transpose(square);
+      unroll<kWidth>([&](int k) { square[k].store(destination + k * to); });
+    }
+  }
+}
+
+template <class Action>
+void with_convertible_type(DType dtype, const Action& action) {
+  with_type<float, double, Half, BFloat16, Complex<float>, Complex<double>, int32_t, int64_t>(
+      dtype, action);
+}
+
+Kernel choose_kernel(DType from, DType to, Side row, Side column) {
+  const bool rows = row.source_stride == 1 && row.destination_stride == 1 && row.size >= kShortRow;
+  const bool transposed = column.source_stride == 1 && row.destination_stride == 1;
+  Kernel kernel = nullptr;
+  if (from == to && from == DType::c128) {
+    using T = Complex<double>;
+    kernel = rows ? copy_rows<T, T> : copy_elements<T, T>;
+  } else if (from == to) {
+    with_type<std::uint8_t, std::uint16_t, std::uint32_t, uint64_t>(
+        bits_dtype(from), [&]<class T>(T) {
+          kernel = rows ? copy_rows<T, T> : transposed ? copy_transposed<T> : copy_elements<T, T>;
+        });
+  } else {
+    with_convertible_type(from, [&]<class From>(From) {
+      with_convertible_type(to, [&]<class To>(To) {
+        if constexpr (kKind<From> <= kKind<To> && !std::is_same_v<From, To>) {
+          kernel = rows ? copy_rows<To, From> : copy_elements<To, From>;
+        }
+      });
+    });
+  }
+  if (!kernel) fail(PYOPS_ERROR_TYPE, "cannot convert ", from, " to ", to);
+  return kernel;
+}
+
+Side side_of(const Loops& loops, int a) {
+  if (a >= loops.rank) return {1, 0, 0};
+  return {loops.size[a], loops.source_stride[a], loops.destination_stride[a]};
+}
+
+// If the source is denser along another axis than the first, moves that axis to second place.
+bool bring_source_axis_in(Loops& loops) {
+  int best = 0;
+  for (int a = 1; a < loops.rank; ++a) {
+    const int64_t stride = std::abs(loops.source_stride[a]);
+    if (stride != 0 && stride < std::abs(loops.source_stride[best])) best = a;
+  }
+  if (best == 0) return false;
+  for (int64_t* field : {loops.size, loops.source_stride, loops.destination_stride}) {
+    std::rotate(field + 1, field + best, field + best + 1);
+  }
+  return true;
+}
+
+}  // namespace
+
+void run(const Context&, const Copy& request) {
+  Loops loops = request.loops;
+  const int64_t count = loops.count();
+  if (count == 0) return;
+  const bool crossed = bring_source_axis_in(loops);
+  const Side row = side_of(loops, 0), column = side_of(loops, 1);
+  const Kernel kernel = choose_kernel(request.source.dtype, request.destination.dtype, row, column);
+
+  const int64_t longest =
+      crossed ? std::max(kCrossedRow, kTileElements / 4 / column.size) : kTileElements;
+  const int64_t width = row.size < 2 * longest ? row.size : round_up(longest, kCrossedRow);
+  const int64_t height = round_up(divide_up(kTileElements, width), crossed ? kCrossedRow : 1);
+  const int64_t across = divide_up(row.size, width), down = divide_up(column.size, height);
+  const int64_t tasks = across * down * (count / row.size / column.size);
+  parallel_for(team_size(tasks, count / 4), tasks, [&](int64_t task, int) {
+    const Range i = piece(task % across, width, row.size);
+    const Range j = piece(task / across % down, height, column.size);
+    Offsets at = offsets_of(loops, 2, task / across / down);
+    at.source += i.begin * row.source_stride + j.begin * column.source_stride;
+    at.destination += i.begin * row.destination_stride + j.begin * column.destination_stride;
+    kernel({request.source.as<char>() + at.source * size_of(request.source.dtype),
+            request.destination.as<char>() + at.destination * size_of(request.destination.dtype),
+            {i.size(), row.source_stride, row.destination_stride},
+            {j.size(), column.source_stride, column.destination_stride}});
+  });
+}
+
+void run(const Context&, const Clear& request) {
+  const int64_t bytes = request.bytes, tasks = divide_up(bytes, kClearBytes);
+  parallel_for(team_size(tasks, bytes / 16), tasks, [&](int64_t task, int) {
+    const Range range = piece(task, kClearBytes, bytes);
+    std::memset(static_cast<char*>(request.memory) + range.begin, 0, range.size());
+  });
+}
+
+}  // namespace pyops::cpu

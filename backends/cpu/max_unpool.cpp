@@ -1,0 +1,244 @@
+// Max-unpooling: a scatter forward, and a gather backward.
+//
+// Indices nearly always lie in their own pooling windows. So a task owns a band of the result that
+// fits the cache: it clears the band, and scatters into it from the inputs whose windows meet it.
+// The result goes to memory once, no two threads write the same place, and the last duplicate wins.
+// If any index strays too far for that, whole planes are scattered again, in order.
+#include <cstring>
+
+#include "cpu/operators.hpp"
+#include "cpu/planes.hpp"
+#include "cpu/prefetch.hpp"
+#include "runtime/threads.hpp"
+
+namespace pyops::cpu {
+namespace {
+
+// Of the large image. A band and the inputs for it fit the L1 cache.
+constexpr int64_t kBandBytes = 16384;
+// With overlapping windows, a band is this many times the slabs that it reads again.
+constexpr int64_t kBandPerHalo = 4;
+// Elements between prefetches, and how far ahead those are in the small tensors.
+constexpr int kGroup = 8, kAhead = 256;
+
+// Prefetches the large image's next band in step with the work on this one. Its accesses are too
+// irregular for the processor to foresee.
+struct NextBand {
+  // Past this, most lines are not touched at all.
+  static constexpr int64_t kMostBytesPerGroup = 8 * kCacheLine;
+
+  const char* base = nullptr;
+  int64_t bytes_per_group = 0, done = 0, due = 0;
+
+  NextBand() = default;
+  template <class T>
+  NextBand(const T* start, int64_t large_pixels, int64_t small_pixels)
+      : base(reinterpret_cast<const char*>(start)),
+        bytes_per_group(kGroup * sizeof(T) * large_pixels / small_pixels) {
+    if (bytes_per_group > kMostBytesPerGroup) bytes_per_group = 0;
+  }
+
+  PYOPS_INLINE void advance() {
+    for (due += bytes_per_group; done < due; done += kCacheLine) prefetch(base, done);
+  }
+};
+
+// One plane of the small tensors: the values or their gradient, and the indices.
+template <class T, class Index>
+struct Pooled {
+  T* values;
+  const Index* indices;
+  int64_t value_pitch, index_pitch, channels;
+
+  Pooled(const Planes& planes, int64_t plane, const Image& image, const Image& index_image)
+      : values(planes.start<T>(image, plane)),
+        indices(planes.start<Index>(index_image, plane)),
+        value_pitch(planes.pitch(image)),
+        index_pitch(planes.pitch(index_image)),
+        channels(planes.channels) {}
+
+  // Calls visit(value, index, offset) on a range of pixels, in order. `offset` is that of the
+  // element which the index names, in a plane of that pitch.
+  template <class Visit>
+  PYOPS_INLINE void for_each(Range pixels, uint64_t pitch, NextBand next, Visit visit) const {
+    const auto run = [&](T* value, const Index* index, int64_t count,
+                         auto offset_of) __attribute__((always_inline)) {
+      const auto step = [&](int64_t i) __attribute__((always_inline)) {
+        const int64_t pixel = index[i];
+        visit(value[i], pixel, offset_of(pixel, i));
+      };
+      int64_t i = 0;
+      for (; i + kGroup <= count; i += kGroup) {
+        prefetch(index + i, kAhead), prefetch(value + i, kAhead), next.advance();
+#pragma GCC unroll 8
+        for (int k = 0; k < kGroup; ++k) step(i + k);
+      }
+      for (; i < count; ++i) step(i);
+    };
+    if (channels == 1) {
+      return run(values + pixels.begin, indices + pixels.begin, pixels.size(),
+                 [](uint64_t pixel, int64_t) { return pixel; });
+    }
+    for (int64_t p = pixels.begin; p < pixels.end; ++p) {
+      run(values + p * value_pitch, indices + p * index_pitch, channels,
+          [=](uint64_t pixel, int64_t channel) { return pixel * pitch + channel; });
+    }
+  }
+
+  // Writes the values whose indices are `owned`. Calls missed(index) for the others.
+  template <class Missed>
+  PYOPS_INLINE void scatter(Range pixels, T* plane, Range owned, NextBand next,
+                            Missed missed) const {
+    for_each(pixels, channels, next, [=](T value, int64_t index, uint64_t offset) {
+      if (owned.contains(index)) [[likely]]
+        plane[offset] = value;
+      else
+        missed(index);
+    });
+  }
+};
+
+// Cuts a plane into bands along the result's outermost axis.
+class Bands {
+ public:
+  Bands(const MaxUnpool& request, int64_t pixel_bytes) {
+    const int a = slab_axis(request.output);
+    const Image &input = request.input, &output = request.output;
+    window_ = request.window[a];
+    input_slabs_ = input.size[a], input_slab_ = input.pixels() / input_slabs_;
+    output_slabs_ = output.size[a], output_slab_ = output.pixels() / output_slabs_;
+    halo_ = std::min((window_.kernel - 1) / window_.stride, input_slabs_);
+    const int64_t fitting = kBandBytes / pixel_bytes / output_slab_ / window_.stride;
+    length_ = std::max({int64_t{1}, fitting, kBandPerHalo * halo_});
+    count_ = divide_up(input_slabs_, length_);
+  }
+
+  int64_t count() const { return count_; }
+
+  // The pixels of the result. Bands start where a window does.
+  Range owned(int64_t band) const { return {start(band), start(band + 1)}; }
+  // The band's own inputs. Those of `inner` have their windows within the band, and those of
+  // `overhang` reach into the next.
+  Range inner(int64_t band) const { return {band * length_ * input_slab_, overhang(band).begin}; }
+  Range overhang(int64_t band) const {
+    const int64_t end = piece(band, length_, input_slabs_).end;
+    return {(band + 1 < count_ ? end - halo_ : end) * input_slab_, end * input_slab_};
+  }
+
+ private:
+  int64_t start(int64_t band) const {
+    if (band == 0) return 0;
+    const int64_t slab = band < count_ ? window_.position(band * length_, 0) : output_slabs_;
+    return std::clamp<int64_t>(slab, 0, output_slabs_) * output_slab_;
+  }
+
+  Window window_;
+  int64_t input_slabs_, input_slab_, output_slabs_, output_slab_;  // their count, and pixels in one
+  int64_t length_, halo_, count_;                                  // in slabs of the input
+};
+
+template <class T, class Index>
+void unpool(const MaxUnpool& request) {
+  const Image &input = request.input, &output = request.output;
+  const Planes planes(output, input);
+  const Bands bands(request, planes.channels * sizeof(T));
+  const Range whole{0, output.pixels()};
+  const int64_t tasks = planes.count * bands.count();
+  const int team = team_size(tasks, input.elements() + output.elements() / 8);
+  BadIndex bad;
+  std::atomic<bool> strays = false;
+
+  parallel_for(team, tasks, [&](int64_t task, int) {
+    const int64_t plane = task / bands.count(), band = task % bands.count();
+    const Pooled<T, Index> pooled(planes, plane, input, request.indices);
+    T* const result = planes.start<T>(output, plane);
+    const Range owned = bands.owned(band);
+    std::memset(result + owned.begin * planes.channels, 0,
+                owned.size() * planes.channels * sizeof(T));
+    if (strays.load(std::memory_order_relaxed)) return;
+
+    // An index that is not owned must be one that another band writes, or else be bad.
+    const NextBand next(result + owned.end * planes.channels, output.pixels(), input.pixels());
+    const auto scatter = [&](Range pixels, Range expected, NextBand next)
+                             __attribute__((noinline)) {
+                               bool stray = false;
+                               pooled.scatter(pixels, result, owned, next, [&](int64_t index) {
+                                 if (!whole.contains(index)) {
+                                   if (request.check_indices) bad.report(index);
+                                 } else if (!expected.contains(index)) {
+                                   stray = true;
+                                 }
+                               });
+                               if (stray) strays = true;
+                             };
+    const Range overhang = bands.overhang(band);
+    if (band > 0) scatter(bands.overhang(band - 1), whole, {});
+    scatter(bands.inner(band), owned, next);
+    if (overhang.size() > 0) scatter(overhang, bands.owned(band + 1), {});
+  });
+
+  if (strays) {
+    parallel_for(team_size(planes.count, input.elements()), planes.count, [&](int64_t plane, int) {
+      const Pooled<T, Index> pooled(planes, plane, input, request.indices);
+      pooled.scatter({0, input.pixels()}, planes.start<T>(output, plane), whole, {},
+                     [&](int64_t index) {
+                       if (request.check_indices) bad.report(index);
+                     });
+    });
+  }
+  if (bad) fail_outside_plane(bad.value(), output.pixels());
+}
+
+template <class T, class Index>
+void gather(const MaxUnpoolBackward& request) {
+  const Image &large = request.grad_output, &small = request.grad_input;
+  const Planes planes(large, small);
+  const int64_t pitch = planes.pitch(large), pixels = small.pixels();
+  const Range whole{0, large.pixels()};
+  const double ratio = static_cast<double>(whole.end) / pixels;
+
+  const int64_t slab = pixels / small.size[slab_axis(small)];
+  const int64_t fitting = static_cast<int64_t>(kBandBytes / (ratio * planes.channels * sizeof(T)));
+  const int64_t length = round_up(std::max<int64_t>(1, fitting), slab);
+  const int64_t bands = divide_up(pixels, length), tasks = planes.count * bands;
+  BadIndex bad;
+
+  parallel_for(team_size(tasks, small.elements()), tasks, [&](int64_t task, int) {
+    const Pooled<T, Index> pooled(planes, task / bands, small, request.indices);
+    const T* const source = planes.start<T>(large, task / bands);
+    const Range band = piece(task % bands, length, pixels);
+    const int64_t likely_end = std::min(whole.end - 1, static_cast<int64_t>(band.end * ratio));
+    const NextBand next(source + likely_end * pitch, whole.end, pixels);
+    pooled.for_each(band, pitch, next,
+                    [&, source, whole](T& value, int64_t index, uint64_t offset) {
+                      if (whole.contains(index)) [[likely]] {
+                        value = source[static_cast<int64_t>(offset)];
+                      } else {
+                        value = 0;
+                        if (request.check_indices) bad.report(index);
+                      }
+                    });
+  });
+  if (bad) fail_outside_plane(bad.value(), whole.end);
+}
+
+template <class Action>
+void with_types(DType data, DType index, const Action& action) {
+  with_type<std::uint16_t, std::uint32_t, uint64_t>(bits_dtype(data), [&]<class T>(T) {
+    with_type<int32_t, int64_t>(index, [&]<class Index>(Index) { action(T{}, Index{}); });
+  });
+}
+
+}  // namespace
+
+void run(const Context&, const MaxUnpool& request) {
+  with_types(request.input.dtype, request.indices.dtype,
+             [&]<class T, class Index>(T, Index) { unpool<T, Index>(request); });
+}
+
+void run(const Context&, const MaxUnpoolBackward& request) {
+  with_types(request.grad_output.dtype, request.indices.dtype,
+             [&]<class T, class Index>(T, Index) { gather<T, Index>(request); });
+}
+
+}  // namespace pyops::cpu

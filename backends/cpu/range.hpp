@@ -1,0 +1,33 @@
+// Ranges of positions, and their division into tasks and vectors.
+#pragma once
+
+#include <algorithm>
+
+#include "runtime/portable.hpp"
+
+namespace pyops::cpu {
+
+struct Range {
+  int64_t begin = 0, end = 0;
+
+  PYOPS_INLINE int64_t size() const { return end - begin; }
+  PYOPS_INLINE bool contains(int64_t position) const {
+    return uint64_t(position) - uint64_t(begin) < uint64_t(size());
+  }
+  bool operator==(const Range&) const = default;
+};
+
+// The piece with that number, when `total` positions are cut into pieces of `length`.
+PYOPS_INLINE Range piece(int64_t number, int64_t length, int64_t total) {
+  return {number * length, std::min(total, (number + 1) * length)};
+}
+
+// Calls body(i) for each whole vector of `count` elements, then body(i, lanes) for any that remain.
+template <int kWidth, class Body>
+PYOPS_INLINE void for_each_vector(int64_t count, const Body& body) {
+  int64_t i = 0;
+  for (; i + kWidth <= count; i += kWidth) body(i);
+  if (i < count) body(i, static_cast<int>(count - i));
+}
+
+}  // namespace pyops::cpu

@@ -1,0 +1,306 @@
+// Bilinear and trilinear upsampling, forward and backward, as one separable gather.
+//
+// Each axis is a banded matrix (band.hpp). Rows of the source are summed along z into a line
+// (rows.hpp), and a batch of lines is resized along x (columns.hpp). That is the costly step, so it
+// runs where y is shorter: rows are summed along y before it if there are fewer targets than
+// sources, and after it otherwise. Lines stay in the cache, so the source comes from memory once
+// and the result is written once. No sum depends on how the work is divided.
+//
+// A thread holds the bands of one tile of the result. Most images are a single tile; the rest exist
+// to bound the scratch. A task is a run of a tile's rows, counted on from plane to plane, so that
+// small planes fill batches too.
+#include <cstddef>
+#include <utility>
+
+#include "cpu/operators.hpp"
+#include "cpu/upsample/columns.hpp"
+#include "cpu/upsample/rows.hpp"
+#include "runtime/threads.hpp"
+#include "runtime/workspace.hpp"
+
+namespace pyops::cpu {
+namespace upsample {
+namespace {
+
+// The most elements of a tile's line, and of its other axes. A thread's scratch stays under 4 MB.
+constexpr int64_t kTileLength = 8192;
+// The same where lines are resized one at a time.
+constexpr int64_t kLoneLineLength = 65536;
+// Enough to balance the load. Each task repeats a line of its neighbour and ends on a short batch.
+constexpr int64_t kTasksPerThread = 8;
+
+// One axis, cut into tiles.
+struct Tiling {
+  Resize resize;
+  int64_t length, count, most_sources = 0;
+
+  Tiling() = default;
+  // Tiles have at most `limit` targets, and about as many sources at most.
+  Tiling(const Resize& whole, int64_t limit) : resize(whole) {
+    const int64_t targets = resize.targets(), longer = std::max(targets, resize.sources());
+    if (longer <= limit) {
+      length = targets, count = 1, most_sources = resize.sources();
+      return;
+    }
+    length = divide_up(targets, divide_up(longer, std::max<int64_t>(limit, 1)));
+    count = divide_up(targets, length);
+    for (int64_t i = 0; i < count; ++i) {
+      most_sources = std::max(most_sources, resize.sources_of(tile(i)).size());
+    }
+  }
+
+  Range tile(int64_t number) const { return piece(number, length, resize.targets()); }
+};
+
+// The call as planes of rows. Channels-last, a plane is a whole image with `channels` to a pixel.
+struct Plan {
+  Image source, target;
+  int64_t planes, planes_per_image, channels;
+  Tiling tiling[3];
+  bool y_after, by_pixels;
+  int team;
+  int64_t tasks_per_tile;
+
+  Plan(const Image& from, const Image& to, const ResizeAxis (&axis)[3], bool backward, int lanes)
+      : source(from), target(to) {
+    channels = source.channels_last() ? source.channels : 1;
+    planes_per_image = source.channels_last() ? 1 : source.channels;
+    planes = source.batch * planes_per_image;
+    team = team_size(target.elements(), (source.elements() + target.elements()) / 4);
+
+    const Resize x{axis[0], backward}, y{axis[1], backward};
+    // Backward, a step safely over 1 puts at most two outputs within reach of an input.
+    y_after = y.targets() > y.sources() && (!backward || axis[1].step > 1.0625);
+    tiling[1] = Tiling(y, kTileLength);
+    tiling[2] = Tiling({axis[2], backward}, kTileLength);
+
+    // Lines must hold all the sources of one target, however many those are.
+    by_pixels = 4 * channels >= 3 * lanes || 2 * channels * x.sources() / kTileLength > x.targets();
+    int64_t limit = (by_pixels ? kLoneLineLength : kTileLength) / channels;
+    // With few rows, the threads share out the columns too.
+    const int64_t rows = planes * target.size[2] * target.size[1];
+    const int64_t wanted = team == 1 ? 1 : team * kTasksPerThread;
+    if (rows < 2 * team && team > 1) {
+      limit = std::min(limit, std::max(x.sources(), x.targets()) / divide_up(2 * team, rows));
+    }
+    tiling[0] = Tiling(x, limit);
+    tasks_per_tile = divide_up(wanted, tiles());
+  }
+
+  int64_t tiles() const { return tiling[0].count * tiling[1].count * tiling[2].count; }
+};
+
+// Hands out aligned pieces of a block. Without a block, it only adds up their sizes.
+struct Carver {
+  std::byte* block = nullptr;
+  int64_t used = 0;
+
+  template <class T>
+  T* take(int64_t count) {
+    const int64_t start = std::exchange(used, used + round_up(count * sizeof(T), 64));
+    return block ? reinterpret_cast<T*>(block + start) : nullptr;
+  }
+};
+
+// One thread's tables and lines.
+template <class Real>
+struct alignas(64) Tile {
+  Band<Real> x, y, z, same;  // `same` stands in for y on the side of the x step where it is not
+  Lines<Real> summed;        // a batch, before the x step
+  Lines<Real> resized;       // two batches in turn, since a row may read a line of each
+  Columns<Real> columns;
+
+  Tile(const Plan& plan, Carver& carver)
+      : x(band(plan.tiling[0], carver)),
+        y(band(plan.tiling[1], carver)),
+        z(band(plan.tiling[2], carver)),
+        same(identity(plan, carver)),
+        summed(lines(plan.tiling[0].most_sources * plan.channels, batch(plan), carver)),
+        resized(lines(plan.tiling[0].length * plan.channels, 2 * batch(plan), carver)),
+        columns(plan.channels, plan.by_pixels, scratch(plan, carver)) {}
+
+  void move_to(const Plan& plan, int64_t number) {
+    Band<Real>* const bands[] = {&x, &y, &z};
+    for (int a = 0; a < 3; number /= plan.tiling[a++].count) {
+      bands[a]->build(plan.tiling[a].resize, plan.tiling[a].tile(number % plan.tiling[a].count));
+    }
+    const int64_t count = (plan.y_after ? y.sources : y.targets).size();
+    same.build({{count, count}}, {0, count});
+    columns.prepare(x);
+  }
+
+ private:
+  static int batch(const Plan& plan) { return plan.by_pixels ? 1 : kLanes<Real>; }
+
+  static Band<Real> band(int64_t targets, int64_t outputs, Carver& carver) {
+    return {carver.take<Terms<Real>>(targets), carver.take<Real>(2 * outputs)};
+  }
+  static Band<Real> band(const Tiling& tiling, Carver& carver) {
+    return band(tiling.length, tiling.resize.backward ? tiling.most_sources : tiling.length,
+                carver);
+  }
+  static Band<Real> identity(const Plan& plan, Carver& carver) {
+    const int64_t count = plan.y_after ? plan.tiling[1].most_sources : plan.tiling[1].length;
+    return band(count, count, carver);
+  }
+
+  static Lines<Real> lines(int64_t elements, int count, Carver& carver) {
+    const int64_t pitch = Lines<Real>::pitch_for(elements);
+    return {carver.take<Real>(count * pitch), pitch};
+  }
+
+  typename Columns<Real>::Scratch scratch(const Plan& plan, Carver& carver) const {
+    if (plan.by_pixels) return {};
+    const int64_t blocks = resized.pitch / kLanes<Real>;
+    return {carver.take<typename Columns<Real>::Block>(blocks),
+            carver.take<Vec<Real>>(blocks * Columns<Real>::kMostPermutedTerms),
+            carver.take<Vec<Real>>(summed.pitch), carver.take<Vec<Real>>(resized.pitch)};
+  }
+};
+
+// A run of one tile's rows. A slice is one z of one plane. Rows and lines are numbered through the
+// tile's slices.
+template <class T>
+class Task {
+  using Real = SumType<T>;
+
+ public:
+  Task(const Plan& plan, const Tile<Real>& tile, Range rows)
+      : plan_(plan),
+        tile_(tile),
+        before_(plan.y_after ? tile.same : tile.y),
+        after_(plan.y_after ? tile.y : tile.same),
+        height_(after_.targets.size()),
+        depth_(tile.z.targets.size()),
+        lines_per_slice_(before_.targets.size()),
+        ring_mask_(2 * tile.columns.batch() - 1),
+        rows_left_(rows.size()) {
+    slice_ = rows.begin / height_, y_ = rows.begin % height_;
+    const int64_t last = rows.end - 1;
+    lines_ = {slice_ * lines_per_slice_ + after_.terms[y_].first,
+              last / height_ * lines_per_slice_ + after_.terms[last % height_].end()};
+    const int64_t pixels = tile.x.sources.size(), stride = plan.source.stride[0];
+    shape_ = stride == plan.channels ? RowShape{1, pixels * plan.channels, 0}
+                                     : RowShape{pixels, plan.channels, stride};
+  }
+
+  void run() {
+    const int batch = tile_.columns.batch();
+    int64_t slice = slice_, y = lines_.begin - slice * lines_per_slice_, done = 0;
+    enter_source_slice(slice);
+    enter_target_slice();
+    while (done < lines_.size()) {
+      const int64_t count = std::min<int64_t>(batch, lines_.size() - done);
+      for (int i = 0; i < count; ++i, ++y) {
+        if (y == lines_per_slice_) y = 0, enter_source_slice(++slice);
+        sum_line(y, tile_.summed[i]);
+      }
+      tile_.columns.apply(tile_.summed, {tile_.resized[done & ring_mask_], tile_.resized.pitch});
+      write_rows(done += count);
+    }
+    write_rows(done);  // Backward, there may be no line at all.
+  }
+
+ private:
+  void enter_source_slice(int64_t slice) {
+    const Image& image = plan_.source;
+    const int64_t plane = slice / depth_;
+    z_ = &tile_.z.terms[slice % depth_];
+    source_ = image.as<T>() + plane / plan_.planes_per_image * image.batch_stride +
+              plane % plan_.planes_per_image * image.channel_stride +
+              (tile_.z.sources.begin + z_->first) * image.stride[2] +
+              tile_.y.sources.begin * image.stride[1] + tile_.x.sources.begin * image.stride[0];
+  }
+
+  void enter_target_slice() {
+    const int64_t* size = plan_.target.size;
+    const int64_t z = slice_ / depth_ * size[2] + tile_.z.targets.begin + slice_ % depth_;
+    const int64_t row = z * size[1] + tile_.y.targets.begin;
+    target_ =
+        plan_.target.template as<T>() + (row * size[0] + tile_.x.targets.begin) * plan_.channels;
+  }
+
+  PYOPS_INLINE void sum_line(int64_t y, Real* line) const {
+    const Terms<Real>&across = before_.terms[y], &deep = *z_;
+    const int64_t* stride = plan_.source.stride;
+    const int64_t next = y + 1 < lines_per_slice_ ? before_.terms[y + 1].first : across.end();
+    RowSum<T> sum(shape_, (next - across.first) * stride[1], line);
+    for (int64_t k = 0; k < deep.count; ++k) {
+      for (int64_t j = 0; j < across.count; ++j) {
+        sum.add(source_ + k * stride[2] + (across.first + j) * stride[1],
+                deep.weights[k] * across.weights[j]);
+      }
+    }
+    sum.finish();
+  }
+
+  // Writes the rows that need no more than the task's first `done` lines.
+  void write_rows(int64_t done) {
+    const int64_t length = tile_.x.targets.size() * plan_.channels;
+    const int64_t pitch = plan_.target.size[0] * plan_.channels;
+    const Lines<Real> ring = tile_.resized;
+    for (; rows_left_ > 0; --rows_left_, ++y_) {
+      if (y_ == height_) y_ = 0, ++slice_, enter_target_slice();
+      const Terms<Real>& terms = after_.terms[y_];
+      const int64_t line = slice_ * lines_per_slice_ + terms.first - lines_.begin;
+      if (line + terms.count > done) return;
+      blend_lines(terms, ring[line & ring_mask_], ring[(line + 1) & ring_mask_],
+                  target_ + y_ * pitch, length);
+    }
+  }
+
+  const Plan& plan_;
+  const Tile<Real>& tile_;
+  const Band<Real>&before_, &after_;  // from rows of the source to lines, and on to the result
+  const int64_t height_, depth_, lines_per_slice_, ring_mask_;
+  Range lines_;
+  RowShape shape_;
+
+  // The slice whose lines are being summed.
+  const T* source_;
+  const Terms<Real>* z_;
+
+  // The next row to write.
+  int64_t rows_left_, slice_, y_;
+  T* target_;
+};
+
+template <class T>
+void resize(const Context& context, const Plan& plan) {
+  using State = Tile<SumType<T>>;
+  Carver sizer;
+  State(plan, sizer);
+  const Workspace<std::byte> scratch(context, plan.team * (sizeof(State) + sizer.used));
+  Carver carver{scratch.get()};
+  State* const tiles = carver.take<State>(plan.team);
+  for (int thread = 0; thread < plan.team; ++thread) new (tiles + thread) State(plan, carver);
+
+  parallel_for(plan.team, plan.tiles() * plan.tasks_per_tile, [&](int64_t task, int thread) {
+    State& tile = tiles[thread];
+    tile.move_to(plan, task / plan.tasks_per_tile);
+    const int64_t total = plan.planes * tile.z.targets.size() * tile.y.targets.size();
+    const Range rows =
+        piece(task % plan.tasks_per_tile, divide_up(total, plan.tasks_per_tile), total);
+    if (rows.size() > 0) Task<T>(plan, tile, rows).run();
+  });
+}
+
+void resize(const Context& context, const Image& source, const Image& target,
+            const ResizeAxis (&axis)[3], bool backward) {
+  with_floating_type(source.dtype, [&]<class T>(T) {
+    resize<T>(context, Plan(source, target, axis, backward, kLanes<SumType<T>>));
+  });
+}
+
+}  // namespace
+}  // namespace upsample
+
+void run(const Context& context, const Upsample& request) {
+  upsample::resize(context, request.input, request.output, request.axis, false);
+}
+
+void run(const Context& context, const UpsampleBackward& request) {
+  upsample::resize(context, request.grad_output, request.grad_input, request.axis, true);
+}
+
+}  // namespace pyops::cpu
