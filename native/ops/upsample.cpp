@@ -46,9 +46,7 @@ Request make_request(const Options& options, const Tensor& input, const Tensor& 
     if (options.align_corners) {
       axis.step = out > 1 ? (in - 1) / (out - 1) : 0;
     } else {
-      axis.step = options.resize == PYOPS_RESIZE_SIZE     ? in / out
-                  : options.resize == PYOPS_RESIZE_SCALES ? 1.0 / static_cast<float>(scale)
-                                                          : 1 / scale;
+      axis.step = options.resize == PYOPS_RESIZE_SIZE ? in / out : 1 / scale;
       axis.start = (axis.step - 1) / 2;
     }
   }
