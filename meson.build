@@ -63,13 +63,18 @@ libpyops = shared_library(
   kwargs: common + (for_python ? {} : {'version': '1.0.0'}),
 )
 
+backend_modules = []
 foreach name, module : modules
-  shared_module(
+  backend_modules += shared_module(
     'pyops_' + name,
     include_directories: [native_includes, include_directories('backends')],
     kwargs: common + module,
   )
 endforeach
+
+if get_option('tests')
+  subdir('tests/c')
+endif
 
 if for_python
   install_subdir(

@@ -1,0 +1,14 @@
+problems = declare_dependency(
+  link_with: [
+    static_library('problems', 'problem.c', 'tensor.c', include_directories: native_includes),
+    libpyops,
+  ],
+  include_directories: native_includes,
+  dependencies: meson.get_compiler('c').find_library('m'),
+)
+
+foreach source : ['test_abi.c', 'test_allocation.cpp', 'test_operators.c', 'fuzz.c']
+  name = source.split('.')[0]
+  program = executable(name, source, dependencies: problems)
+  test(name, program, depends: backend_modules, timeout: 900)
+endforeach

@@ -1,0 +1,126 @@
+/* Pins the layout of every public struct and the value of every constant. Programs that were built
+ * against this ABI version rely on them, so a field may only be added at a struct's end. */
+#include <string.h>
+
+#include "problem.h"
+
+#define PIN(condition) _Static_assert(condition, "the ABI has changed")
+#define FIELD(type, field, offset, bytes) \
+  PIN(offsetof(pyops_##type, field) == offset && sizeof((pyops_##type*)0)->field == bytes)
+
+PIN(PYOPS_ABI_VERSION == 1);
+PIN(PYOPS_MAX_RANK == 16);
+PIN(PYOPS_OK == 0 && PYOPS_ERROR_VALUE == 1 && PYOPS_ERROR_TYPE == 2 && PYOPS_ERROR_INDEX == 3 &&
+    PYOPS_ERROR_MEMORY == 4 && PYOPS_ERROR_UNSUPPORTED == 5 && PYOPS_ERROR_BACKEND == 6);
+PIN(PYOPS_DEVICE_CPU == 1 && PYOPS_DEVICE_CUDA == 2 && PYOPS_DEVICE_XPU == 12);
+PIN(PYOPS_INT == 0 && PYOPS_UINT == 1 && PYOPS_FLOAT == 2 && PYOPS_BFLOAT == 4 &&
+    PYOPS_COMPLEX == 5 && PYOPS_BOOL == 6);
+PIN(PYOPS_BACKEND_AUTO == 0 && PYOPS_BACKEND_CPU == 1 && PYOPS_BACKEND_CUDA == 2 &&
+    PYOPS_BACKEND_XPU == 3);
+PIN(PYOPS_MODE_LINEAR == 0 && PYOPS_MODE_NEAREST == 1 && PYOPS_MODE_CUBIC == 2);
+PIN(PYOPS_PADDING_ZEROS == 0 && PYOPS_PADDING_BORDER == 1 && PYOPS_PADDING_REFLECTION == 2 &&
+    PYOPS_PADDING_CONSTANT == 3 && PYOPS_PADDING_WRAP == 4);
+PIN(PYOPS_COORDS_NORMALIZED == 0 && PYOPS_COORDS_PIXEL == 1 && PYOPS_COORDS_DISPLACEMENT == 2);
+PIN(PYOPS_RESIZE_SIZE == 0 && PYOPS_RESIZE_SCALE_FACTOR == 1 && PYOPS_RESIZE_SCALES == 2);
+
+PIN(sizeof(pyops_device) == 8);
+FIELD(device, type, 0, 4);
+FIELD(device, id, 4, 4);
+
+PIN(sizeof(pyops_dtype) == 4);
+FIELD(dtype, code, 0, 1);
+FIELD(dtype, bits, 1, 1);
+FIELD(dtype, lanes, 2, 2);
+
+PIN(sizeof(pyops_tensor) == 48);
+FIELD(tensor, data, 0, 8);
+FIELD(tensor, device, 8, 8);
+FIELD(tensor, ndim, 16, 4);
+FIELD(tensor, dtype, 20, 4);
+FIELD(tensor, shape, 24, 8);
+FIELD(tensor, strides, 32, 8);
+FIELD(tensor, byte_offset, 40, 8);
+
+PIN(sizeof(pyops_layout) == 264);
+FIELD(layout, ndim, 0, 4);
+FIELD(layout, dtype, 4, 4);
+FIELD(layout, shape, 8, 128);
+FIELD(layout, strides, 136, 128);
+
+PIN(sizeof(pyops_context) == 56);
+FIELD(context, size, 0, 4);
+FIELD(context, backend, 4, 4);
+FIELD(context, device, 8, 4);
+FIELD(context, stream, 16, 8);
+FIELD(context, cpu_isa, 24, 8);
+FIELD(context, allocate, 32, 8);
+FIELD(context, release, 40, 8);
+FIELD(context, allocator, 48, 8);
+
+PIN(sizeof(pyops_backend_info) == 1580);
+FIELD(backend_info, size, 0, 4);
+FIELD(backend_info, available, 4, 4);
+FIELD(backend_info, threads, 8, 4);
+FIELD(backend_info, instruction_set, 12, 32);
+FIELD(backend_info, reason, 44, 512);
+FIELD(backend_info, devices, 556, 1024);
+
+PIN(sizeof(pyops_grid_sample_options) == 40);
+FIELD(grid_sample_options, size, 0, 4);
+FIELD(grid_sample_options, mode, 4, 4);
+FIELD(grid_sample_options, padding_mode, 8, 4);
+FIELD(grid_sample_options, align_corners, 12, 4);
+FIELD(grid_sample_options, coords, 16, 4);
+FIELD(grid_sample_options, deterministic, 20, 4);
+FIELD(grid_sample_options, fill_value, 24, 8);
+FIELD(grid_sample_options, fill_remainder, 32, 8);
+
+PIN(sizeof(pyops_deform_conv_options) == 96);
+FIELD(deform_conv_options, size, 0, 4);
+FIELD(deform_conv_options, dims, 4, 4);
+FIELD(deform_conv_options, stride, 8, 24);
+FIELD(deform_conv_options, padding, 32, 24);
+FIELD(deform_conv_options, dilation, 56, 24);
+FIELD(deform_conv_options, im2col_step, 80, 8);
+FIELD(deform_conv_options, allow_tf32, 88, 4);
+FIELD(deform_conv_options, deterministic, 92, 4);
+
+PIN(sizeof(pyops_upsample_options) == 64);
+FIELD(upsample_options, size, 0, 4);
+FIELD(upsample_options, dims, 4, 4);
+FIELD(upsample_options, resize, 8, 4);
+FIELD(upsample_options, align_corners, 12, 4);
+FIELD(upsample_options, output_size, 16, 24);
+FIELD(upsample_options, scale, 40, 24);
+
+PIN(sizeof(pyops_max_pool_options) == 112);
+FIELD(max_pool_options, size, 0, 4);
+FIELD(max_pool_options, dims, 4, 4);
+FIELD(max_pool_options, kernel_size, 8, 24);
+FIELD(max_pool_options, stride, 32, 24);
+FIELD(max_pool_options, padding, 56, 24);
+FIELD(max_pool_options, dilation, 80, 24);
+FIELD(max_pool_options, ceil_mode, 104, 4);
+FIELD(max_pool_options, skip_bad_indices, 108, 4);
+
+PIN(sizeof(pyops_max_unpool_options) == 136);
+FIELD(max_unpool_options, size, 0, 4);
+FIELD(max_unpool_options, dims, 4, 4);
+FIELD(max_unpool_options, kernel_size, 8, 24);
+FIELD(max_unpool_options, stride, 32, 24);
+FIELD(max_unpool_options, padding, 56, 24);
+FIELD(max_unpool_options, output_size, 80, 40);
+FIELD(max_unpool_options, output_size_length, 120, 4);
+FIELD(max_unpool_options, skip_bad_indices, 124, 4);
+FIELD(max_unpool_options, deterministic, 128, 4);
+
+PIN(sizeof(pyops_cross_options) == 16);
+FIELD(cross_options, size, 0, 4);
+FIELD(cross_options, find_axis, 4, 4);
+FIELD(cross_options, axis, 8, 8);
+
+int main(void) {
+  CHECK(pyops_abi_version() == PYOPS_ABI_VERSION);
+  CHECK(strspn(pyops_version(), "0123456789.") >= strlen("0.1.0"));
+  return EXIT_SUCCESS;
+}
