@@ -7,6 +7,15 @@ pytest.register_assert_rewrite("tests.calls")
 from tests.backends import available_targets  # noqa: E402
 
 
+def pytest_addoption(parser):
+    parser.addoption("--huge", action="store_true", help="run the tests past 2^31 elements too")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("huge") and not item.config.getoption("--huge"):
+        pytest.skip("needs --huge")
+
+
 def pytest_report_header():
     return "pyops backends: " + ", ".join(map(str, available_targets()))
 

@@ -87,7 +87,7 @@ BAD_ARGUMENTS = [
     (ValueError, {"y": X[0, 0]}, ["y"]),
     (ValueError, {"y": X[0], "axis": None}, ["axis"]),
     (ValueError, {"x": X[:, :2], "y": X[:, :2], "axis": None}, ["(4, 2)"]),
-    (TypeError, {"axis": 1.0}, ["axis"]),
+    (ValueError, {"axis": 1.0}, ["axis"]),
     (TypeError, {"x": X.astype(bool), "y": X.astype(bool)}, ["bool"]),
     (TypeError, {"y": X.astype(object)}, ["y", "object"]),
 ]

@@ -136,7 +136,7 @@ BAD_ARGUMENTS = [
     (ValueError, {"dilation": (1, 0)}, ["dilation", "0"]),
     (ValueError, {"im2col_step": 0}, ["im2col_step", "0"]),
     (ValueError, {"im2col_step": -2}, ["im2col_step", "-2"]),
-    (TypeError, {"stride": 1.5}, ["stride"]),
+    (ValueError, {"stride": 1.5}, ["stride"]),
     (TypeError, {"input": ones(2, 4, 5, 6).astype(np.int32)}, ["input", "int32"]),
     (TypeError, {"offset": ones(2, 18, 3, 4).astype(np.int64)}, ["offset", "int64"]),
     (TypeError, {"weight": ones(6, 4, 3, 3).astype(np.complex64)}, ["weight", "complex64"]),

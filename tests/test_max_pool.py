@@ -89,7 +89,7 @@ BAD_WINDOWS = [
     (ValueError, {"dilation": 0}, ["dilation", "0"]),
     (ValueError, {"padding": 2}, ["window"]),
     (ValueError, {"padding": 1, "dilation": (5, 1)}, ["window"]),
-    (TypeError, {"kernel_size": 2.0}, ["kernel_size"]),
+    (ValueError, {"kernel_size": 2.0}, ["kernel_size"]),
 ]
 
 

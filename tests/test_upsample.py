@@ -110,8 +110,8 @@ BAD_ARGUMENTS = [
     (ValueError, {"size": 8, "input": IMAGE[0]}, ["input", "(3, 4, 5)"]),
     (ValueError, {"size": 8, "input": IMAGE[None]}, ["input"]),
     (ValueError, {"size": 8, "input": IMAGE[..., :0]}, ["input", "(2, 3, 4, 0)"]),
-    (TypeError, {"size": 8.5}, ["size"]),
-    (TypeError, {"scale_factor": "2"}, ["scale_factor"]),
+    (ValueError, {"size": 8.5}, ["size"]),
+    (ValueError, {"scale_factor": "2"}, ["scale_factor"]),
     (TypeError, {"size": 8, "input": IMAGE.astype(np.int32)}, ["input", "int32"]),
 ]
 

@@ -22,3 +22,22 @@ def each_row(operator, containing=""):
     """Run a test once for each of the operator's rows, which it takes as `cases`."""
     rows = {name: cases for name, cases in TABLE[operator].items() if containing in name}
     return pytest.mark.parametrize("cases", rows.values(), ids=list(rows))
+
+
+def one_call_of_each_function(**changes):
+    """Return a small float32 call of every public operator, by its name."""
+    cases = [
+        cross.Cross((2, 4, 5, 3)),
+        deform_conv.PLANE,
+        deform_conv.VOLUME,
+        grid_sample.PLANE,
+        *(case for op in (max_pool, max_unpool, upsample) for case in (op.PLANE, op.VOLUME)),
+    ]
+    return {call.name: call for case in cases for call in case.but(**changes).calls()}
+
+
+def each_function(having=""):
+    """Run a test once for each public operator with some option, which it takes as `call`."""
+    calls = one_call_of_each_function()
+    calls = {name: call for name, call in calls.items() if not having or having in call.options}
+    return pytest.mark.parametrize("call", calls.values(), ids=list(calls))

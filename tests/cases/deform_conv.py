@@ -70,7 +70,7 @@ class DeformConv(Case):
 
         def expect(name, value, dtype):
             error = relative_error(self.dtype, terms=terms[name], position_error=position_error)
-            if name != "offset" and epsilon(dtype) < epsilon(self.dtype):
+            if name != "offset" and dtype != self.dtype:
                 error += epsilon(self.dtype) / 2  # the gradient of the operand as it was cast
             unspecified = open_slope if name == "offset" else False
             return Expected(value, dtype, error, math.sqrt(terms[name]) / 2, unspecified)

@@ -47,6 +47,7 @@ class _Layer:
         self.filters = widen(weight).reshape(groups, len(weight) // groups, depth)
 
 
+@np.errstate(invalid="ignore")
 def deform_conv(input, offset, weight, bias=None, stride=1, padding=0, dilation=1, mask=None):
     layer = _Layer(input, offset, weight, mask, stride, padding, dilation)
     result = (layer.filters @ layer.columns).reshape(len(input), len(weight), *offset.shape[2:])

@@ -1,0 +1,98 @@
+"""Pins what users build on: Python's names and signatures, and the exported symbols.
+
+tests/c/test_abi.c pins the structs.
+"""
+
+import inspect
+import subprocess
+from pathlib import Path
+
+import _pyops
+import pytest
+
+import pyops
+
+COMMON = "out=None, backend=None"
+BACKWARD = f"needs=None, deterministic=False, {COMMON}"
+GRID = (
+    "mode='bilinear', padding_mode='zeros', align_corners=False, *, coords='normalized', "
+    "fill_value=0"
+)
+CONV = (
+    "bias=None, stride=1, padding=0, dilation=1, mask=None, *, im2col_step=None, allow_tf32=False"
+)
+WINDOW = "kernel_size, stride=None, padding=0"
+POOL = f"{WINDOW}, dilation=1, ceil_mode=False"
+
+BY_RANK = {
+    "deform_conv{n}d": f"input, offset, weight, {CONV}, {COMMON}",
+    "deform_conv{n}d_backward": f"grad_output, input, offset, weight, {CONV}, {BACKWARD}",
+    "upsample_{linear}": (
+        f"input, size=None, scale_factor=None, align_corners=True, *, scales=None, {COMMON}"
+    ),
+    "upsample_{linear}_backward": (
+        f"grad_output, input_shape, *, scale_factor=None, align_corners=True, scales=None, {COMMON}"
+    ),
+    "max_pool{n}d": f"input, {POOL}, return_indices=False, *, {COMMON}",
+    "max_pool{n}d_backward": (
+        f"grad_output, indices, input_shape, {POOL}, *, check_indices=True, {COMMON}"
+    ),
+    "max_unpool{n}d": (
+        f"input, indices, {WINDOW}, output_size=None, *, check_indices=True, deterministic=False, "
+        + COMMON
+    ),
+    "max_unpool{n}d_backward": f"grad_output, indices, *, check_indices=True, {COMMON}",
+}
+SIGNATURES = {
+    **{name.format(n=2, linear="bilinear"): text for name, text in BY_RANK.items()},
+    **{name.format(n=3, linear="trilinear"): text for name, text in BY_RANK.items()},
+    "grid_sample": f"input, grid, {GRID}, {COMMON}",
+    "grid_sample_backward": f"grad_output, input, grid, {GRID}, {BACKWARD}",
+    "cross": f"x, y, axis=-1, *, {COMMON}",
+    "cross_backward": f"grad_output, x, y, axis=-1, *, needs=None, {COMMON}",
+    "available_backends": "",
+    "backend_info": "name",
+    "get_backend": "",
+    "use_backend": "name",
+    "to_device": "array, backend",
+    "BackendInfo": "name, available, reason, instruction_set, threads, devices",
+    "CrossGrads": "x, y",
+    "DeformConvGrads": "input, offset, weight, bias, mask",
+    "GridSampleGrads": "input, grid",
+}
+
+OPERATORS = "cross", "deform_conv", "grid_sample", "max_pool", "max_unpool", "upsample"
+RUNTIME = "abi_version version last_error describe_backend malloc free synchronize copy"
+SYMBOLS = {
+    *(f"pyops_{operator}{end}" for operator in OPERATORS for end in ("", "_backward", "_layout")),
+    *(f"pyops_{name}" for name in RUNTIME.split()),
+}
+LIBRARIES = Path(_pyops.__spec__.origin).parent
+
+
+def exported(library):
+    command = ["nm", "--dynamic", "--defined-only", "--format=posix", library]
+    return {line.split()[0] for line in subprocess.check_output(command, text=True).splitlines()}
+
+
+def test_names():
+    assert set(pyops.__all__) == {*SIGNATURES, "BackendError", "DeviceArray"}
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signature(name):
+    parameters = inspect.signature(getattr(pyops, name)).parameters.values()
+    bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+    assert str(bare) == f"({SIGNATURES[name]})"
+
+
+def test_the_library_exports_just_what_the_header_declares():
+    assert exported(LIBRARIES / "libpyops.so") == SYMBOLS
+    assert {name for name in dir(pyops._library.lib) if name.islower()} == SYMBOLS
+
+
+@pytest.mark.parametrize("module", sorted(LIBRARIES.glob("libpyops_*.so")), ids=lambda p: p.stem)
+def test_a_module_exports_just_its_entry_point(module):
+    assert {name for name in exported(module) if not name.startswith("pyops_xpu_")} == {
+        "pyops_backend"
+    }
