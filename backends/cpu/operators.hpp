@@ -30,4 +30,7 @@ void run(const Context&, const MaxPoolBackward&);
 void run(const Context&, const MaxUnpool&);
 void run(const Context&, const MaxUnpoolBackward&);
 
+void run(const Context&, const GridSample&);
+void run(const Context&, const GridSampleBackward&);
+
 }  // namespace pyops::cpu

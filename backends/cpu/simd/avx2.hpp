@@ -21,6 +21,7 @@ PYOPS_INLINE F8 maximum(F8 a, F8 b) { return _mm256_max_ps(a, b); }
 PYOPS_INLINE D4 maximum(D4 a, D4 b) { return _mm256_max_pd(a, b); }
 PYOPS_INLINE F8 multiply_add(F8 a, F8 b, F8 c) { return _mm256_fmadd_ps(a, b, c); }
 PYOPS_INLINE D4 multiply_add(D4 a, D4 b, D4 c) { return _mm256_fmadd_pd(a, b, c); }
+PYOPS_INLINE F4 multiply_add(F4 a, F4 b, F4 c) { return _mm_fmadd_ps(a, b, c); }
 
 template <Round kRound>
 PYOPS_INLINE F8 round(F8 value) {
@@ -48,6 +49,8 @@ template <class R>
 PYOPS_INLINE R permute(R low, R high, L4 index) {
   return R(blend(index << 61, D4(permute(high, index)), D4(permute(low, index))));
 }
+
+PYOPS_INLINE F8 join(F4 low, F4 high) { return _mm256_set_m128(high, low); }
 
 template <class T>
 PYOPS_INLINE __m256i first_lanes(int count) {

@@ -83,6 +83,10 @@ PYOPS_INLINE R permute(R low, R high, L8 index) {
   return R(_mm512_permutex2var_pd(D8(low), __m512i(index), D8(high)));
 }
 
+PYOPS_INLINE F16 join(F8 low, F8 high) {
+  return _mm512_insertf32x8(_mm512_castps256_ps512(low), high, 1);
+}
+
 // Lanes of 4 and 8 bytes move as words of 4, and narrower ones as bytes. avx2.hpp has the 32-byte
 // vectors of the former.
 template <class T>

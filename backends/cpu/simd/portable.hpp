@@ -155,6 +155,31 @@ PYOPS_INLINE auto gather(const T* base, I index, M mask) {
   return generate<Raw<T, kCountOf<I>>>([&](int i) { return wanted >> i & 1 ? base[index[i]] : 0; });
 }
 
+// 128 bits from pieces of kBytes at base + offsets[0], base + offsets[1], ... A piece of under 32
+// bits is extended to that.
+template <int kBytes, class T>
+PYOPS_INLINE Raw<float, 4> load_pieces(const T* base, const int64_t* offsets) {
+  const auto piece = [&]<class Piece>(Piece value, int i) {
+    std::memcpy(&value, base + offsets[i], sizeof value);
+    return value;
+  };
+  using Result = Raw<float, 4>;
+  if constexpr (kBytes == 16) {
+    return piece(Result{}, 0);
+  } else if constexpr (kBytes == 8) {
+    return Result(Raw<double, 2>{piece(0.0, 0), piece(0.0, 1)});
+  } else {
+    const std::conditional_t<kBytes == 4, int32_t,
+                             std::conditional_t<kBytes == 2, std::uint16_t, std::uint8_t>>
+        zero = 0;
+    return Result(Raw<int32_t, 4>{piece(zero, 0), piece(zero, 1), piece(zero, 2), piece(zero, 3)});
+  }
+}
+
+// Two vectors as one of twice the width.
+template <class R>
+auto join(R low, R high) = delete;
+
 // ---- Conversions ----
 
 // To 32-bit integers from narrower ones, and back from those that fit.
