@@ -98,11 +98,11 @@ class VectorLocator {
       AxisTaps& taps = point.axis[a];
       taps.locate(axes_[a], input.coordinate[a], input.origin[a]);
       const bool wraps = axes_[a].padding == Padding::wrap;
-      Index start = taps.index[0];
-      for (int k = 1; k < kSide && !wraps; ++k) start = min(start, taps.index[k]);
-      start = max(min(start, Offset(axes_[a].size) - kSide), 0);
+      Index least = taps.index[0];
+      for (int k = 1; k < kSide; ++k) least = min(least, taps.index[k]);
+      const Index start = max(min(wraps ? taps.index[0] : least, Offset(axes_[a].size) - kSide), 0);
       slots[0][a] = fill_slots(taps, a, start, start + kSide);
-      if (wraps && any(taps.index[kSide - 1] < start)) {
+      if (wraps && any(least < start)) {
         slots[1][a] = fill_slots(taps, a, 0, start);
         seams |= 1 << a;
       }
