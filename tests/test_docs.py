@@ -25,7 +25,7 @@ def run(source, names, where):
     return result.attempted
 
 
-@pytest.mark.parametrize("name", ["pyops"])
+@pytest.mark.parametrize("name", ["pyops", "pyops.torch", "pyops.dask"])
 def test_docstrings(name):
     names = {"np": np, "pyops": pyops}
     if needed := name.partition(".")[2]:

@@ -14,8 +14,6 @@ from .timing import Replay, stopwatch
 # NumPy asks for huge pages. Without them, page faults would make PyTorch up to 3x slower.
 os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
 
-collect_ignore_glob = ["peer_*.py"]  # collecting doctests would import PyTorch
-
 SUITES = ("main", "shapes", "options", "channels_last", "large", "threads", "calls", "models")
 DTYPES = ("float32", "float16", "bfloat16")
 _RECORDS = pytest.StashKey[list]()

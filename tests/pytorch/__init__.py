@@ -1,0 +1,1 @@
+"""Tests of pyops.torch. They skip without PyTorch."""
