@@ -32,6 +32,9 @@ else
   library_dir = get_option('libdir')
 endif
 
+# For code that gains nothing from -O3 but size and compile time.
+light_optimization = get_option('optimization') == '3' ? ['optimization=2'] : []
+
 subdir('native')
 
 # Each backend adds its modules here, by name. They are defined in this file so that they land
@@ -39,6 +42,7 @@ subdir('native')
 modules = {}
 subdir('backends/cpu')
 subdir('backends/cuda')
+subdir('backends/xpu')
 
 # Unloading a library under its spinning OpenMP workers would crash them, hence nodelete.
 common = {
@@ -59,7 +63,7 @@ libpyops = shared_library(
   configure_file(output: 'build_facts.h', configuration: build_facts),
   include_directories: native_includes,
   dependencies: dependency('dl'),
-  override_options: get_option('optimization') == '3' ? ['optimization=2'] : [],
+  override_options: light_optimization,
   kwargs: common + (for_python ? {} : {'version': '1.0.0'}),
 )
 

@@ -4,6 +4,7 @@ Shapes are written channels-first. Arguments may be NumPy arrays of any layout, 
 PyTorch, CuPy and other DLPack arrays. Results come back in the library of the first argument.
 """
 
+from pyops import xpu
 from pyops._arrays.device import DeviceArray
 from pyops._backends import BackendInfo, available_backends, backend_info, get_backend, use_backend
 from pyops._cross import CrossGrads, cross, cross_backward
@@ -65,4 +66,5 @@ __all__ = [
     "upsample_trilinear",
     "upsample_trilinear_backward",
     "use_backend",
+    "xpu",
 ]

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+from pyops import xpu
 from pyops._library import check, ffi, lib, new_sized, text
 
 BACKENDS = {
@@ -65,7 +66,7 @@ def choose(caller: str, backend: str | None) -> str:
 
 def default_device(backend: str) -> Device:
     """The device that host arrays are sent to."""
-    return Device(backend, 0)
+    return Device(backend, xpu._current_device() if backend == "xpu" else 0)
 
 
 def cpu_isa() -> str:

@@ -25,10 +25,10 @@ def run(source, names, where):
     return result.attempted
 
 
-@pytest.mark.parametrize("name", ["pyops", "pyops.torch", "pyops.dask"])
+@pytest.mark.parametrize("name", ["pyops", "pyops.xpu", "pyops.torch", "pyops.dask"])
 def test_docstrings(name):
     names = {"np": np, "pyops": pyops}
-    if needed := name.partition(".")[2]:
+    if (needed := name.partition(".")[2]) in ("torch", "dask"):
         names[needed] = peer(needed)
     module = importlib.import_module(name)
     examples = 0

@@ -93,6 +93,4 @@ def test_the_library_exports_just_what_the_header_declares():
 
 @pytest.mark.parametrize("module", sorted(LIBRARIES.glob("libpyops_*.so")), ids=lambda p: p.stem)
 def test_a_module_exports_just_its_entry_point(module):
-    assert {name for name in exported(module) if not name.startswith("pyops_xpu_")} == {
-        "pyops_backend"
-    }
+    assert exported(module) == {"pyops_backend"}

@@ -298,6 +298,46 @@ pyops_status pyops_cross_backward(const pyops_context* context, const pyops_cros
                                   const pyops_tensor* y, const pyops_tensor* grad_x,
                                   const pyops_tensor* grad_y);
 
+/* ---- The emulated XPU ------------------------------------------------------------------------ */
+
+enum { PYOPS_XPU_KUNLUN1 = 0, PYOPS_XPU_KUNLUN2 = 1 };
+enum { PYOPS_XPU_INT31 = 0, PYOPS_XPU_INT16 = 1, PYOPS_XPU_INT8 = 2 };
+enum { PYOPS_XPU_LAUNCH = 0, PYOPS_XPU_HOST_COPY = 1 };
+
+typedef struct pyops_xpu_options {
+  uint32_t size;
+  int32_t model;
+  int32_t gemm;            /* the integers that the matrix engine multiplies */
+  int32_t record;          /* keep a list of events */
+  int64_t memory;          /* bytes of main memory, or 0 for the model's */
+  int64_t fail_allocation; /* the number, from 1, of an allocation to refuse, or 0 */
+} pyops_xpu_options;
+
+typedef struct pyops_xpu_event {
+  const char* name; /* valid for the life of the process */
+  int32_t kind;
+  int64_t dma_bytes;
+  int64_t matrix_ops;
+  int64_t live_bytes;
+  double estimated_seconds;
+} pyops_xpu_event;
+
+typedef struct pyops_xpu_report {
+  uint32_t size;
+  int64_t peak_bytes;
+  int64_t live_bytes;
+  int64_t events; /* how many there are in all */
+} pyops_xpu_report;
+
+/* Makes a card, and gives its number for pyops_context.device. Card 0 is always there, with zeroed
+ * options. A closed card goes away once all its memory has been freed. */
+pyops_status pyops_xpu_open(const pyops_xpu_options* options, int32_t* device);
+pyops_status pyops_xpu_close(int32_t device);
+
+/* Fills in the report, and at most `capacity` of the events, oldest first. */
+pyops_status pyops_xpu_read(int32_t device, pyops_xpu_report* report, pyops_xpu_event* events,
+                            int64_t capacity);
+
 #pragma GCC visibility pop
 #ifdef __cplusplus
 }

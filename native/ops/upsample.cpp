@@ -80,7 +80,7 @@ pyops_status pyops_upsample(const pyops_context* context, const Options* options
     const Tensor output = Tensor::required("out", output_in);
     output.expect_like(forward_result(checked(options), input));
     Call call(context, {&input}, {&output});
-    if (output.empty() || output.shape == input.shape) return call.assign(input, output);
+    if (output.empty() || output.shape == input.shape) return call.run_copy(input, output);
 
     auto request = make_request<Upsample>(*options, input, output);
     request.input = call.image(input, input.dtype, Form::linear);
@@ -108,7 +108,7 @@ pyops_status pyops_upsample_backward(const pyops_context* context, const Options
             input.shape, ", got ", grad_output.shape);
     grad_input.expect_like(input);
     Call call(context, {&grad_output}, {&grad_input});
-    if (input.empty() || input.shape == shape) return call.assign(grad_output, grad_input);
+    if (input.empty() || input.shape == shape) return call.run_copy(grad_output, grad_input);
 
     auto request = make_request<UpsampleBackward>(*options, input, grad_output);
     request.grad_output = call.image(grad_output, grad_output.dtype, Form::linear);

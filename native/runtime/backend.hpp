@@ -13,6 +13,7 @@
 #include "ops/max_pool.hpp"
 #include "ops/max_unpool.hpp"
 #include "ops/upsample.hpp"
+#include "runtime/cards.hpp"
 #include "runtime/error.hpp"
 
 namespace pyops {
@@ -39,6 +40,10 @@ struct Transfer {
   bool to_device;
 };
 struct Synchronize {};
+// Optional, and never fails: a call begins or ends.
+struct Turn {
+  bool begins;
+};
 
 struct Backend;
 
@@ -77,10 +82,10 @@ struct Table : Entry<Requests>... {
   }
 };
 
-struct Backend
-    : Table<Describe, Allocate, Release, Transfer, Synchronize, Copy, Sum, Clear, GridSample,
-            GridSampleBackward, DeformConv, DeformConvBackward, Upsample, UpsampleBackward, MaxPool,
-            MaxPoolBackward, MaxUnpool, MaxUnpoolBackward, Cross, CrossBackward> {};
+struct Backend : Table<Describe, Allocate, Release, Transfer, Synchronize, Turn, OpenCard,
+                       CloseCard, ReadCard, Copy, Sum, Clear, GridSample, GridSampleBackward,
+                       DeformConv, DeformConvBackward, Upsample, UpsampleBackward, MaxPool,
+                       MaxPoolBackward, MaxUnpool, MaxUnpoolBackward, Cross, CrossBackward> {};
 
 // Has the context's backend serve a request.
 template <class Request>

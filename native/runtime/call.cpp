@@ -103,12 +103,12 @@ Call::Call(const pyops_context* given, Tensors arguments, Tensors results) {
       }
     }
   }
-  context_ = open_context(context);
+  context_.emplace(open_context(context));
 }
 
 Tensor Call::allocate(const char* name, DType dtype, const Dims& shape, Order order) {
   Tensor tensor = Tensor::dense(name, dtype, shape, order);
-  tensor.data = workspaces_.emplace_back(context_, tensor.bytes(), !visiting_).get();
+  tensor.data = workspaces_.emplace_back(*context_, tensor.bytes(), !visiting_).get();
   tensor.device = device_;
   return tensor;
 }
@@ -166,31 +166,39 @@ void Call::clear(Tensors results) {
 void Call::assign(const Tensor& source, const Tensor& destination) {
   if (destination.empty()) return;
   if (is_resident(source) && is_resident(destination))
-    return assign_on(context_, source, destination);
+    return assign_on(*context_, source, destination);
   cross_over(source, destination);
 }
 
-// Only dense blocks travel between host and device. Gaps are closed on the host, and the order and
-// the dtype are changed on the device.
+void Call::run_copy(const Tensor& argument, const Tensor& tensor) {
+  if (tensor.empty()) return;
+  const Order order = argument.order();
+  assign_on(*context_, is_resident(argument) ? argument : copy(argument, argument.dtype, order),
+            result(tensor, tensor.dtype, order));
+  deliver();
+}
+
+// Only dense blocks travel between host and device. Gaps are closed and dtypes converted on the
+// host, and the order is changed on the device.
 void Call::cross_over(const Tensor& source, const Tensor& destination) {
   const bool upload = !is_resident(source);
   const Tensor& host = upload ? source : destination;
   const Tensor& other = upload ? destination : source;
   const Order order = host.order();
-  if (!host.is_dense(order)) {
+  if (!host.is_dense(order) || host.dtype != other.dtype) {
     const Context cpu{&load_backend(PYOPS_BACKEND_CPU, cpu_isa_)};
-    const Workspace<char> memory(cpu, host.bytes());
-    Tensor packed = Tensor::dense(host.name, host.dtype, host.shape, order);
+    Tensor packed = Tensor::dense(host.name, other.dtype, host.shape, order);
+    const Workspace<char> memory(cpu, packed.bytes());
     packed.data = memory.get(), packed.device = host.device;
     if (upload) assign_on(cpu, source, packed);
     upload ? cross_over(packed, destination) : cross_over(source, packed);
     if (!upload) assign_on(cpu, packed, destination);
-  } else if (!is_resident(other) || other.dtype != host.dtype || !other.is_dense(order)) {
+  } else if (!is_resident(other) || !other.is_dense(order)) {
     const Tensor twin = allocate(host.name, host.dtype, host.shape, order);
     assign(source, twin);
     assign(twin, destination);
   } else {
-    submit(context_,
+    submit(*context_,
            Transfer{source.data, destination.data, static_cast<std::size_t>(host.bytes()), upload});
   }
 }

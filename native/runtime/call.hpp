@@ -38,12 +38,15 @@ class Call {
 
   template <class Request>
   void run(const Request& request) {
-    submit(context_, request);
+    submit(*context_, request);
     deliver();
   }
 
   // Results that need no operator.
   void clear(Tensors results);
+  void run_copy(const Tensor& argument, const Tensor& result);
+
+  // Copies, converts or sums at once, between any of the host and the device.
   void assign(const Tensor& source, const Tensor& destination);
 
  private:
@@ -55,7 +58,7 @@ class Call {
   void cross_over(const Tensor& source, const Tensor& destination);
   void deliver();
 
-  Context context_;
+  std::optional<Session> context_;
   pyops_device device_;
   const char* cpu_isa_;
   bool visiting_ = false;  // whether host tensors are being copied to another device

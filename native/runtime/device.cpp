@@ -1,4 +1,4 @@
-// The C functions that describe a backend and manage memory on its device.
+// The C functions that describe a backend, and manage its devices and their memory.
 #include "runtime/entry.hpp"
 #include "runtime/loader.hpp"
 
@@ -8,7 +8,13 @@ namespace {
 
 template <class Request>
 void send(const pyops_context* context, const Request& request) {
-  submit(open_context(resolve(context)), request);
+  submit(Session(open_context(resolve(context))), request);
+}
+
+template <class Request>
+void send_to_card(int32_t device, const Request& request) {
+  const pyops_context context{sizeof context, PYOPS_BACKEND_XPU, device};
+  send(&context, request);
 }
 
 }  // namespace
@@ -18,7 +24,7 @@ pyops_status pyops_describe_backend(const pyops_context* given, pyops_backend_in
     sized("info", info) = {sizeof *info};
     const pyops_context context = resolve(given);
     try {
-      submit(Context{&load_backend(context.backend, context.cpu_isa), context.device},
+      submit(Session({&load_backend(context.backend, context.cpu_isa), context.device}),
              Describe{info});
       info->available = 1;
     } catch (const Error& error) {
@@ -32,7 +38,7 @@ pyops_status pyops_malloc(const pyops_context* context, size_t bytes, void** mem
   return guarded("malloc", [&] {
     require(memory, "memory must not be null");
     *memory = nullptr;
-    const Context opened = open_context(resolve(context));
+    const Session opened(open_context(resolve(context)));
     if (bytes > kMaxAllocation) fail(PYOPS_ERROR_MEMORY, "could not allocate ", bytes, " bytes");
     if (bytes > 0) submit(opened, Allocate{bytes, false, memory});
   });
@@ -46,4 +52,23 @@ pyops_status pyops_free(const pyops_context* context, void* memory) {
 
 pyops_status pyops_synchronize(const pyops_context* context) {
   return guarded("synchronize", [&] { send(context, Synchronize{}); });
+}
+
+pyops_status pyops_xpu_open(const pyops_xpu_options* options, int32_t* device) {
+  return guarded("xpu", [&] {
+    require(device, "device must not be null");
+    send_to_card(0, OpenCard{&sized("options", options), device});
+  });
+}
+
+pyops_status pyops_xpu_close(int32_t device) {
+  return guarded("xpu", [&] { send_to_card(device, CloseCard{}); });
+}
+
+pyops_status pyops_xpu_read(int32_t device, pyops_xpu_report* report, pyops_xpu_event* events,
+                            int64_t capacity) {
+  return guarded("xpu", [&] {
+    require(capacity == 0 || (capacity > 0 && events), "events must have room for ", capacity);
+    send_to_card(device, ReadCard{&sized("report", report), events, capacity});
+  });
 }

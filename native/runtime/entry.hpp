@@ -1,7 +1,7 @@
 // What every function of the C ABI does first and last.
 #pragma once
 
-#include "runtime/backend.hpp"
+#include "runtime/session.hpp"
 
 namespace pyops {
 

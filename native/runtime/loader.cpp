@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "build_facts.h"
+#include "runtime/session.hpp"
 
 namespace pyops {
 namespace {
@@ -79,7 +80,7 @@ const Backend* open(const Module& module) {
   if (!backend) fail(PYOPS_ERROR_BACKEND, path, " belongs to another release of pyops");
 
   pyops_backend_info info{sizeof info};
-  submit(Context{backend}, Describe{&info});
+  submit(Session({backend}), Describe{&info});
   return backend;
 }
 

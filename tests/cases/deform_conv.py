@@ -119,6 +119,8 @@ class DeformConv(Case):
         return arrays
 
     def _unsupported(self, kernel, offset_dtype):
+        if self.batch == 0 or self.filters == 0:  # An empty result reaches no backend.
+            return ()
         fits = len(kernel) == 2 and max(kernel) <= XPU_LARGEST_KERNEL
         if not fits or self.dtype != "float32" or offset_dtype != "float32":
             return XPU

@@ -1,0 +1,65 @@
+// The largest finite magnitudes, by which the matrix engine quantises its operands.
+#pragma once
+
+#include "xpu/operators.hpp"
+
+namespace pyops::xpu {
+
+// `rows` rows of `length` values.
+struct Block {
+  Global<float> start;
+  int64_t length, stride = 1, rows = 1, row_stride = 0;
+};
+
+// Each is one value in the card's memory, which the host never sees.
+class Maxima {
+ public:
+  enum Slot { kWeight, kColumns, kUpstream, kSlots };
+
+  explicit Maxima(Card& card) : buffer_(card.memory, kSlots + card.model.cores()) {}
+
+  // Every core finds the maximum of its share, and then one core finds the maximum of those.
+  Global<float> find(Launch& launch, Slot slot, const Block& block) const {
+    const auto result = buffer_.global() + slot, partial = buffer_.global() + kSlots;
+    const int cores = launch.card.model.cores();
+    launch.on_cores(block.rows * block.length, [&](Core& core) {
+      Scan scan{core};
+      core.share_tiles(block.rows, block.length, kTile,
+                       [&](int64_t row, int64_t first, int64_t count) {
+                         scan.take(block.start + row * block.row_stride + first * block.stride,
+                                   count, block.stride);
+                       });
+      scan.store(partial + core.id);
+    });
+    launch.on_cores(cores, [&](Core& core) {
+      if (core.id != 0) return;
+      Scan scan{core};
+      for_tiles(cores, kTile,
+                [&](int64_t first, int64_t count) { scan.take(partial + first, count, 1); });
+      scan.store(result);
+    });
+    return result;
+  }
+
+ private:
+  struct Scan {
+    void take(Global<float> start, int64_t count, int64_t stride) {
+      core.read(tile, start, count, stride);
+      for (int64_t i = 0; i < count; ++i) {
+        if (std::isfinite(tile[i])) max = std::max(max, std::fabs(tile[i]));
+      }
+    }
+    void store(Global<float> to) {
+      tile[0] = max;
+      core.write(to, tile, 1);
+    }
+
+    Core& core;
+    Local<float> tile = core.local<float>(kTile);
+    float max = 0;
+  };
+
+  Buffer<float> buffer_;
+};
+
+}  // namespace pyops::xpu

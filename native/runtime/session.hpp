@@ -1,0 +1,22 @@
+// A C function's hold on a backend.
+#pragma once
+
+#include "runtime/backend.hpp"
+
+namespace pyops {
+
+// Every request is made within one of these, so that a backend can have whole calls take turns.
+class Session : public Context {
+ public:
+  explicit Session(const Context& context) : Context(context) { turn(true); }
+  Session(const Session&) = delete;
+  ~Session() { turn(false); }
+
+ private:
+  void turn(bool begins) const {
+    Failure none;
+    if (const auto serve = backend->Entry<Turn>::serve) serve(*this, Turn{begins}, none);
+  }
+};
+
+}  // namespace pyops
