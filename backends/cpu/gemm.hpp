@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "cpu/matrix.hpp"
+#include "cpu/prefetch.hpp"
 #include "cpu/simd.hpp"
 
 namespace pyops::cpu {
@@ -15,6 +16,21 @@ namespace pyops::cpu {
 inline constexpr int kTileVectors = kVectorRegisters / 8, kTileRows = 6;
 // Narrower tiles need more rows to keep two pipes of latency 4 busy.
 inline constexpr int kNarrowTileRows = 8;
+
+// Rows of memory that will be needed soon. The caches have little to do during a product, so it
+// asks for a few of these before each register tile.
+struct Lookahead {
+  const char* base = nullptr;
+  int64_t rows = 0, row_bytes = 0, stride = 0, offset = 0;
+
+  void advance() {
+    constexpr int kBytesAtOnce = 12 * kCacheLine;
+    for (int64_t asked = 0; rows > 0 && asked < kBytesAtOnce; asked += row_bytes + kCacheLine) {
+      for (int64_t i = 0; i < row_bytes + kCacheLine; i += kCacheLine) prefetch(base, offset + i);
+      offset += stride, --rows;
+    }
+  }
+};
 
 // c = a b, or c += a b. A column of `b` and `c` is a whole vector, and their column strides lead
 // from one vector to the next. In a lanewise product the elements of `a` are vectors too, so that
@@ -25,6 +41,7 @@ struct Product {
   Matrix<T> c;
   int64_t rows, depth, vectors;
   bool add;
+  Lookahead* lookahead;  // optional
 };
 
 namespace gemm {
@@ -62,6 +79,7 @@ template <bool kLanewise, int kRows, int kVectors, class T>
 template <bool kLanewise, int kRows, int kVectors, class T>
 void multiply_rows(const Product<T>& product, int64_t row, int64_t vector) {
   for (; row + kRows <= product.rows; row += kRows) {
+    if (product.lookahead) product.lookahead->advance();
     multiply_tile<kLanewise, kRows, kVectors>(product, row, vector);
   }
   if constexpr (kRows > 1) {

@@ -2,9 +2,10 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdlib>
 
+#include "cpu/range.hpp"
 #include "cpu/simd.hpp"
-#include "runtime/image.hpp"
 
 namespace pyops::cpu {
 
@@ -22,6 +23,19 @@ struct Matrix {
   PYOPS_INLINE Matrix transposed() const { return {data, column_stride, row_stride}; }
   PYOPS_INLINE operator Matrix<const T>() const { return {data, row_stride, column_stride}; }
 };
+
+// Converts between floating types. Both column strides are 1.
+template <class From, class To>
+void copy_rows(Matrix<const From> source, Matrix<To> destination, int64_t rows, int64_t columns) {
+  using V = Vec<std::common_type_t<SumType<From>, SumType<To>>>;
+  for (int64_t r = 0; r < rows; ++r) {
+    const From* from = source.at(r, 0);
+    To* to = destination.at(r, 0);
+    for_each_vector<V::kSize>(columns, [&](int64_t c, auto... tail) {
+      V::load(from + c, tail...).store(to + c, tail...);
+    });
+  }
+}
 
 // Transposes up to a vector's width of rows and columns in registers.
 template <class V, class From, class To>
@@ -41,7 +55,7 @@ PYOPS_INLINE void transpose_block(Matrix<const From> source, Matrix<To> destinat
   }
 }
 
-// Converts between floating types. Vectorised if each side has a stride of 1.
+// Takes any strides, and is vectorised if each side has one of 1.
 template <class From, class To>
 [[gnu::noinline]] void copy_matrix(Matrix<const From> source, Matrix<To> destination, int64_t rows,
                                    int64_t columns) {
@@ -52,13 +66,7 @@ template <class From, class To>
     std::swap(rows, columns);
   }
   if (destination.column_stride == 1 && source.column_stride == 1) {
-    for (int64_t r = 0; r < rows; ++r) {
-      const From* from = source.at(r, 0);
-      To* to = destination.at(r, 0);
-      int64_t c = 0;
-      for (; c + kN <= columns; c += kN) V::load(from + c).store(to + c);
-      if (c < columns) V::load(from + c, columns - c).store(to + c, columns - c);
-    }
+    copy_rows(source, destination, rows, columns);
   } else if (destination.column_stride == 1 && source.row_stride == 1) {
     const auto block = [&](int64_t r, int64_t c) __attribute__((always_inline)) {
       const auto from = source.from(r, c);

@@ -14,6 +14,16 @@ struct Range {
   PYOPS_INLINE bool contains(int64_t position) const {
     return uint64_t(position) - uint64_t(begin) < uint64_t(size());
   }
+  // The piece with that number, when this range is cut into pieces of `length`.
+  PYOPS_INLINE Range piece(int64_t number, int64_t length) const {
+    return {begin + number * length, std::min(end, begin + (number + 1) * length)};
+  }
+  // The same, when it is cut into `shares` that are as equal as they can be.
+  PYOPS_INLINE Range share(int64_t number, int64_t shares) const {
+    const int64_t length = size() / shares, longer = size() % shares;
+    const int64_t first = begin + number * length + std::min(number, longer);
+    return {first, first + length + (number < longer)};
+  }
   bool operator==(const Range&) const = default;
 };
 

@@ -273,6 +273,33 @@ ROWS = {
         _grouped(LAYER.but(batch=1), (64, 64, 1, 8), (64, 64, 16, 2), (64, 64, 64, 4))
     ),
     "medium-3d": [DeformConv(batch=1, channels=16, filters=24, size=(6, 9, 11))],
+    # On the CPU, the corners of so few samples are fetched from the image, which is not packed.
+    "few-samples": _mixed(
+        [
+            *PLANE.but(size=(70, 81), stride=(33, 40)).vary(channels=(1, 5, 20), dtype=FLOATS),
+            *_grouped(PLANE.but(size=(70, 81), stride=40, offsets="hostile"), *SPLITS[2:8]),
+            VOLUME.but(size=(20, 21, 22), kernel=2, stride=12),
+        ]
+    ),
+    # Too many pixels for their channels to be padded to whole vectors, or for one wave of images.
+    "large-images": _mixed(
+        [
+            PLANE.but(batch=1, channels=5, size=(330, 340), kernel=1, padding=0, stride=6),
+            PLANE.but(batch=1, channels=23, size=(250, 260), kernel=2, stride=9),
+            PLANE.but(batch=3, channels=16, size=(300, 310), kernel=2, stride=14),
+        ]
+    ),
+    # One image is cut into bands, whose reach follows from the offsets.
+    "medium-bands": _mixed(
+        [
+            *LAYER.but(batch=1, channels=8, filters=12, size=(60, 23)).vary(
+                offsets=("lattice", "hostile"), spread=(0.0, 3.0)
+            ),
+            LAYER.but(batch=1, channels=5, filters=9, size=(90, 41), stride=2, dilation=3),
+            LAYER.but(batch=1, channels=4, filters=9, size=(3, 30), padding=(20, 1)),
+            VOLUME.but(batch=1, size=(24, 6, 7), spread=0.5),
+        ]
+    ),
     "long-batch": [
         DeformConv(batch=66000, channels=1, filters=1, size=(1, 2), kernel=1, padding=0)
     ],

@@ -6,7 +6,7 @@
 // All that a task writes is its own (see schedule.hpp), so it stays in one core's cache and needs
 // no atomics.
 #include "cpu/deform_conv/bias.hpp"
-#include "cpu/deform_conv/corners.hpp"
+#include "cpu/deform_conv/sampler.hpp"
 #include "cpu/deform_conv/schedule.hpp"
 #include "cpu/gemm.hpp"
 #include "cpu/operators.hpp"
@@ -16,12 +16,22 @@
 namespace pyops::cpu::deform {
 namespace {
 
-// Half of the forward pass's row of columns, as everything in the cache has a gradient beside it.
-constexpr int64_t kSlabBytes = 1152;
+// A row of columns. It is half of the forward pass's, since all that is in the cache has a gradient
+// beside it, unless the weights are small and a wider slab shares its offsets.
+constexpr int64_t kSlabBytes = 1152, kFewFilters = 128;
+// The bands' copies of the input's gradient are made for a few sections at a time, so that they
+// stay in the last cache and reuse the same pages. Each thread still gets this many tasks.
+constexpr int64_t kWaveBytes = 16 << 20, kTasksPerThread = 4;
 // What each thread may use on top of the schedule's budget.
 constexpr int64_t kThreadBytes = 6 << 20;
 // A piece of a gradient whose copies are added in one task.
 constexpr int64_t kMergedPixels = 512, kMergedElements = 1 << 14;
+
+int64_t slab_depth(const DeformLayer& layer, int64_t element_bytes) {
+  const int64_t depth = kSlabBytes / element_bytes;
+  const bool shared = layer.input.channels / layer.offset_groups * layer.taps() >= 2 * depth;
+  return shared && layer.filters / layer.groups <= kFewFilters ? 2 * depth : depth;
+}
 
 Array advanced(Array array, int64_t elements) {
   if (array) array.data = array.as<char>() + elements * size_of(array.dtype);
@@ -31,14 +41,14 @@ Array advanced(Array array, int64_t elements) {
 // Stores the sum of some arrays of `count` values, which lie `count` apart, over one piece of them.
 template <class T>
 void add_copies(const T* copies, int64_t number, int64_t count, int64_t piece, Array sum) {
-  const Span span = Span{0, count}.piece(piece, kMergedElements);
-  for (int64_t i = span.first; i < span.end(); i += kLanes<T>) {
-    const int lanes = std::min<int64_t>(kLanes<T>, span.end() - i);
+  const Range span = Range{0, count}.piece(piece, kMergedElements);
+  for (int64_t i = span.begin; i < span.end; i += kLanes<T>) {
+    const int lanes = std::min<int64_t>(kLanes<T>, span.end - i);
     Vec<T> total = T(0);
     for (int64_t copy = 0; copy < number; ++copy) {
       total += Vec<T>::load(copies + copy * count + i, lanes);
     }
-    store_points(sum, i, lanes, total, false);
+    with_element(sum, i, [&](auto* destination) { total.store(destination, lanes); });
   }
 }
 
@@ -47,26 +57,31 @@ class Backward {
  public:
   Backward(const Context& context, const DeformConvBackward& request)
       : layer_(request),
-        blocking_(request, kLanes<T>, kSlabBytes / sizeof(T)),
+        blocking_(request, kLanes<T>, slab_depth(request, sizeof(T))),
         schedule_(request, blocking_, kLanes<T>),
         needs_grad_columns_(layer_.grad_input || layer_.grad_offset || layer_.grad_mask),
         needs_input_(layer_.grad_weight || layer_.grad_offset || layer_.grad_mask),
         samples_(layer_.taps() * layer_.points()),
         weight_size_(layer_.filters * blocking_.group_channels * layer_.taps()),
-        plane_length_(Planes<T>::length(schedule_.most_pixels())) {
+        plane_length_(Planes<T>::length(schedule_.most_pixels())),
+        team_(team_size(schedule_.parts * schedule_.sections, 2 * work_of(layer_, kLanes<T>))) {
     allocate(context);
   }
 
   void compute() const {
-    parallel_for(team_, schedule_.parts * schedule_.sections, [&](int64_t task, int thread) {
-      const int64_t part = task / schedule_.sections, section = task % schedule_.sections;
-      const Span slabs = Span{0, std::ssize(blocking_.slabs)}.share(section, schedule_.sections);
-      for (int64_t s = slabs.first; s < slabs.end(); ++s) {
-        compute_slab({blocking_.slabs[s], part, section, blocking_.slabs[slabs.first].channel,
-                      scratch_of(thread)});
-      }
-    });
-    if (layer_.grad_input && schedule_.bands > 1) merge_bands();
+    for (int64_t wave = 0; wave < waves_; ++wave) {
+      const Range sections = Range{0, schedule_.sections}.share(wave, waves_);
+      const Range slabs = schedule_.slabs_of(sections);
+      parallel_for(team_, schedule_.parts * sections.size(), [&](int64_t task, int thread) {
+        const int64_t part = task / sections.size(),
+                      section = sections.begin + task % sections.size();
+        const Range own = schedule_.slabs_of({section, section + 1});
+        for (int64_t s = own.begin; s < own.end; ++s) {
+          compute_slab({blocking_.slabs[s], part, section, slabs, scratch_of(thread)});
+        }
+      });
+      if (layer_.grad_input && schedule_.bands > 1) merge_bands(slabs);
+    }
     if (layer_.grad_weight && schedule_.parts > 1) merge_parts();
     if (!schedule_.first_slots.empty()) {
       if (layer_.grad_offset) merge_slots(offset_slots_, layer_.dims, layer_.grad_offset);
@@ -77,9 +92,22 @@ class Backward {
  private:
   struct Task {
     const Slab& slab;
-    int64_t part, section, section_channel;
+    int64_t part, section;
+    Range wave;  // its slabs
     T* scratch;
   };
+
+  void cut_waves() {
+    const int64_t bytes = schedule_.parts * blocking_.planes() * plane_length_ * sizeof(T);
+    const int64_t fewest = divide_up(kTasksPerThread * team_, schedule_.parts);
+    waves_ = std::clamp<int64_t>(schedule_.sections / fewest, 1, divide_up(bytes, kWaveBytes));
+    for (int64_t wave = 0; wave < waves_; ++wave) {
+      const Range slabs = schedule_.slabs_of(Range{0, schedule_.sections}.share(wave, waves_));
+      const int64_t planes =
+          blocking_.slabs[slabs.end - 1].end_plane() - blocking_.slabs[slabs.begin].first_plane();
+      band_size_ = std::max(band_size_, planes * plane_length_);
+    }
+  }
 
   void allocate(const Context& context) {
     const bool banded = schedule_.bands > 1, weighted = bool(layer_.grad_weight);
@@ -90,7 +118,8 @@ class Backward {
     offset_slots_ = shared.reserve(layer_.grad_offset ? slot_size * layer_.dims : 0);
     mask_slots_ = shared.reserve(layer_.grad_mask ? slot_size : 0);
     part_weights_ = shared.reserve(weighted && parts > 1 ? parts * weight_size_ : 0);
-    bands_ = shared.reserve(scattered && banded ? parts * blocking_.planes() * plane_length_ : 0);
+    if (scattered && banded) cut_waves();
+    bands_ = shared.reserve(parts * band_size_);
 
     const int64_t rows = std::min<int64_t>(kTilePoints, round_up(layer_.points(), kLanes<T>));
     const int64_t columns = rows * blocking_.largest_pitch;
@@ -113,7 +142,6 @@ class Backward {
                                          : planes);
     scratch_size_ = own.size;
 
-    team_ = team_size(parts * schedule_.sections, 2 * work_of(layer_, kLanes<T>));
     if (const int64_t excess = scratch_size_ - kThreadBytes / int64_t{sizeof(T)}; excess > 0) {
       team_ = std::clamp<int64_t>((schedule_.budget - shared.size) / excess, 1, team_);
     }
@@ -124,9 +152,9 @@ class Backward {
   T* scratch_of(int thread) const { return memory_.get() + scratch_ + thread * scratch_size_; }
 
   // A band's copy of the input's gradient. Bands are counted over the whole batch.
-  Planes<T> planes_of(int64_t band) const {
-    return {memory_.get() + bands_ + band * blocking_.planes() * plane_length_,
-            schedule_.pixels_of(band % schedule_.bands), 0};
+  Planes<T> planes_of(int64_t band, Range wave) const {
+    return {memory_.get() + bands_ + band * band_size_, schedule_.pixels_of(band % schedule_.bands),
+            blocking_.slabs[wave.begin].first_plane()};
   }
 
   void compute_slab(const Task& task) const {
@@ -140,9 +168,9 @@ class Backward {
       std::fill_n(task.scratch + columns_, upstream_pitch_ * slab.pitch, T(0));
       std::fill_n(grad_weights, blocking_.group_filters * slab.pitch, T(0));
     }
-    const Span bands =
-        Span{0, layer_.input.batch * schedule_.bands}.share(task.part, schedule_.parts);
-    for (int64_t band = bands.first; band < bands.end(); ++band) compute_band(task, band);
+    const Range bands =
+        Range{0, layer_.input.batch * schedule_.bands}.share(task.part, schedule_.parts);
+    for (int64_t band = bands.begin; band < bands.end; ++band) compute_band(task, band);
     if (layer_.grad_weight) {
       T* copy = memory_.get() + part_weights_ + task.part * weight_size_;
       unpack_weights(layer_, blocking_, slab, grad_weights,
@@ -153,8 +181,8 @@ class Backward {
   void compute_band(const Task& task, int64_t band) const {
     const Slab& slab = task.slab;
     const int64_t image = band / schedule_.bands;
-    const Span points = schedule_.points_of(band % schedule_.bands);
-    const Span pixels = schedule_.pixels_of(band % schedule_.bands);
+    const Range points = schedule_.points_of(band % schedule_.bands);
+    const Range pixels = schedule_.pixels_of(band % schedule_.bands);
     Sweep<T> sweep{.input = {nullptr, pixels, slab.first_plane()}};
     if (layer_.grad_weight) sweep.columns = task.scratch + columns_;
     if (needs_grad_columns_) sweep.grad_columns = task.scratch + grad_columns_;
@@ -164,25 +192,26 @@ class Backward {
     }
     if (layer_.grad_input) {
       sweep.grad_input = {task.scratch + grad_input_, pixels, slab.first_plane()};
-      if (schedule_.bands > 1) sweep.grad_input = planes_of(band);
+      if (schedule_.bands > 1) sweep.grad_input = planes_of(band, task.wave);
       std::fill_n(sweep.grad_input.of(slab.segments[0]),
-                  (slab.end_plane() - slab.first_plane()) * Planes<T>::length(pixels.count), T(0));
+                  (slab.end_plane() - slab.first_plane()) * Planes<T>::length(pixels.size()), T(0));
     }
 
-    for (int64_t t = 0; t * kTilePoints < points.count; ++t) {
+    for (int64_t t = 0; t * kTilePoints < points.size(); ++t) {
       const Tile tile(layer_, image, points.piece(t, kTilePoints));
       read_upstream(task, tile);
-      if (needs_grad_columns_) multiply_weights(task, tile.points.count);
+      Lookahead lookahead = next_upstream(slab, tile);
+      if (needs_grad_columns_) multiply_weights(task, tile.points.size(), lookahead);
       for (const Segment& segment : slab.segments) {
         sweep.grad = offset_gradients(task, segment, image);
         sweep_segment(layer_, blocking_, slab, segment, tile, sweep);
       }
-      if (layer_.grad_weight) multiply_columns(task, tile.points.count);
+      if (layer_.grad_weight) multiply_columns(task, tile.points.size(), lookahead);
     }
 
     if (!layer_.grad_input || schedule_.bands > 1) return;
     for (const Segment& segment : slab.segments) {
-      write_region<T>(layer_.grad_input, {image, {segment.channel, segment.width}, pixels},
+      write_region<T>(layer_.grad_input, {image, segment.channels(), pixels},
                       {sweep.grad_input.at(segment, 0), segment.pitch});
     }
   }
@@ -199,9 +228,11 @@ class Backward {
     const int64_t first_channel = group * (layer_.input.channels / layer_.offset_groups);
     T *offset = memory_.get() + offset_slots_ + start * dims,
       *mask = memory_.get() + mask_slots_ + start;
+    const Slab& first_slab =
+        blocking_.slabs[schedule_.slabs_of({task.section, task.section + 1}).begin];
     return {{layer_.grad_offset ? offset : nullptr, dtype_of<T>()},
             {layer_.grad_mask ? mask : nullptr, dtype_of<T>()},
-            segment.channel > std::max(first_channel, task.section_channel)};
+            segment.channel > std::max(first_channel, first_slab.channel)};
   }
 
   // ---- The two products ----
@@ -218,15 +249,27 @@ class Backward {
             kLanes<T>};
   }
 
+  Lookahead next_upstream(const Slab& slab, const Tile& tile) const {
+    const Image& image = layer_.grad_output;
+    const int64_t first = tile.points.end, bytes = size_of(image.dtype);
+    const int64_t points = std::min(tile.points.size(), layer_.points() - first);
+    if (points <= 0) return {};
+    const char* start =
+        image.as<char>() + bytes * (tile.image * image.batch_stride + first * image.stride[0] +
+                                    slab.filters.begin * image.channel_stride);
+    if (image.channels_last())
+      return {start, points, bytes * slab.filters.size(), bytes * image.stride[0]};
+    return {start, slab.filters.size(), bytes * points, bytes * image.channel_stride};
+  }
+
   void read_upstream(const Task& task, const Tile& tile) const {
     const Slab& slab = task.slab;
     const Matrix<T> upstream = upstream_of(task);
-    read_region(layer_.grad_output, {tile.image, {slab.filter, slab.filters}, tile.points},
-                upstream);
+    read_region(layer_.grad_output, {tile.image, slab.filters, tile.points}, upstream);
     for (int64_t c = 0; blocking_.lanewise && c < slab.width; c += kLanes<T>) {
-      const LaneFilters<T> lanes(blocking_, slab, c, slab.filter);
+      const LaneFilters<T> lanes(blocking_, slab, c, slab.filters.begin);
       const Matrix<T> spread = spread_of(task, c);
-      for (int64_t p = 0; p < tile.points.count; p += kLanes<T>) {
+      for (int64_t p = 0; p < tile.points.size(); p += kLanes<T>) {
         for (int64_t f = 0; f < blocking_.group_filters; ++f) {
           Vec<T> block[kLanes<T>];
           unroll<kLanes<T>>(
@@ -257,44 +300,46 @@ class Backward {
     }
   }
 
-  void multiply_weights(const Task& task, int64_t points) const {
+  void multiply_weights(const Task& task, int64_t points, Lookahead& lookahead) const {
     multiply_upstream(task, false,
                       {.b = {task.scratch + weights_, task.slab.pitch},
                        .c = {task.scratch + grad_columns_, task.slab.pitch},
                        .rows = points,
-                       .depth = blocking_.group_filters});
+                       .depth = blocking_.group_filters,
+                       .lookahead = &lookahead});
   }
 
-  void multiply_columns(const Task& task, int64_t points) const {
+  void multiply_columns(const Task& task, int64_t points, Lookahead& lookahead) const {
     multiply_upstream(task, true,
                       {.b = {task.scratch + columns_, task.slab.pitch},
                        .c = {task.scratch + grad_weights_, task.slab.pitch},
                        .rows = blocking_.group_filters,
                        .depth = points,
-                       .add = true});
+                       .add = true,
+                       .lookahead = &lookahead});
   }
 
   // ---- Adding the copies ----
 
-  void merge_bands() const {
-    const Span all{0, layer_.input.pixels()};
-    const int64_t slabs = blocking_.slabs.size(), pieces = divide_up(all.count, kMergedPixels);
+  void merge_bands(Range wave) const {
+    const Range all{0, layer_.input.pixels()};
+    const int64_t slabs = wave.size(), pieces = divide_up(all.size(), kMergedPixels);
     parallel_for(team_, layer_.input.batch * slabs * pieces, [&](int64_t task, int thread) {
       const int64_t image = task / pieces / slabs;
-      const Span pixels = all.piece(task % pieces, kMergedPixels);
+      const Range pixels = all.piece(task % pieces, kMergedPixels);
       T* sums = scratch_of(thread) + grad_input_;
-      for (const Segment& segment : blocking_.slabs[task / pieces % slabs].segments) {
-        std::fill_n(sums, pixels.count * segment.pitch, T(0));
+      for (const Segment& segment : blocking_.slabs[wave.begin + task / pieces % slabs].segments) {
+        std::fill_n(sums, pixels.size() * segment.pitch, T(0));
         for (int64_t band = 0; band < schedule_.bands; ++band) {
-          const Planes<T> planes = planes_of(image * schedule_.bands + band);
-          const int64_t first = std::max(pixels.first, planes.pixels.first);
-          const int64_t count = std::min(pixels.end(), planes.pixels.end()) - first;
+          const Planes<T> planes = planes_of(image * schedule_.bands + band, wave);
+          const int64_t first = std::max(pixels.begin, planes.pixels.begin);
+          const int64_t count = std::min(pixels.end, planes.pixels.end) - first;
           if (count <= 0) continue;
           const T* copy = planes.at(segment, first);
-          T* sum = sums + (first - pixels.first) * segment.pitch;
+          T* sum = sums + (first - pixels.begin) * segment.pitch;
           std::transform(copy, copy + count * segment.pitch, sum, sum, std::plus());
         }
-        write_region<T>(layer_.grad_input, {image, {segment.channel, segment.width}, pixels},
+        write_region<T>(layer_.grad_input, {image, segment.channels(), pixels},
                         {sums, segment.pitch});
       }
     });
@@ -328,8 +373,8 @@ class Backward {
   const bool needs_grad_columns_, needs_input_;
   const int64_t samples_;  // of one offset group of one image
   const int64_t weight_size_, plane_length_;
-  int64_t upstream_pitch_;
   int team_;
+  int64_t upstream_pitch_, waves_ = 1, band_size_ = 0;
 
   Workspace<T> memory_;
   // In the workspace.

@@ -36,23 +36,23 @@ void add_pixels(Matrix<const S> values, int64_t pixels, int64_t channels, double
 
 template <class S>
 void sum_channels(const Context& context, const Image& image, SumType<S>* sums) {
-  const Span all{0, image.batch * image.pixels()};
-  const int64_t shares = std::clamp<int64_t>(all.count / kFewestPixels, 1, kMostShares);
+  const Range all{0, image.batch * image.pixels()};
+  const int64_t shares = std::clamp<int64_t>(all.size() / kFewestPixels, 1, kMostShares);
   const int64_t blocks = divide_up(image.channels, kChannelsPerTask), tasks = shares * blocks;
   const Workspace<double> partials(context, tasks * kChannelsPerTask);
   const auto add = image.channels_last() ? add_pixels<S> : add_planes<S>;
 
   parallel_for(team_size(tasks, image.elements()), tasks, [&](int64_t task, int) {
-    const Span channels = Span{0, image.channels}.piece(task % blocks, kChannelsPerTask);
-    const Span share = all.share(task / blocks, shares);
+    const Range channels = Range{0, image.channels}.piece(task % blocks, kChannelsPerTask);
+    const Range share = all.share(task / blocks, shares);
     double* partial = partials.get() + task * kChannelsPerTask;
     std::fill_n(partial, kChannelsPerTask, 0.0);
-    for (int64_t at = share.first; at < share.end();) {
+    for (int64_t at = share.begin; at < share.end;) {
       const int64_t pixel = at % image.pixels();
-      const int64_t count = std::min(image.pixels() - pixel, share.end() - at);
+      const int64_t count = std::min(image.pixels() - pixel, share.end - at);
       const Matrix<const S> values{image.as<S>() + at / image.pixels() * image.batch_stride,
                                    image.stride[0], image.channel_stride};
-      add(values.from(pixel, channels.first), count, channels.count, partial);
+      add(values.from(pixel, channels.begin), count, channels.size(), partial);
       at += count;
     }
   });

@@ -59,8 +59,8 @@ std::vector<Slab> cut_slabs(const DeformLayer& layer, const Blocking& blocking, 
 
     Slab& slab = slabs.emplace_back();
     slab.channel = channel, slab.width = end - channel;
-    slab.filter = channel / group * blocking.group_filters;
-    slab.filters = divide_up(end, group) * blocking.group_filters - slab.filter;
+    slab.filters = {channel / group * blocking.group_filters,
+                    divide_up(end, group) * blocking.group_filters};
     while (channel < end) {
       int64_t width = std::min(end, round_up(channel + 1, sharing)) - channel;
       if (!padded) width = unpadded(width, lanes);
@@ -92,7 +92,7 @@ Blocking::Blocking(const DeformLayer& layer, int64_t lanes, int64_t depth)
   for (const Slab& slab : slabs) {
     largest_pitch = std::max(largest_pitch, slab.pitch);
     most_planes = std::max(most_planes, slab.end_plane() - slab.first_plane());
-    most_filters = std::max(most_filters, slab.filters);
+    most_filters = std::max(most_filters, slab.filters.size());
   }
   wide = layer.coordinate == DType::f64 ||
          (pixels + 1) * most_planes > std::numeric_limits<std::uint32_t>::max();

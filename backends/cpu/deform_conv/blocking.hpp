@@ -7,6 +7,7 @@
 
 #include <vector>
 
+#include "cpu/range.hpp"
 #include "ops/deform_conv.hpp"
 
 namespace pyops::cpu::deform {
@@ -18,6 +19,8 @@ struct Segment {
   int64_t plane;  // the sum of the pitches before this one
   // In a row of columns, channel c at tap t is at column + t * tap_stride + (c - channel).
   int64_t column, tap_stride;
+
+  Range channels() const { return {channel, channel + width}; }
 };
 
 // 128 bits of float32.
@@ -26,9 +29,9 @@ inline constexpr int kNarrowestVector = 4;
 struct Slab {
   std::vector<Segment> segments;
   int64_t channel, width;
-  int64_t filter, filters;  // those that read its channels
-  int64_t depth;            // the length of a row of columns
-  int64_t pitch;            // from one such row to the next
+  Range filters;  // those that read its channels
+  int64_t depth;  // the length of a row of columns
+  int64_t pitch;  // from one such row to the next
 
   int64_t first_plane() const { return segments.front().plane; }
   int64_t end_plane() const { return segments.back().plane + segments.back().pitch; }

@@ -9,171 +9,141 @@ namespace pyops::cpu::deform {
 // The taps that are located at once. All of a 3x3 kernel, and a table that stays in the L1 cache.
 inline constexpr int kTapBatch = 9;
 
-// Up to a vector of a tile's points, at up to kTapBatch taps.
-struct Samples {
-  int point, points;
-  int64_t tap;
-  int taps;
+// The offsets and the mask of a tile at those taps, or their gradients. The caller's rows are often
+// a power of two apart, and would evict each other if they were walked side by side.
+template <class T, class Real, int kDims>
+struct alignas(64) Staged {
+  Real offset[kTapBatch][kDims][kTilePoints];  // in the caller's order of axes
+  T mask[kTapBatch][kTilePoints];
+
+  void read(const Rows& offsets, const Rows& masks) {
+    if (offsets.array) read_rows<Real>(offsets, {&offset[0][0][0], kTilePoints});
+    if (masks.array) read_rows<T>(masks, {&mask[0][0], kTilePoints});
+  }
+  void write(const Rows& offsets, const Rows& masks) const {
+    if (offsets.array) write_rows<Real>(offsets, {&offset[0][0][0], kTilePoints});
+    if (masks.array) write_rows<T>(masks, {&mask[0][0], kTilePoints});
+  }
 };
 
-// Bit a of a corner's number says on which side of axis a it lies.
-template <class T, int kDims>
-struct Corners {
-  static constexpr int kCount = 1 << kDims;
+// Up to a vector of a tile's points, at up to kTapBatch taps. Bit a of a corner's number says on
+// which side of axis a it lies. Real is the type of the positions.
+template <class T, class Real, int kDims>
+struct Samples {
+  using Lane = T;
+  using Offset = std::make_unsigned_t<isa::Signed<sizeof(Real)>>;
+  static constexpr int kCorners = 1 << kDims;
 
   struct alignas(64) Tap {
-    int64_t offset[kCount][kLanes<T>];  // in a plane: 0, the spare pixel, for a corner outside
-    T weight[kCount][kLanes<T>];        // times the mask
-    T fraction[kDims][kLanes<T>];       // NaN at an undefined point
-    T mask[kLanes<T>];
-  } tap[kTapBatch];
-};
+    Offset offset[kCorners][kLanes<T>];  // in a plane: 0, the spare pixel, for a corner outside
+    T weight[kCorners][kLanes<T>];       // times the mask
+    T fraction[kDims][kLanes<T>];        // NaN at an undefined point
+  } at[kTapBatch];
 
-// Offsets may be float64 beside an input of any type.
-template <class Action>
-PYOPS_INLINE void with_element(const Array& array, int64_t index, const Action& action) {
-  if (array.dtype == DType::f32) return action(array.as<float>() + index);
-  if (array.dtype == DType::f64) return action(array.as<double>() + index);
-  if (array.dtype == DType::f16) return action(array.as<Half>() + index);
-  action(array.as<BFloat16>() + index);
-}
+  Staged<T, Real, kDims> given;
+  Staged<T, T, kDims> gradients;
+  int point, points;  // within the tile
+  int64_t tap;
+  int taps;
 
-// There are too many rows of offsets for the hardware to follow, so each access to one asks for the
-// same place in the next tile.
-PYOPS_INLINE void prefetch_next_tile(const auto* element) {
-  __builtin_prefetch(element + kTilePoints, 0, 2);
-}
+  // Fills in the offsets and the fractions, for a plane that starts at `first_pixel`.
+  [[gnu::noinline]] void locate(const DeformLayer& layer, const Segment& segment, const Tile& tile,
+                                int64_t first_pixel) {
+    using V = Vec<Real>;
+    Axis<Real> axes[kDims];
+    Vec<Offset> strides[kDims];  // Unsigned, as the offsets of corners outside may wrap around.
+    int64_t first_tap[kDims], rest = tap, stride = segment.pitch;
+    unroll<kDims>([&](int a) {
+      axes[a] = make_axis<Real>(layer.input.size[a]);
+      strides[a] = Offset(stride), stride *= layer.input.size[a];
+      first_tap[a] = rest % layer.window[a].kernel, rest /= layer.window[a].kernel;
+    });
+    const Vec<Offset> start = Offset((1 - first_pixel) * segment.pitch);
 
-template <class T>
-PYOPS_INLINE Vec<T> load_points(const Array& array, int64_t index, int count) {
-  Vec<T> values;
-  with_element(array, index, [&](const auto* source) __attribute__((always_inline)) {
-    prefetch_next_tile(source);
-    values = count == kLanes<T> ? Vec<T>::load(source) : Vec<T>::load(source, count);
-  });
-  return values;
-}
-
-template <class T>
-PYOPS_INLINE void store_points(const Array& array, int64_t index, int count, Vec<T> values,
-                               bool add) {
-  if (add) values += load_points<T>(array, index, count);
-  with_element(array, index, [&](auto* destination) __attribute__((always_inline)) {
-    prefetch_next_tile(destination);
-    count == kLanes<T> ? values.store(destination) : values.store(destination, count);
-  });
-}
-
-// Fills in the offsets and the fractions, for a plane that starts at `first_pixel`.
-template <class Real, class T, int kDims>
-[[gnu::noinline]] void locate(const DeformLayer& layer, const Segment& segment, const Tile& tile,
-                              int64_t first_pixel, Samples samples, Corners<T, kDims>& corners) {
-  using V = Vec<Real>;
-  // The offsets of corners outside may wrap around.
-  using Unsigned = std::make_unsigned_t<typename V::Index::Lane>;
-  using Offset = Vec<Unsigned>;
-  Axis<Real> axes[kDims];
-  Offset strides[kDims];
-  int64_t position[kDims], rest = samples.tap, stride = segment.pitch;
-  for (int a = 0; a < kDims; ++a) {
-    axes[a] = make_axis<Real>(layer.input.size[a]);
-    strides[a] = Unsigned(stride), stride *= layer.input.size[a];
-    position[a] = rest % layer.window[a].kernel, rest /= layer.window[a].kernel;
-  }
-  const Offset start = Unsigned((1 - first_pixel) * segment.pitch);
-  const int64_t points = layer.points();
-  const int64_t group = tile.image * layer.offset_groups + segment.offset_group;
-  int64_t index =
-      (group * layer.taps() + samples.tap) * kDims * points + tile.points.first + samples.point;
-
-  for (int t = 0; t < samples.taps; ++t, index += kDims * points) {
-    auto& tap = corners.tap[t];
     for (int lane = 0; lane < kLanes<T>; lane += V::kSize) {
-      const int count = std::clamp(samples.points - lane, 0, V::kSize);
-      Point<kDims, Mode::linear, V> point;
-      Offset along[kDims][2];
-#pragma GCC unroll 3
-      for (int a = 0; a < kDims; ++a) {
-        const V offset =
-            load_points<Real>(layer.offset, index + (kDims - 1 - a) * points + lane, count);
-        const V origin = V::load(tile.origin[a] + samples.point + lane) +
-                         V(Real(position[a] * layer.window[a].dilation));
-        point.axis[a].locate(axes[a], offset, origin);
-        along[a][0] = reinterpret<Unsigned>(point.axis[a].index[0]) * strides[a];
-        along[a][1] = along[a][0] + strides[a];
-      }
-#pragma GCC unroll 3
-      for (int a = 0; a < kDims; ++a) {
-        select(point.undefined(), V(Real(NAN)), point.axis[a].weight[1])
-            .store(tap.fraction[a] + lane);
-      }
-#pragma GCC unroll 8
-      for (int k = 0; k < corners.kCount; ++k) {
-        Offset offset = start + along[0][k & 1];
-        auto inside = point.axis[0].inside[k & 1];
-#pragma GCC unroll 3
-        for (int a = 1; a < kDims; ++a) {
-          offset += along[a][k >> a & 1];
-          inside = inside & point.axis[a].inside[k >> a & 1];
-        }
-        select(inside, offset, Offset(0)).store(tap.offset[k] + lane);
+      V origins[kDims];
+      int64_t position[kDims];
+      unroll<kDims>([&](int a) {
+        origins[a] = V::load(tile.origin[a] + point + lane), position[a] = first_tap[a];
+      });
+      for (int t = 0; t < taps; ++t) {
+        Point<kDims, Mode::linear, V> sample;
+        unroll<kDims>([&](int a) __attribute__((always_inline)) {
+          sample.axis[a].locate(axes[a], V::load(given.offset[t][kDims - 1 - a] + point + lane),
+                                origins[a] + V(Real(position[a] * layer.window[a].dilation)));
+        });
+        record(sample, start, strides, at[t], lane);
+        for (int a = 0; a < kDims && ++position[a] == layer.window[a].kernel; ++a) position[a] = 0;
       }
     }
-    for (int a = 0; a < kDims && ++position[a] == layer.window[a].kernel; ++a) position[a] = 0;
   }
-}
 
-// Fills in the masks and the weights.
-template <class T, int kDims>
-[[gnu::noinline]] void weigh(const DeformLayer& layer, const Segment& segment, const Tile& tile,
-                             Samples samples, Corners<T, kDims>& corners) {
-  using V = Vec<T>;
-  const int64_t points = layer.points();
-  const int64_t group = tile.image * layer.offset_groups + segment.offset_group;
-  int64_t index = (group * layer.taps() + samples.tap) * points + tile.points.first + samples.point;
-  for (int t = 0; t < samples.taps; ++t, index += points) {
-    auto& tap = corners.tap[t];
-    V weights[1 << kDims];
-    weights[0] = layer.mask ? load_points<T>(layer.mask, index, samples.points) : V(T(1));
-    weights[0].store(tap.mask);
-    unroll<kDims>([&]<class A>(A a) {
-      const V fraction = V::load(tap.fraction[a]);
-      unroll<1 << A{}>([&](int k) {
-        weights[k + (1 << a)] = weights[k] * fraction;
-        weights[k] *= V(T(1)) - fraction;
+  // Fills in the weights.
+  void weigh() {
+    using V = Vec<T>;
+    for (int t = 0; t < taps; ++t) {
+      V weights[kCorners];
+      weights[0] = V::load(given.mask[t] + point);
+      unroll<kDims>([&]<class A>(A a) {
+        const V fraction = V::load(at[t].fraction[a]);
+        unroll<1 << A{}>([&](int k) {
+          weights[k + (1 << a)] = weights[k] * fraction;
+          weights[k] *= V(T(1)) - fraction;
+        });
+      });
+      unroll<kCorners>([&](int k) { weights[k].store(at[t].weight[k]); });
+    }
+  }
+
+  // `dots` has, for each corner at tap t, its pixel times the columns' gradient, summed over the
+  // channels. Interpolating them gives the mask's gradient, and their slopes give the offsets'.
+  PYOPS_INLINE void store_gradients(int t, Vec<T> (&dots)[kCorners], bool add) {
+    using V = Vec<T>;
+    V slopes[kDims][kCorners / 2];
+    // Each step removes the highest axis that is left.
+    unroll<kDims>([&]<class Step>(Step) {
+      constexpr int kAxis = kDims - 1 - Step{}, kHalf = 1 << kAxis;
+      const V right = V::load(at[t].fraction[kAxis]), left = V(T(1)) - right;
+      unroll<kHalf>([&](int k) {
+        for (int a = kAxis + 1; a < kDims; ++a) {
+          slopes[a][k] = fma(slopes[a][k + kHalf], right, slopes[a][k] * left);
+        }
+        slopes[kAxis][k] = dots[k + kHalf] - dots[k];
+        dots[k] = fma(dots[k + kHalf], right, dots[k] * left);
       });
     });
-    unroll<1 << kDims>([&](int k) { weights[k].store(tap.weight[k]); });
-  }
-}
-
-// `dots` has, for each corner, its pixel times the columns' gradient, summed over the channels.
-// Interpolating them gives the mask's gradient, and their slopes give the offsets'.
-template <class T, int kDims>
-PYOPS_INLINE void store_offset_gradients(const typename Corners<T, kDims>::Tap& tap,
-                                         Vec<T> (&dots)[1 << kDims], const OffsetGradients& grad,
-                                         int64_t tap_row, int64_t point, int count,
-                                         int64_t points) {
-  using V = Vec<T>;
-  V slopes[kDims][1 << (kDims - 1)];
-  // Each step removes the highest axis that is left.
-  unroll<kDims>([&]<class Step>(Step) {
-    constexpr int kAxis = kDims - 1 - Step{}, kHalf = 1 << kAxis;
-    const V right = V::load(tap.fraction[kAxis]), left = V(T(1)) - right;
-    unroll<kHalf>([&](int k) {
-      for (int a = kAxis + 1; a < kDims; ++a) {
-        slopes[a][k] = fma(slopes[a][k + kHalf], right, slopes[a][k] * left);
-      }
-      slopes[kAxis][k] = dots[k + kHalf] - dots[k];
-      dots[k] = fma(dots[k + kHalf], right, dots[k] * left);
+    const auto store = [&](T* row, V values) {
+      (add ? V::load(row + point) + values : values).store(row + point);
+    };
+    store(gradients.mask[t], dots[0]);
+    unroll<kDims>([&](int a) {
+      store(gradients.offset[t][kDims - 1 - a], slopes[a][0] * V::load(given.mask[t] + point));
     });
-  });
-  if (grad.mask) store_points(grad.mask, tap_row * points + point, count, dots[0], grad.add);
-  if (!grad.offset) return;
-  for (int a = 0; a < kDims; ++a) {
-    store_points(grad.offset, (tap_row * kDims + kDims - 1 - a) * points + point, count,
-                 slopes[a][0] * V::load(tap.mask), grad.add);
   }
-}
+
+ private:
+  static PYOPS_INLINE void record(const Point<kDims, Mode::linear, Vec<Real>>& sample,
+                                  Vec<Offset> start, const Vec<Offset> (&strides)[kDims], Tap& tap,
+                                  int lane) {
+    Vec<Offset> offsets[kCorners];
+    typename Vec<Real>::Mask inside[kCorners];
+    offsets[0] = start;
+    unroll<kDims>([&](int a) {
+      offsets[0] += reinterpret<Offset>(sample.axis[a].index[0]) * strides[a];
+      select(sample.undefined(), Vec<Real>(Real(NAN)), sample.axis[a].weight[1])
+          .store(tap.fraction[a] + lane);
+    });
+    unroll<kDims>([&]<class A>(A a) {
+      const auto& sides = sample.axis[a].inside;
+      unroll<1 << A{}>([&](int k) {
+        offsets[k + (1 << a)] = offsets[k] + strides[a];
+        inside[k + (1 << a)] = a == 0 ? sides[1] : inside[k] & sides[1];
+        inside[k] = a == 0 ? sides[0] : inside[k] & sides[0];
+      });
+    });
+    unroll<kCorners>(
+        [&](int k) { select(inside[k], offsets[k], Vec<Offset>(0)).store(tap.offset[k] + lane); });
+  }
+};
 
 }  // namespace pyops::cpu::deform

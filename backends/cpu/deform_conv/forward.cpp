@@ -17,8 +17,8 @@ namespace {
 
 // A row of columns: 64 float32 channels of a 3x3 kernel.
 constexpr int64_t kSlabBytes = 2304;
-// A block's sums share the L2 cache with the columns, the weights and the pixels.
-constexpr int64_t kSumBytes = 256 << 10;
+// Of a block's sums. The more rows a block has, the fewer times a row of pixels is fetched.
+constexpr int64_t kSumBytes = 1 << 20;
 // Beyond this many filters, sampling the columns again costs next to nothing.
 constexpr int64_t kMostFilters = 512;
 // With fewer points, a block would wait for its weights.
@@ -29,7 +29,7 @@ constexpr int64_t kPixelsPerTask = 1024;
 
 // Filters, and all the slabs that they read.
 struct Run {
-  Span slabs, filters;
+  Range slabs, filters;
 };
 
 template <class T>
@@ -51,14 +51,14 @@ class Forward {
   void compute() const {
     pack_all_weights();
     for (int64_t wave = 0; wave < waves_; ++wave) {
-      const Span images = Span{0, layer_.input.batch}.share(wave, waves_);
+      const Range images = Range{0, layer_.input.batch}.share(wave, waves_);
       if (!blocking_.sparse) pack_images(images);
-      const int64_t size = block_size(images.count), runs = runs_.size();
+      const int64_t size = block_size(images.size()), runs = runs_.size();
       const int64_t blocks = divide_up(layer_.points(), size);
-      parallel_for(team_, images.count * runs * blocks, [&](int64_t task, int thread) {
+      parallel_for(team_, images.size() * runs * blocks, [&](int64_t task, int thread) {
         const int64_t image = task / blocks / runs;
-        compute_block(images.first + image, planes_of(image), runs_[task / blocks % runs],
-                      Span{0, layer_.points()}.piece(task % blocks, size), scratch_of(thread));
+        compute_block(images.begin + image, planes_of(image), runs_[task / blocks % runs],
+                      Range{0, layer_.points()}.piece(task % blocks, size), scratch_of(thread));
       });
     }
   }
@@ -77,13 +77,12 @@ class Forward {
     for (int64_t first = 0, s = 0; s < std::ssize(blocking_.slabs); ++s) {
       const Slab& slab = blocking_.slabs[s];
       if ((slab.channel + slab.width) % blocking_.group_channels != 0) continue;
-      const int64_t filter = blocking_.slabs[first].filter;
-      const Span filters{filter, slab.filter + slab.filters - filter};
-      const int64_t size = blocking_.lanewise ? filters.count : most;
-      for (int64_t i = 0; i < divide_up(filters.count, size); ++i) {
-        runs_.push_back({{first, s + 1 - first}, filters.piece(i, size)});
+      const Range filters{blocking_.slabs[first].filters.begin, slab.filters.end};
+      const int64_t size = blocking_.lanewise ? filters.size() : most;
+      for (int64_t i = 0; i < divide_up(filters.size(), size); ++i) {
+        runs_.push_back({{first, s + 1}, filters.piece(i, size)});
       }
-      run_filters_ = std::max(run_filters_, round_up(std::min(size, filters.count), kLanes<T>));
+      run_filters_ = std::max(run_filters_, round_up(std::min(size, filters.size()), kLanes<T>));
       first = s + 1;
     }
     const int64_t fitting = kSumBytes / sizeof(T) / run_filters_ / kTilePoints;
@@ -139,58 +138,58 @@ class Forward {
     const int team = std::min(team_, team_size(tasks, bias_));
     parallel_for(team, tasks, [&](int64_t task, int thread) {
       const Slab& slab = blocking_.slabs[task % slabs];
-      const Span filters = Span{0, blocking_.group_filters}.piece(task / slabs, kStrip);
+      const Range filters = Range{0, blocking_.group_filters}.piece(task / slabs, kStrip);
       T* packed = weights_of(task % slabs);
       if (blocking_.lanewise) return pack_weights(layer_, blocking_, slab, filters, packed);
-      T *rows = scratch_of(thread) + columns_, *strip = packed + filters.first * slab.depth;
-      const int64_t width = round_up(filters.count, kLanes<T>);
+      T *rows = scratch_of(thread) + columns_, *strip = packed + filters.begin * slab.depth;
+      const int64_t width = round_up(filters.size(), kLanes<T>);
       pack_weights(layer_, blocking_, slab, filters, rows);
-      if (filters.count < width) std::fill_n(strip, width * slab.depth, T(0));
-      copy_matrix<T, T>({rows, 1, slab.pitch}, {strip, width}, slab.depth, filters.count);
+      if (filters.size() < width) std::fill_n(strip, width * slab.depth, T(0));
+      copy_matrix<T, T>({rows, 1, slab.pitch}, {strip, width}, slab.depth, filters.size());
     });
   }
 
-  void pack_images(Span images) const {
-    const Span pixels{0, layer_.input.pixels()};
-    const int64_t slabs = blocking_.slabs.size(), pieces = divide_up(pixels.count, kPixelsPerTask);
-    const int64_t tasks = images.count * slabs * pieces;
-    const int team = std::min(team_, team_size(tasks, images.count * image_size_));
+  void pack_images(Range images) const {
+    const Range pixels{0, layer_.input.pixels()};
+    const int64_t slabs = blocking_.slabs.size(), pieces = divide_up(pixels.size(), kPixelsPerTask);
+    const int64_t tasks = images.size() * slabs * pieces;
+    const int team = std::min(team_, team_size(tasks, images.size() * image_size_));
     parallel_for(team, tasks, [&](int64_t task, int) {
       const int64_t image = task / slabs / pieces;
-      pack_planes(layer_.input, images.first + image, blocking_.slabs[task % slabs],
+      pack_planes(layer_.input, images.begin + image, blocking_.slabs[task % slabs],
                   pixels.piece(task / slabs % pieces, kPixelsPerTask), planes_of(image));
     });
   }
 
-  void compute_block(int64_t image, Planes<T> planes, const Run& run, Span points,
+  void compute_block(int64_t image, Planes<T> planes, const Run& run, Range points,
                      T* scratch) const {
     // A row for each point, and a column for each filter. Vectors run along whichever has stride 1.
-    const Matrix<T> sums = blocking_.lanewise
-                               ? Matrix<T>{scratch + sums_, 1, round_up(points.count, kLanes<T>)}
-                               : Matrix<T>{scratch + sums_, round_up(run.filters.count, kLanes<T>)};
-    start_from_bias(sums, points.count, run.filters);
+    const Matrix<T> sums =
+        blocking_.lanewise ? Matrix<T>{scratch + sums_, 1, round_up(points.size(), kLanes<T>)}
+                           : Matrix<T>{scratch + sums_, round_up(run.filters.size(), kLanes<T>)};
+    start_from_bias(sums, points.size(), run.filters);
     if (blocking_.sparse) planes.data = scratch + patch_;
     const Sweep<T> sweep{planes, scratch + columns_};
 
-    for (int64_t s = run.slabs.first; s < run.slabs.end(); ++s) {
+    for (int64_t s = run.slabs.begin; s < run.slabs.end; ++s) {
       const Slab& slab = blocking_.slabs[s];
-      for (int64_t t = 0; t * kTilePoints < points.count; ++t) {
+      for (int64_t t = 0; t * kTilePoints < points.size(); ++t) {
         const Tile tile(layer_, image, points.piece(t, kTilePoints));
         for (const Segment& segment : slab.segments) {
           sweep_segment(layer_, blocking_, slab, segment, tile, sweep);
         }
         const auto add = blocking_.lanewise ? &Forward::add_lanewise : &Forward::add_products;
-        (this->*add)(s, sweep.columns, tile.points.count, run.filters,
+        (this->*add)(s, sweep.columns, tile.points.size(), run.filters,
                      sums.from(t * kTilePoints, 0));
       }
     }
     write_region<T>(layer_.output, {image, run.filters, points}, sums);
   }
 
-  void start_from_bias(Matrix<T> sums, int64_t points, Span filters) const {
-    const T* bias = memory_.get() + bias_ + filters.first;
+  void start_from_bias(Matrix<T> sums, int64_t points, Range filters) const {
+    const T* bias = memory_.get() + bias_ + filters.begin;
     if (blocking_.lanewise) {
-      for (int64_t f = 0; f < filters.count; ++f) {
+      for (int64_t f = 0; f < filters.size(); ++f) {
         std::fill_n(sums.at(0, f), sums.column_stride, bias[f]);
       }
     } else {
@@ -198,11 +197,11 @@ class Forward {
     }
   }
 
-  void add_products(int64_t s, const T* columns, int64_t points, Span filters,
+  void add_products(int64_t s, const T* columns, int64_t points, Range filters,
                     Matrix<T> sums) const {
     const Slab& slab = blocking_.slabs[s];
-    const T* weights = weights_of(s) + (filters.first - slab.filter) * slab.depth;
-    for (int64_t f = 0; f < filters.count; f += kStrip) {
+    const T* weights = weights_of(s) + (filters.begin - slab.filters.begin) * slab.depth;
+    for (int64_t f = 0; f < filters.size(); f += kStrip) {
       const int64_t width = std::min(kStrip, sums.row_stride - f);
       multiply<T>({.a = {columns, slab.pitch},
                    .b = {weights + f * slab.depth, width, kLanes<T>},
@@ -216,7 +215,7 @@ class Forward {
 
   // Each lane sums its own channel over the taps, for every filter of its group. A transposition
   // then turns lanes into vectors of points, which are added to their filters.
-  void add_lanewise(int64_t s, const T* columns, int64_t points, Span filters,
+  void add_lanewise(int64_t s, const T* columns, int64_t points, Range filters,
                     Matrix<T> sums) const {
     using V = Vec<T>;
     constexpr int64_t kN = kLanes<T>;
@@ -233,7 +232,7 @@ class Forward {
                             .rows = points,
                             .depth = layer_.taps(),
                             .vectors = per_group});
-      const LaneFilters<T> lanes(blocking_, slab, c, filters.first);
+      const LaneFilters<T> lanes(blocking_, slab, c, filters.begin);
       for (int64_t p = 0; p < points; p += kN) {
         for (int64_t f = 0; f < per_group; ++f) {
           V block[kN];

@@ -6,23 +6,10 @@
 
 #include "cpu/deform_conv/blocking.hpp"
 #include "cpu/matrix.hpp"
+#include "cpu/prefetch.hpp"
+#include "cpu/range.hpp"
 
 namespace pyops::cpu::deform {
-
-struct Span {
-  int64_t first, count;
-
-  int64_t end() const { return first + count; }
-  // The `index`th of the pieces of `size` that cover this span.
-  Span piece(int64_t index, int64_t size) const {
-    return {first + index * size, std::min(size, count - index * size)};
-  }
-  // The `index`th of `shares` nearly equal pieces.
-  Span share(int64_t index, int64_t shares) const {
-    const int64_t size = count / shares, longer = count % shares;
-    return {first + index * size + std::min(index, longer), size + (index < longer)};
-  }
-};
 
 // Lays out buffers of T in one block of workspace, each on cache lines of its own.
 template <class T>
@@ -40,24 +27,24 @@ struct Arena {
 template <class T>
 struct Planes {
   T* data;
-  Span pixels;
+  Range pixels;
   int64_t first_plane;
 
   // The elements that one unit of pitch takes.
   static int64_t length(int64_t pixels) { return round_up(pixels + 1, kLanes<T>); }
 
   T* of(const Segment& segment) const {
-    return data + (segment.plane - first_plane) * length(pixels.count);
+    return data + (segment.plane - first_plane) * length(pixels.size());
   }
   T* at(const Segment& segment, int64_t pixel) const {
-    return of(segment) + (pixel - pixels.first + 1) * segment.pitch;
+    return of(segment) + (pixel - pixels.begin + 1) * segment.pitch;
   }
 };
 
 // Some channels and pixels of one image of a batch.
 struct Region {
   int64_t image;
-  Span channels, pixels;
+  Range channels, pixels;
 };
 
 // For the vector at `column` of a lanewise slab: the first filter that reads each lane, counted
@@ -86,22 +73,52 @@ void with_storage(DType dtype, const Action& action) {
   action(T{});
 }
 
+// Calls action(pointer) with an element of a floating array of any type.
+template <class Action>
+PYOPS_INLINE void with_element(const Array& array, int64_t index, const Action& action) {
+  if (array.dtype == DType::f32) return action(array.as<float>() + index);
+  if (array.dtype == DType::f64) return action(array.as<double>() + index);
+  if (array.dtype == DType::f16) return action(array.as<Half>() + index);
+  action(array.as<BFloat16>() + index);
+}
+
 // The matrices have a row for each pixel and a column for each channel.
 template <class T>
 void read_region(const Image& image, const Region& region, Matrix<T> values);
 template <class T>
 void write_region(const Image& image, const Region& region, Matrix<const T> values);
 
+// Some rows of an array of offsets or masks, or of their gradients, at the points of a tile.
+struct Rows {
+  Array array;  // null if there are none
+  int64_t first, stride, rows, points;
+
+  // Asks for the same place as `point` in all rows, as they are too many for the hardware to
+  // follow.
+  PYOPS_INLINE void prefetch_at(int64_t point) const {
+    const int64_t bytes = size_of(array.dtype);
+    for (int64_t r = 0; array && r < rows; ++r) {
+      prefetch(array.as<char>(), (first + r * stride + point) * bytes);
+    }
+  }
+};
+
+// Reading pads each row with zeros, to whole vectors of float32.
+template <class T>
+void read_rows(const Rows& rows, Matrix<T> values);
+template <class T>
+void write_rows(const Rows& rows, Matrix<const T> values);
+
 // Fills some `pixels` of a slab's planes, and the spare pixel along with the first ones.
 template <class T>
-void pack_planes(const Image& input, int64_t image, const Slab& slab, Span pixels,
+void pack_planes(const Image& input, int64_t image, const Slab& slab, Range pixels,
                  const Planes<T>& planes);
 
 // A slab's weights have a row for each filter of a group, in the order and with the pitch of its
 // columns. Packing takes the rows of some `filters`.
 template <class T>
 void pack_weights(const DeformLayer& layer, const Blocking& blocking, const Slab& slab,
-                  Span filters, T* packed);
+                  Range filters, T* packed);
 template <class T>
 void unpack_weights(const DeformLayer& layer, const Blocking& blocking, const Slab& slab,
                     const T* packed, T* weights);

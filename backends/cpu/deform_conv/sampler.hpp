@@ -11,10 +11,10 @@ inline constexpr int kTilePoints = 96;
 
 // Consecutive points of one image of the output.
 struct Tile {
-  Tile(const DeformLayer& layer, int64_t image, Span points);
+  Tile(const DeformLayer& layer, int64_t image, Range points);
 
   int64_t image;
-  Span points;
+  Range points;
   alignas(64) double origin[3][kTilePoints];  // the position of each point's first tap
 };
 

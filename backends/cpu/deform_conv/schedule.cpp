@@ -1,6 +1,5 @@
 #include "cpu/deform_conv/schedule.hpp"
 
-#include "cpu/deform_conv/corners.hpp"
 #include "runtime/threads.hpp"
 
 namespace pyops::cpu::deform {
@@ -22,14 +21,14 @@ int64_t size_of_gradients(const DeformConvBackward& layer, int64_t weights, int6
 }  // namespace
 
 Schedule::Schedule(const DeformConvBackward& layer, const Blocking& blocking, int64_t lanes)
-    : layer_(layer), points_(layer.points()) {
+    : layer_(layer), points_(layer.points()), slabs_(blocking.slabs.size()) {
   const int64_t batch = layer.input.batch, samples = batch * points_ * layer.taps();
   const int64_t weights = layer.filters * blocking.group_channels * layer.taps();
   budget = elements_of(layer) + size_of_gradients(layer, weights, samples);
 
   const int64_t useful = std::max<int64_t>(work_of(layer, lanes) / kWorkPerThread, 1);
   const int64_t needed = std::min(kNeededTasks, useful), wanted = std::min(kWantedTasks, useful);
-  sections = std::min<int64_t>(blocking.slabs.size(), wanted);
+  sections = std::min(slabs_, wanted);
   parts = std::max({std::min(divide_up(needed, sections), batch * points_ / kFewestPoints),
                     std::min({divide_up(wanted, sections), batch, batch * points_ / kAmplePoints}),
                     int64_t{1}});
@@ -60,24 +59,24 @@ Schedule::Schedule(const DeformConvBackward& layer, const Blocking& blocking, in
   }
 }
 
-Span Schedule::pixels_of(int64_t band) const {
+Range Schedule::pixels_of(int64_t band) const {
   if (bands == 1) return {0, layer_.input.pixels()};
   const int axis = layer_.dims - 1;
   const Window& window = layer_.window[axis];
   const int64_t rows = layer_.input.size[axis], row_points = points_ / layer_.size[axis];
-  const Span points = points_of(band);
+  const Range points = points_of(band);
   const auto row_at = [&](double position) { return int64_t(clip<double>(position, 0, rows)); };
   // A position may round up to the next row, and reads the one after that too.
-  const int64_t first = row_at(window.position(points.first / row_points, 0) + floor(lowest_));
-  const int64_t end = row_at(window.position((points.end() - 1) / row_points, window.kernel - 1) +
+  const int64_t first = row_at(window.position(points.begin / row_points, 0) + floor(lowest_));
+  const int64_t end = row_at(window.position((points.end - 1) / row_points, window.kernel - 1) +
                              floor(highest_) + 3);
   const int64_t row_pixels = layer_.input.pixels() / rows;
-  return {first * row_pixels, (end - first) * row_pixels};
+  return {first * row_pixels, end * row_pixels};
 }
 
 int64_t Schedule::most_pixels() const {
   int64_t most = 0;
-  for (int64_t band = 0; band < bands; ++band) most = std::max(most, pixels_of(band).count);
+  for (int64_t band = 0; band < bands; ++band) most = std::max(most, pixels_of(band).size());
   return most;
 }
 
@@ -115,9 +114,9 @@ void Schedule::number_slots(const Blocking& blocking) {
 
   int64_t slots = 0;
   for (int64_t section = 0; section < sections; ++section) {
-    const Span slabs = Span{0, std::ssize(blocking.slabs)}.share(section, sections);
-    const int64_t first = blocking.slabs[slabs.first].segments.front().offset_group;
-    const int64_t last = blocking.slabs[slabs.end() - 1].segments.back().offset_group;
+    const Range slabs = slabs_of({section, section + 1});
+    const int64_t first = blocking.slabs[slabs.begin].segments.front().offset_group;
+    const int64_t last = blocking.slabs[slabs.end - 1].segments.back().offset_group;
     for (int64_t group = first; group <= last; ++group, ++slots) {
       if (group < std::ssize(first_slots)) continue;
       first_slots.push_back(slots), first_sections.push_back(section);

@@ -18,9 +18,14 @@ struct Schedule {
   // The elements that the call may use, besides each thread's own allowance.
   int64_t budget;
 
-  Span points_of(int64_t band) const { return Span{0, points_}.share(band, bands); }
+  Range slabs_of(Range some_sections) const {
+    const Range all{0, slabs_};
+    return {all.share(some_sections.begin, sections).begin,
+            all.share(some_sections.end - 1, sections).end};
+  }
+  Range points_of(int64_t band) const { return Range{0, points_}.share(band, bands); }
   // The pixels that the samples of a band can touch.
-  Span pixels_of(int64_t band) const;
+  Range pixels_of(int64_t band) const;
   int64_t most_pixels() const;
 
   // If offset groups have several segments, each group sums its gradients in one *slot* for each
@@ -33,7 +38,7 @@ struct Schedule {
   void number_slots(const Blocking& blocking);
 
   const DeformConvBackward& layer_;
-  const int64_t points_;
+  const int64_t points_, slabs_;
   double lowest_ = 0, highest_ = 0;  // of the offsets along the outermost axis
 };
 
