@@ -1,16 +1,22 @@
 """NumPy arrays."""
 
+import math
 from collections.abc import Callable, Hashable
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from pyops._arrays.view import Array, Library, View, known_dtype
+from pyops._arrays.view import Array, Library, Shape, View, known_dtype
 from pyops._backends import HOST
 from pyops._library import ffi
 
 _from_buffer = ffi.from_buffer
+
+# malloc aligns to 16 bytes, so most vector stores would straddle two cache lines. From the second
+# size on it maps fresh memory, whose ragged ends would take hundreds of small page faults.
+_CACHE_LINE, _CACHE_LINE_FROM = 64, 1 << 18
+_HUGE_PAGE, _HUGE_PAGE_FROM = 2 << 20, 32 << 20
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
@@ -31,6 +37,15 @@ def over_memory(address: int, view: View, owner: object, writable: bool) -> Arra
         "typestr": np.dtype(view.dtype.replace("bfloat", "uint")).str,
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+
+
+def _empty_aligned(shape: Shape, dtype: np.dtype[Any]) -> Array:
+    """Allocate an array within whole cache lines, or whole huge pages if it is large."""
+    size = math.prod(shape) * dtype.itemsize
+    unit = _HUGE_PAGE if size >= _HUGE_PAGE_FROM else _CACHE_LINE
+    memory = np.empty(size + -size % unit + unit, np.uint8)
+    address = int(ffi.cast("uintptr_t", _from_buffer(memory)))
+    return np.ndarray(shape, dtype, memory, -address % unit)
 
 
 class NumPy(Library):
@@ -54,9 +69,11 @@ class NumPy(Library):
         dtype, order = numpy_dtype(view.dtype), view.memory_order()
         shape = tuple(view.shape[axis] for axis in order)
         axes = None if order == sorted(order) else tuple(map(order.index, range(len(order))))
+        large = math.prod(shape) * dtype.itemsize >= _CACHE_LINE_FROM
+        empty = _empty_aligned if large else np.empty
 
         def make() -> tuple[Array, Any]:
-            array = np.empty(shape, dtype)
+            array = empty(shape, dtype)
             return array if axes is None else array.transpose(axes), _from_buffer(array)
 
         return make
