@@ -18,7 +18,7 @@ namespace pyops::cpu {
 namespace {
 
 // Of one component of one operand. A backward tile has 15 such.
-constexpr int64_t kTileBytes = 2048;
+constexpr int64_t kTileBytes = 1024;
 // An inner axis up to this size is too short to loop over, and counts as alternating.
 constexpr int64_t kShortRowBytes = 512;
 // About what the memory system delivers to a core in the time of one miss.

@@ -25,6 +25,12 @@ constexpr int64_t kBandPerOverlap = 8;
 constexpr int64_t kAhead = 256;
 
 using Positions = Vec<int64_t>;
+using Distances = Vec<uint64_t>;
+
+// A position before `from` wraps around, so that one comparison tests both ends of a range.
+PYOPS_INLINE Distances distance(Positions from, Positions to) {
+  return reinterpret<uint64_t>(to) - reinterpret<uint64_t>(from);
+}
 
 // The windows of one row of outputs.
 struct RowWindows {
@@ -36,9 +42,10 @@ struct RowWindows {
   PYOPS_INLINE Positions::Mask hold(Positions index, Positions left) const {
     const Positions low = max(left, Positions(0));
     const Positions high = min(left + Positions(window.span()), Positions(width));
+    const Distances length = reinterpret<uint64_t>(high - low);
     auto held = Positions::first(0);
     rows.for_each([&](int64_t start) __attribute__((always_inline)) {
-      auto in_row = (low + Positions(start) <= index) & (index < high + Positions(start));
+      auto in_row = distance(low, index) - Distances(start) < length;
       if (window.dilation > 1) in_row = in_row & on_a_tap(index, left + Positions(start));
       held = held | in_row;
     });
@@ -146,18 +153,29 @@ class Backward {
     for_each_vector<kWidth>(count, [&](int64_t i, auto... tail) __attribute__((always_inline)) {
       prefetch(indices + i, kAhead), prefetch(values + i, kAhead);
       const int lanes = std::min({kWidth, tail...});
-      const unsigned held = windows.hold(Positions::load(indices + i, tail...), left).bits();
+      const Positions index = Positions::load(indices + i, tail...);
+      const auto held = windows.hold(index, left);
+      const auto owned =
+          distance(Positions(band.owned.begin), index) < Distances(band.owned.size());
       left += Positions(kWidth * step);
-#pragma GCC unroll 8
-      for (int lane = 0; lane < lanes; ++lane) {
-        const int64_t index = indices[i + lane], pixel = index - uint64_t(band.owned.begin);
-        if (!(held >> lane & 1)) [[unlikely]] {
-          if (request_.check_indices) bad_.report(index);
-        } else if (band.owned.contains(index)) {
-          band.totals[kChannels ? pixel * count + i + lane : pixel] += widen(values[i + lane]);
-        }
+      const auto add = [&](int64_t e) __attribute__((always_inline)) {
+        const int64_t pixel = indices[e] - band.owned.begin;
+        band.totals[kChannels ? pixel * count + e : pixel] += widen(values[e]);
+      };
+      const unsigned present = (1u << lanes) - 1;
+      unsigned wanted = (held & owned).bits() & present;
+      if (wanted == present) {
+        for (int lane = 0; lane < lanes; ++lane) add(i + lane);
+        return;
       }
+      for (; wanted; wanted &= wanted - 1) add(i + std::countr_zero(wanted));
+      if (const unsigned bad = ~held.bits() & present) report(indices + i, bad);
     });
+  }
+
+  [[gnu::cold, gnu::noinline]] void report(const Index* indices, unsigned lanes) {
+    if (!request_.check_indices) return;
+    for (; lanes; lanes &= lanes - 1) bad_.report(indices[std::countr_zero(lanes)]);
   }
 
   const MaxPoolBackward& request_;

@@ -25,10 +25,14 @@ struct Best {
   using Index = typename V::Index;
   using Limits = std::numeric_limits<typename V::Lane>;
 
-  V value = Limits::has_infinity ? -Limits::infinity() : Limits::lowest();
+  // It never wins, so it stands for the padding too.
+  static constexpr auto kLeast = Limits::has_infinity ? -Limits::infinity() : Limits::lowest();
+
+  V value = kLeast;
   Index index = -1;
 
-  PYOPS_INLINE void take(typename V::Mask mask, V candidate, Index position) {
+  PYOPS_INLINE void consider(V candidate, Index position) {
+    const auto mask = wins(candidate, value);
     value = select(mask, candidate, value);
     index = select(mask, position, index);
   }
@@ -37,11 +41,14 @@ struct Best {
   PYOPS_INLINE void store(T* values, int64_t* indices, int64_t at, auto... tail) const {
     value.store(values + at, tail...);
     if (!indices) return;
-    if constexpr (sizeof...(tail) == 0) {
-      index.store(indices + at);
-    } else {
-      for (int lane = 0; lane < (tail + ...); ++lane) indices[at + lane] = index[lane];
-    }
+    // As 64-bit integers, the indices may fill two vectors.
+    using Wide = Vec<int64_t>;
+    typename Index::Lane lanes[V::kSize];
+    index.store(lanes);
+    for_each_vector<Wide::kSize>(std::min({V::kSize, tail...}),
+                                 [&](int64_t i, auto... rest) __attribute__((always_inline)) {
+                                   Wide::load(lanes + i).store(indices + at + i, rest...);
+                                 });
   }
 };
 
@@ -50,7 +57,10 @@ template <class T, class Lane>
 class Pool {
   using V = Vec<Lane>;
   using Index = typename V::Index;
+  using Unsigned = std::make_unsigned_t<typename Index::Lane>;
   static constexpr int kWidth = V::kSize;
+  // Independent scans, which hide the latency of a comparison and a blend.
+  static constexpr int kUnroll = 4;
 
   // A run of outputs within one row.
   struct Row {
@@ -113,22 +123,32 @@ class Pool {
   void across_channels(const Row row) const {
     const Window window = request_.window[0];
     const int64_t channels = planes_.channels, pitch = planes_.pitch(request_.input);
+    const int64_t bulk = channels - channels % (kUnroll * kWidth), ahead = next_row() * pitch;
     for (int64_t x = row.columns.begin; x < row.columns.end; ++x) {
       const Range taps = taps_inside(window, x, request_.input.size[0]);
-      const int64_t left = window.position(x, taps.begin);
-      for_each_vector<kWidth>(
-          channels, [&](int64_t c, auto... tail) __attribute__((always_inline)) {
-            Best<V> best;
-            best.index = Index(row.rows.first + left);
-            row.rows.for_each([&](int64_t start) __attribute__((always_inline)) {
-              for (int64_t k = 0, pixel = start + left; k < taps.size();
-                   ++k, pixel += window.dilation) {
-                const V value = V::load(row.plane + pixel * pitch + c, tail...);
-                best.take(wins(value, best.value), value, Index(pixel));
-              }
+      const int64_t left = window.position(x, taps.begin), at = (x - row.columns.begin) * channels;
+      const auto scan = [&]<int kVectors>(int64_t c, auto... tail) __attribute__((always_inline)) {
+        Best<V> best[kVectors];
+        unroll<kVectors>([&](int i) { best[i].index = Index(row.rows.first + left); });
+        row.rows.for_each([&](int64_t start) __attribute__((always_inline)) {
+          int64_t pixel = start + left;
+          for (int64_t k = 0; k < taps.size(); ++k, pixel += window.dilation) {
+            unroll<kVectors>([&](int i) __attribute__((always_inline)) {
+              const T* source = row.plane + pixel * pitch + c + i * kWidth;
+              prefetch(source, ahead);
+              best[i].consider(V::load(source, tail...), Index(pixel));
             });
-            best.store(row.values, row.indices, (x - row.columns.begin) * channels + c, tail...);
-          });
+          }
+        });
+        unroll<kVectors>([&](int i) __attribute__((always_inline)) {
+          best[i].store(row.values, row.indices, at + c + i * kWidth, tail...);
+        });
+      };
+      for (int64_t c = 0; c < bulk; c += kUnroll * kWidth) scan.template operator()<kUnroll>(c);
+      for_each_vector<kWidth>(channels - bulk,
+                              [&](int64_t c, auto... tail) __attribute__((always_inline)) {
+                                scan.template operator()<1>(bulk + c, tail...);
+                              });
     }
   }
 
@@ -136,27 +156,45 @@ class Pool {
   template <int kStride>
   void across_columns(const Row row) const {
     const Window window = request_.window[0];
-    const int64_t width = request_.input.size[0];
-    const int64_t ahead = std::min(request_.window[1].stride, request_.input.size[1]) * width;
+    const int64_t width = request_.input.size[0], ahead = next_row();
     const Index steps = Index::iota() * Index(window.stride);
-    for_each_vector<kWidth>(
-        row.columns.size(), [&](int64_t i, auto... tail) __attribute__((always_inline)) {
-          const int64_t x = row.columns.begin + i, lanes = std::min({kWidth, tail...});
-          const Range taps = taps_inside(window, x, x + lanes - 1, width);
-          Best<V> best;
-          row.rows.for_each([&](int64_t start) __attribute__((always_inline)) {
-            int64_t left = window.position(x, taps.begin);
-            for (int k = 0; k < kStride; ++k)
-              prefetch(row.plane, start + left + ahead + k * kWidth);
-            for (int64_t k = taps.begin; k < taps.end; ++k, left += window.dilation) {
-              const Index column = steps + Index(left), pixel = column + Index(start);
-              const auto inside = (column >= Index(0)) & (column < Index(width));
-              const V value = load<kStride>(row, start + left, pixel, inside);
-              best.take(inside & (wins(value, best.value) | (best.index < Index(0))), value, pixel);
-            }
-          });
-          best.store(row.values, row.indices, i, tail...);
-        });
+    for (int64_t x = row.columns.begin; x < row.columns.end; x += kWidth) {
+      const int lanes = static_cast<int>(std::min<int64_t>(kWidth, row.columns.end - x));
+      const Range taps = taps_inside(window, x, x + lanes - 1, width);
+      Best<V> best;
+      row.rows.for_each([&](int64_t start) __attribute__((always_inline)) {
+        int64_t left = window.position(x, taps.begin);
+        for (int k = 0; k < kStride; ++k) prefetch(row.plane, start + left + ahead + k * kWidth);
+        for (int64_t k = taps.begin; k < taps.end; ++k, left += window.dilation) {
+          const Index column = steps + Index(left), pixel = column + Index(start);
+          const auto inside = reinterpret<Unsigned>(column) < Vec<Unsigned>(width);
+          const V value = load<kStride>(row, start + left, pixel, inside);
+          best.consider(select(inside, value, V(best.kLeast)), pixel);
+        }
+      });
+      if (any((best.index < Index(0)) & V::first(lanes))) [[unlikely]] {
+        best.index = select(best.index < Index(0), first_taps(row, x, lanes), best.index);
+      }
+      const int64_t at = x - row.columns.begin;
+      lanes == kWidth ? best.store(row.values, row.indices, at)
+                      : best.store(row.values, row.indices, at, lanes);
+    }
+  }
+
+  // The index of each window's first element, for those where nothing wins.
+  [[gnu::noinline]] Index first_taps(const Row& row, int64_t x, int lanes) const {
+    const Window& window = request_.window[0];
+    Index index = 0;
+    for (int i = 0; i < lanes; ++i) {
+      const int64_t tap = taps_inside(window, x + i, request_.input.size[0]).begin;
+      index.raw[i] = row.rows.first + window.position(x + i, tap);
+    }
+    return index;
+  }
+
+  // Pixels from one row of windows to the next.
+  int64_t next_row() const {
+    return std::min(request_.window[1].stride, request_.input.size[1]) * request_.input.size[0];
   }
 
   // The pixels that are `inside`, the first of which would be `first`. Other lanes are arbitrary.

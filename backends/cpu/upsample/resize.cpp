@@ -22,12 +22,14 @@ namespace pyops::cpu {
 namespace upsample {
 namespace {
 
-// The most elements of a tile's line, and of its other axes. A thread's scratch stays under 4 MB.
-constexpr int64_t kTileLength = 8192;
+// The most elements of a tile's line, and of its other axes. A thread's scratch stays under 8 MB.
+constexpr int64_t kTileLength = 16384;
 // The same where lines are resized one at a time.
 constexpr int64_t kLoneLineLength = 65536;
 // Enough to balance the load. Each task repeats a line of its neighbour and ends on a short batch.
-constexpr int64_t kTasksPerThread = 8;
+constexpr int64_t kTasksPerThread = 16;
+// Reading and writing take turns, so prefetches must reach past a whole turn of short rows.
+constexpr int64_t kPrefetchBytes = 16384;
 
 // One axis, cut into tiles.
 struct Tiling {
@@ -182,6 +184,11 @@ class Task {
     const int64_t pixels = tile.x.sources.size(), stride = plan.source.stride[0];
     shape_ = stride == plan.channels ? RowShape{1, pixels * plan.channels, 0}
                                      : RowShape{pixels, plan.channels, stride};
+    const int64_t rows_per_line =
+        divide_up(before_.sources.size(), std::max<int64_t>(1, lines_per_slice_));
+    const int64_t line_bytes = pixels * plan.channels * sizeof(T) * rows_per_line;
+    lines_ahead_ = divide_up(kPrefetchBytes, std::max<int64_t>(1, line_bytes));
+    rows_ahead_ = lines_ahead_ * rows_per_line;
   }
 
   void run() {
@@ -223,29 +230,33 @@ class Task {
   PYOPS_INLINE void sum_line(int64_t y, Real* line) const {
     const Terms<Real>&across = before_.terms[y], &deep = *z_;
     const int64_t* stride = plan_.source.stride;
-    const int64_t next = y + 1 < lines_per_slice_ ? before_.terms[y + 1].first : across.end();
-    RowSum<T> sum(shape_, (next - across.first) * stride[1], line);
-    for (int64_t k = 0; k < deep.count; ++k) {
-      for (int64_t j = 0; j < across.count; ++j) {
-        sum.add(source_ + k * stride[2] + (across.first + j) * stride[1],
-                deep.weights[k] * across.weights[j]);
-      }
-    }
-    sum.finish();
+    const int64_t later = y + lines_ahead_;
+    const int64_t ahead =
+        stride[1] *
+        (later < lines_per_slice_ ? before_.terms[later].first - across.first : rows_ahead_);
+    SourceRows<T>{source_ + across.first * stride[1], across, deep, stride[1], stride[2], ahead}
+        .sum(RowShape(shape_), line);
   }
 
   // Writes the rows that need no more than the task's first `done` lines.
-  void write_rows(int64_t done) {
+  [[gnu::noinline]] void write_rows(int64_t done) {
     const int64_t length = tile_.x.targets.size() * plan_.channels;
     const int64_t pitch = plan_.target.size[0] * plan_.channels;
     const Lines<Real> ring = tile_.resized;
-    for (; rows_left_ > 0; --rows_left_, ++y_) {
+    const Terms<Real>* const table = after_.terms;
+    const int64_t mask = ring_mask_;
+    while (rows_left_ > 0) {
       if (y_ == height_) y_ = 0, ++slice_, enter_target_slice();
-      const Terms<Real>& terms = after_.terms[y_];
-      const int64_t line = slice_ * lines_per_slice_ + terms.first - lines_.begin;
-      if (line + terms.count > done) return;
-      blend_lines(terms, ring[line & ring_mask_], ring[(line + 1) & ring_mask_],
-                  target_ + y_ * pitch, length);
+      const int64_t origin = slice_ * lines_per_slice_ - lines_.begin;
+      const int64_t end = std::min(height_, y_ + rows_left_);
+      int64_t y = y_;
+      for (T* row = target_ + y * pitch; y < end && origin + table[y].end() <= done;
+           ++y, row += pitch) {
+        const int64_t line = origin + table[y].first;
+        blend_lines(table[y], ring[line & mask], ring[(line + 1) & mask], row, length);
+      }
+      rows_left_ -= y - std::exchange(y_, y);
+      if (y < end) return;
     }
   }
 
@@ -255,6 +266,7 @@ class Task {
   const int64_t height_, depth_, lines_per_slice_, ring_mask_;
   Range lines_;
   RowShape shape_;
+  int64_t lines_ahead_, rows_ahead_;  // of the prefetches; the second is an estimate
 
   // The slice whose lines are being summed.
   const T* source_;

@@ -12,71 +12,65 @@ struct RowShape {
   int64_t runs, run_length, run_stride;
 };
 
-// Sums rows of the source into a line, a few at a time, so that each is read from end to end.
+// The rows of the source that make one line: those of a few y, in each of a few z.
 template <class T>
-class RowSum {
+struct SourceRows {
   using Real = SumType<T>;
   using V = Vec<Real>;
-  // More would only be more streams for the prefetcher to follow.
-  static constexpr int kGroup = 4;
+  // More rows at a time would be more streams than the caches can keep apart.
+  static constexpr int64_t kMostRows = 8;
+  // Vectors that share a weight.
+  static constexpr int kUnroll = 4;
 
- public:
-  // The rows of the next line lie `ahead` elements further on.
-  RowSum(const RowShape& shape, int64_t ahead, Real* line)
-      : shape_(shape), ahead_(ahead), line_(line) {}
+  const T* first;
+  Terms<Real> y, z;
+  int64_t y_stride, z_stride;
+  int64_t ahead;  // to the rows of a later line, which are prefetched
 
-  PYOPS_INLINE void add(const T* row, Real weight) {
-    rows_[count_] = row;
-    weights_[count_] = weight;
-    if (++count_ == kGroup) flush();
-  }
-
-  PYOPS_INLINE void finish() {
-    if (count_ > 0)
-      flush();
-    else if (!started_)
-      std::fill_n(line_, shape_.runs * shape_.run_length, Real(0));
-  }
-
- private:
-  PYOPS_INLINE void flush() {
-    unroll<kGroup>([&]<class Less>(Less) {
-      if (count_ == Less{} + 1) sum<Less{} + 1>();
-    });
-    count_ = 0;
-    started_ = true;
-  }
-
-  template <int kRows>
-  [[gnu::noinline]] void sum() const {
-    const RowShape shape = shape_;
-    const int64_t ahead = ahead_;
-    const bool started = started_;
-    const T* rows[kRows];
-    V weights[kRows];
-    unroll<kRows>([&](int k) { rows[k] = rows_[k], weights[k] = weights_[k]; });
-    Real* line = line_;
-    for (int64_t run = 0; run < shape.runs; ++run, line += shape.run_length) {
-      const auto step = [&](int64_t x, auto... count) __attribute__((always_inline)) {
-        V total = started ? V::load(line + x) : V(0);
-        unroll<kRows>([&](int k) {
-          const T* at = rows[k] + run * shape.run_stride + x;
-          prefetch(at, ahead);
-          total = fma(weights[k], V::load(at, count...), total);
-        });
-        total.store(line + x);
-      };
-      for_each_vector<V::kSize>(shape.run_length, step);
+  PYOPS_INLINE void sum(const RowShape& shape, Real* line) const {
+    if (y.count <= kMostRows) return add<false>(shape, line);
+    for (int64_t j = 0; j < y.count; j += kMostRows) {
+      SourceRows part = *this;
+      part.first += j * y_stride;
+      part.y = {0, std::min(kMostRows, y.count - j), y.weights + j};
+      part.ahead = kMostRows * y_stride;
+      j == 0 ? part.add<false>(shape, line) : part.add<true>(shape, line);
     }
   }
 
-  const RowShape& shape_;
-  int64_t ahead_;
-  Real* line_;
-  const T* rows_[kGroup];
-  Real weights_[kGroup];
-  int count_ = 0;
-  bool started_ = false;
+ private:
+  // A run's last vector spills over into the next run, but leaves what that holds unchanged.
+  template <bool kOntoLine>
+  PYOPS_INLINE void add(const RowShape& shape, Real* line) const {
+    const int64_t length = shape.run_length, bulk = length - length % (kUnroll * V::kSize);
+    for (int64_t run = 0; run < shape.runs; ++run, line += length) {
+      const T* source = first + run * shape.run_stride;
+      for (int64_t x = 0; x < bulk; x += kUnroll * V::kSize) {
+        add_vectors<kOntoLine, kUnroll>(source + x, line + x);
+      }
+      for_each_vector<V::kSize>(
+          length - bulk, [&](int64_t x, auto... tail) __attribute__((always_inline)) {
+            add_vectors<kOntoLine, 1>(source + bulk + x, line + bulk + x, tail...);
+          });
+    }
+  }
+
+  template <bool kOntoLine, int kVectors>
+  PYOPS_INLINE void add_vectors(const T* source, Real* line, auto... tail) const {
+    V total[kVectors];
+    unroll<kVectors>([&](int i) { total[i] = kOntoLine ? V::load(line + i * V::kSize) : V(0); });
+    for (int64_t k = 0; k < z.count; ++k) {
+      for (int64_t j = 0; j < y.count; ++j) {
+        const T* row = source + k * z_stride + j * y_stride;
+        const V weight = z.weights[k] * y.weights[j];
+        unroll<kVectors>([&](int i) {
+          if (i * V::kSize * sizeof(T) % kCacheLine == 0) prefetch(row + i * V::kSize, ahead);
+          total[i] = fma(weight, V::load(row + i * V::kSize, tail...), total[i]);
+        });
+      }
+    }
+    unroll<kVectors>([&](int i) { total[i].store(line + i * V::kSize); });
+  }
 };
 
 // Writes value(x), the vector from x on, to a row. The last vector overlaps the one before it,
