@@ -97,7 +97,7 @@ def estimate(left: Image.Image, right: Image.Image) -> Array:
 
 def draw(left: Image.Image, disparity: Array, truth: Array | None) -> Figure:
     maps = {"Disparity found": disparity} | ({} if truth is None else {"True disparity": truth})
-    height = 0.4 + 4 * min(left.height / left.width, 2)
+    height = 0.3 + 4 * min(left.height / left.width, 2)
     figure = Figure((4 * (1 + len(maps)) + 0.8, height), layout="constrained")
     panels = figure.subplots(1, 1 + len(maps))
     panels[0].imshow(left, cmap="gray")

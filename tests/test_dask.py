@@ -19,13 +19,23 @@ def compute(array):
     return array.compute(scheduler="synchronous")
 
 
+def assert_same(actual, expected, exactly=False):
+    """The taps and weights are the same, but a kernel may sum them in another order."""
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    if exactly or expected.dtype.kind != "f":
+        np.testing.assert_array_equal(actual, expected)
+    else:
+        largest = np.nanmax(np.abs(expected), initial=0)
+        np.testing.assert_allclose(actual, expected, 0, 4 * np.finfo(expected.dtype).eps * largest)
+
+
 def check(image, grid, grid_chunks, *options, **keywords):
     lazy = grid_sample(
         da.from_array(image, 7), da.from_array(grid, grid_chunks), *options, **keywords
     )
     expected = pyops.grid_sample(image, grid, *options, **keywords)
     assert (lazy.shape, lazy.dtype) == (expected.shape, expected.dtype)
-    np.testing.assert_array_equal(compute(lazy), expected, strict=True)
+    assert_same(compute(lazy), expected, exactly="nearest" in options)
 
 
 def sweep(size, points, rng):
@@ -133,7 +143,7 @@ def test_on_a_cluster(tmp_path):
     flow = rng.normal(0, 2, (1, 12, 16, 20, 3)).astype(np.float32)
     options = {"padding_mode": "wrap", "coords": "displacement"}
     expected = pyops.grid_sample(volume, flow, **options)
-    zarr.save_array(tmp_path / "volume.zarr", volume, chunks=(1, 2, 8, 8, 8))
+    zarr.array(volume, store=tmp_path / "volume.zarr", chunks=(1, 2, 8, 8, 8))
     settings = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1"}
     with (
         distributed.LocalCluster(**settings, dashboard_address="127.0.0.1:0") as cluster,
@@ -142,7 +152,7 @@ def test_on_a_cluster(tmp_path):
         stored = da.from_zarr(tmp_path / "volume.zarr")
         for source in (stored, (stored + 0).persist(), zarr.open(tmp_path / "volume.zarr")):
             lazy = grid_sample(source, da.from_array(flow, (1, 6, 16, 10, 3)), **options)
-            np.testing.assert_array_equal(lazy.compute(), expected)
+            assert_same(lazy.compute(), expected)
 
 
 IMAGE, GRID = da.ones((2, 1, 4, 4)), da.zeros((2, 4, 4, 2))

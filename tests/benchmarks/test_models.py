@@ -33,7 +33,7 @@ def _build(name, device):
     from tests.pytorch import models
 
     torch.manual_seed(0)
-    return getattr(models, name)((device, torch.float32), SIZES[name][device])
+    return getattr(models, name)(device, SIZES[name][device])
 
 
 @lru_cache(maxsize=1)

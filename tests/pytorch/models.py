@@ -13,7 +13,7 @@ def _images(model, *shape):
     return torch.randn(shape).to(weight)
 
 
-def deformable_detr(place, size, **settings):
+def deformable_detr(device, size, **settings):
     from transformers import DeformableDetrConfig, DeformableDetrModel, ResNetConfig
 
     backbone = ResNetConfig(
@@ -25,20 +25,20 @@ def deformable_detr(place, size, **settings):
     for name, parameter in model.named_parameters():
         if name.endswith("sampling_offsets.bias"):
             parameter.data += torch.empty_like(parameter).uniform_(0.1, 0.9)
-    images = _images(model.to(*place), 1, 3, *size)
+    images = _images(model.to(device), 1, 3, *size)
     return model, lambda: model(images).last_hidden_state
 
 
-def raft(place, size, small=False, updates=12):
+def raft(device, size, small=False, updates=12):
     flow = torchvision.models.optical_flow
-    model = (flow.raft_small if small else flow.raft_large)().to(*place)
+    model = (flow.raft_small if small else flow.raft_large)().to(device)
     first, second = _images(model, 2, 1, 3, *size)
     return model, lambda: torch.stack(model(first, second, num_flow_updates=updates))
 
 
-def deeplabv3(place, size, backbone="resnet50"):
+def deeplabv3(device, size, backbone="resnet50"):
     model = torchvision.models.get_model(f"deeplabv3_{backbone}", weights_backbone=None)
-    images = _images(model.to(*place), 2, 3, *size)
+    images = _images(model.to(device), 2, 3, *size)
     return model, lambda: model(images)["out"]
 
 
@@ -55,7 +55,7 @@ class DeformableBlock(nn.Module):
         return x + self.convolve(x, offset, mask.sigmoid()).relu()
 
 
-def deformable_stack(place, size, channels=64, layers=4):
-    model = nn.Sequential(*(DeformableBlock(channels) for _ in range(layers))).to(*place)
+def deformable_stack(device, size, channels=64, layers=4):
+    model = nn.Sequential(*(DeformableBlock(channels) for _ in range(layers))).to(device)
     images = _images(model, 2, channels, *size)
     return model, lambda: model(images)

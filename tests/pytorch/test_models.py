@@ -32,13 +32,23 @@ MODELS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _float64(monkeypatch):
+    """So that rounding cannot flip a ReLU, and a small real difference shows."""
+    raft = peer("torchvision.models.optical_flow.raft")
+    coordinates = raft.make_coords_grid  # always float32
+    monkeypatch.setattr(raft, "make_coords_grid", lambda *args: coordinates(*args).double())
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
 @on_each_device
 @pytest.mark.parametrize("name", MODELS)
 def test_model_agrees(name, device):
-    """In float64, so that rounding cannot flip a ReLU and hide a real difference."""
     settings, calls = MODELS[name]
     torch.manual_seed(0)
-    model, forward = getattr(models, name)((device, torch.float64), **settings)
+    model, forward = getattr(models, name)(device, **settings)
 
     def outputs():
         torch.manual_seed(0)  # for dropout
