@@ -3,6 +3,7 @@
 #
 #   make demo [LEFT=a.png RIGHT=b.png]   depth from a stereo pair
 #   make test [PEERS=1] [ARGS=...]       the tests; PEERS=1 installs PyTorch and the other peers
+#   make sanitize [ARGS=...]             the C and Python tests under ASan and UBSan
 #   make bench [ARGS=...]                the benchmarks, beside the peers
 #   make lint                            formatting, linters and types
 #   make clean
@@ -20,14 +21,18 @@ SOURCES := pyproject.toml meson.build meson.options \
 NATIVE_SOURCES = $(shell find native backends tests examples \
 	-name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 TEST_VENV := $(VENVS)/$(if $(filter-out 0,$(PEERS)),peers,test)
+SANITIZED := build-sanitize
+SANITIZE_ARGS := -Db_sanitize=address,undefined -Db_lundef=false -Db_ndebug=false -Doptimization=1 \
+	-Dcpp_args=-fno-sanitize-recover=all -Dcuda=disabled -Dtests=true
 
 # The extras of pyproject.toml that each environment gets.
 EXTRAS_demo := demo
 EXTRAS_test := test,demo,dask
 EXTRAS_peers := test,demo,dask,peers
+EXTRAS_sanitize := test
 EXTRAS_lint := lint
 
-.PHONY: demo test bench lint clean always
+.PHONY: demo test sanitize bench lint clean always
 .DELETE_ON_ERROR:
 .SECONDARY:
 
@@ -36,6 +41,16 @@ demo: $(VENVS)/demo/installed
 
 test: $(TEST_VENV)/installed
 	$(<D)/bin/python -m pytest $(ARGS)
+
+# Python itself is not instrumented, so ASan is preloaded, with the C++ library whose exceptions it
+# intercepts. The interpreter never frees all of its memory: leaks are left to the C tests.
+sanitize: export ASAN_OPTIONS := allocator_may_return_null=1
+sanitize:
+	$(MAKE) $(VENVS)/sanitize/installed BUILD=$(SANITIZED) MESON_ARGS='$(SANITIZE_ARGS) $(MESON_ARGS)'
+	$(VENVS)/build/bin/meson test -C $(SANITIZED)/meson --no-rebuild --print-errorlogs
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=$$ASAN_OPTIONS:detect_leaks=0 $(VENVS)/sanitize/bin/python -m pytest -q \
+		--capture=sys -m 'not plain_malloc' $(ARGS)
 
 bench: $(VENVS)/peers/installed
 	@mkdir -p out
@@ -50,7 +65,7 @@ lint: $(VENVS)/lint/installed $(VENVS)/peers/installed
 	@echo clang-format; $(<D)/bin/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 
 clean:
-	rm -rf $(VENVS) $(BUILD) out
+	rm -rf $(VENVS) $(BUILD) $(SANITIZED) out
 
 $(VENVS)/%/pyvenv.cfg:
 	$(PYTHON) -m venv $(@D)

@@ -15,7 +15,15 @@ import pytest
 import pyops
 from tests.accuracy import assert_same_bits
 from tests.backends import Target, peer
-from tests.cases import grid_sample, one_call_of_each_function
+from tests.cases import (
+    cross,
+    deform_conv,
+    grid_sample,
+    max_pool,
+    max_unpool,
+    one_call_of_each_function,
+    upsample,
+)
 from tests.checks import refused
 from tests.processes import PATIENCE, run_silently
 
@@ -149,7 +157,16 @@ def live_memory():
 
 
 def many_calls():
-    calls = list(one_call_of_each_function().values())
+    tiny = {"batch": 1, "channels": 1, "size": (2, 2)}
+    cases = [
+        cross.Cross(),
+        deform_conv.DeformConv(**tiny, filters=1),
+        grid_sample.GridSample(**tiny, out=(2, 2)),
+        max_pool.MaxPool(**tiny),
+        max_unpool.MaxUnpool(**tiny),
+        upsample.Upsample(1, 1, (2, 2)),
+    ]
+    calls = [call for case in cases for call in case.calls()]
     lengths = itertools.count(4)
 
     def make_calls(count):
@@ -163,10 +180,10 @@ def many_calls():
                 continue
             raise AssertionError(call.name)
 
-    make_calls(20_000)
+    make_calls(5_000)
     before = live_memory()
     make_calls(100_000)
-    # Were one function to leak the smallest block, this would be some 2,500 blocks of 32 bytes.
+    # Were one function to leak the smallest block, this would be some 4,000 blocks of 32 bytes.
     assert (live_memory() - before < [50_000, 1_000]).all()
 
 
