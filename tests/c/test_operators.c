@@ -39,7 +39,7 @@ static void check_known_values(const pyops_context* context, int op, options set
 static void test_known_values(const pyops_context* context) {
   const literal none = {0}, row = {4, {1, 1, 1, 4}, {1, 2, 4, 8}};
   const literal square = {4, {1, 1, 2, 2}, {1, 2, 4, 8}};
-  options o = {.grid_sample = {sizeof o.grid_sample}};
+  options o = {.grid_sample = {.size = sizeof o.grid_sample}};
   check_known_values(context, GRID_SAMPLE, o, row, (literal){4, {1, 1, 2, 2}, {-1, 0, 0.5, 0}},
                      (literal){4, {1, 1, 1, 2}, {0.5, 6}});
   o = (options){.deform_conv = {sizeof o.deform_conv, 2, .stride = {2, 2}, .dilation = {1, 1}}};
@@ -50,10 +50,10 @@ static void test_known_values(const pyops_context* context) {
                      (literal){4, {1, 1, 1, 4}, {0, 0.75, 2.25, 3}});
   o = (options){.max_pool = {sizeof o.max_pool, 2, {1, 2}, {1, 2}, .dilation = {1, 1}}};
   check_known_values(context, MAX_POOL, o, row, none, (literal){4, {1, 1, 1, 2}, {2, 8}});
-  o = (options){.max_unpool = {sizeof o.max_unpool, 2, {1, 2}, {1, 2}}};
+  o = (options){.max_unpool = {sizeof o.max_unpool, 2, .kernel_size = {1, 2}, .stride = {1, 2}}};
   check_known_values(context, MAX_UNPOOL, o, row, (literal){4, {1, 1, 1, 4}, {1, 2, 4, 7}},
                      (literal){4, {1, 1, 1, 8}, {0, 1, 2, 0, 4, 0, 0, 8}});
-  o = (options){.cross = {sizeof o.cross}};
+  o = (options){.cross = {.size = sizeof o.cross}};
   check_known_values(context, CROSS, o, (literal){1, {3}, {1, 2, 3}}, (literal){1, {3}, {4, 5, 6}},
                      (literal){1, {3}, {-3, 6, -3}});
 }
