@@ -16,6 +16,8 @@ template <class R>
 struct Pair {
   R upper, lower;
 };
+template <class T>
+Pair(T, T) -> Pair<T>;  // clang before 17 does not deduce this by itself.
 
 // Fills kBytes with the pieces of kPiece bytes that start at some of the origins. Each 128 bits
 // take consecutive origins, and the next 128 bits start kStep origins further on.
