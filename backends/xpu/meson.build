@@ -1,14 +1,13 @@
+xpu_card_sources = files('device/card.cpp', 'device/engine.cpp', 'device/memory.cpp')
+
 modules += {
   'xpu': {
-    'sources': files(
+    'sources': xpu_card_sources + files(
       'backend.cpp',
       'copy.cpp',
       'cross.cpp',
       'deform_conv/columns.cpp',
       'deform_conv/driver.cpp',
-      'device/card.cpp',
-      'device/engine.cpp',
-      'device/memory.cpp',
       'grid_sample.cpp',
       'max_pool.cpp',
       'max_unpool.cpp',

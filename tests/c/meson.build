@@ -12,3 +12,14 @@ foreach source : ['test_abi.c', 'test_allocation.cpp', 'test_operators.c', 'fuzz
   program = executable(name, source, dependencies: problems)
   test(name, program, depends: backend_modules, timeout: 900)
 endforeach
+
+test(
+  'test_xpu_device',
+  executable(
+    'test_xpu_device',
+    'test_xpu_device.cpp',
+    xpu_card_sources,
+    include_directories: [native_includes, include_directories('../../backends')],
+    dependencies: host_threads,
+  ),
+)

@@ -114,6 +114,28 @@ FIELD(max_unpool_options, output_size_length, 120, 4);
 FIELD(max_unpool_options, skip_bad_indices, 124, 4);
 FIELD(max_unpool_options, deterministic, 128, 4);
 
+PIN(sizeof(pyops_xpu_options) == 32);
+FIELD(xpu_options, size, 0, 4);
+FIELD(xpu_options, model, 4, 4);
+FIELD(xpu_options, gemm, 8, 4);
+FIELD(xpu_options, record, 12, 4);
+FIELD(xpu_options, memory, 16, 8);
+FIELD(xpu_options, fail_allocation, 24, 8);
+
+PIN(sizeof(pyops_xpu_event) == 48);
+FIELD(xpu_event, name, 0, 8);
+FIELD(xpu_event, kind, 8, 4);
+FIELD(xpu_event, dma_bytes, 16, 8);
+FIELD(xpu_event, matrix_ops, 24, 8);
+FIELD(xpu_event, live_bytes, 32, 8);
+FIELD(xpu_event, estimated_seconds, 40, 8);
+
+PIN(sizeof(pyops_xpu_report) == 32);
+FIELD(xpu_report, size, 0, 4);
+FIELD(xpu_report, peak_bytes, 8, 8);
+FIELD(xpu_report, live_bytes, 16, 8);
+FIELD(xpu_report, events, 24, 8);
+
 PIN(sizeof(pyops_cross_options) == 16);
 FIELD(cross_options, size, 0, 4);
 FIELD(cross_options, find_axis, 4, 4);
