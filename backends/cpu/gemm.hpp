@@ -1,35 +1,19 @@
 // Matrix products on operands that are in cache. Callers choose the blocks and the threads.
-//
-// A tile of the result stays in registers for the whole depth. Each step loads one row of `b` and
-// broadcasts one column of `a`, so `a` may have any strides and is never packed.
 #pragma once
 
-#include <algorithm>
-
 #include "cpu/matrix.hpp"
-#include "cpu/prefetch.hpp"
 #include "cpu/simd.hpp"
 
 namespace pyops::cpu {
 
 // The register tile leaves room for one row of `b` and an element of `a`.
 inline constexpr int kTileVectors = kVectorRegisters / 8, kTileRows = 6;
-// Narrower tiles need more rows to keep two pipes of latency 4 busy.
-inline constexpr int kNarrowTileRows = 8;
 
 // Rows of memory that will be needed soon. The caches have little to do during a product, so it
 // asks for a few of these before each register tile.
 struct Lookahead {
   const char* base = nullptr;
   int64_t rows = 0, row_bytes = 0, stride = 0, offset = 0;
-
-  void advance() {
-    constexpr int kBytesAtOnce = 12 * kCacheLine;
-    for (int64_t asked = 0; rows > 0 && asked < kBytesAtOnce; asked += row_bytes + kCacheLine) {
-      for (int64_t i = 0; i < row_bytes + kCacheLine; i += kCacheLine) prefetch(base, offset + i);
-      offset += stride, --rows;
-    }
-  }
 };
 
 // c = a b, or c += a b. A column of `b` and `c` is a whole vector, and their column strides lead
@@ -44,82 +28,12 @@ struct Product {
   Lookahead* lookahead;  // optional
 };
 
-namespace gemm {
-
-template <bool kLanewise, int kRows, int kVectors, class T>
-[[gnu::noinline]] void multiply_tile(const Product<T>& product, int64_t row, int64_t vector) {
-  using V = Vec<T>;
-  Matrix<const T> a = product.a.from(row, 0), b = product.b.from(0, vector);
-  const int64_t b_stride = kLanewise ? b.column_stride : kLanes<T>;
-  V sums[kRows][kVectors];
-  unroll<kRows * kVectors>([&](int i) { sums[i / kVectors][i % kVectors] = T(0); });
-  int64_t steps = product.depth;
-  do {
-    V right[kVectors];
-    unroll<kVectors>([&](int v) { right[v] = V::load(b.data + v * b_stride); });
-#pragma GCC unroll 8
-    for (int r = 0; r < kRows; ++r) {
-      const V left = kLanewise ? V::load(a.at(r, 0)) : V(*a.at(r, 0));
-#pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) sums[r][v] = fma(left, right[v], sums[r][v]);
-    }
-    a.data += a.column_stride, b.data += b.row_stride;
-  } while (--steps);
-
-  const Matrix<T> c = product.c.from(row, vector);
-  const bool add = product.add;
-#pragma GCC unroll 32
-  for (int i = 0; i < kRows * kVectors; ++i) {
-    const int r = i / kVectors, v = i % kVectors;
-    (add ? V::load(c.at(r, v)) + sums[r][v] : sums[r][v]).store(c.at(r, v));
-  }
-}
-
-// Covers the rows from `row` on with tiles of kRows, and what is left with lower ones.
-template <bool kLanewise, int kRows, int kVectors, class T>
-void multiply_rows(const Product<T>& product, int64_t row, int64_t vector) {
-  for (; row + kRows <= product.rows; row += kRows) {
-    if (product.lookahead) product.lookahead->advance();
-    multiply_tile<kLanewise, kRows, kVectors>(product, row, vector);
-  }
-  if constexpr (kRows > 1) {
-    multiply_rows<kLanewise, std::bit_floor(kRows - 1u), kVectors>(product, row, vector);
-  }
-}
-
-template <bool kLanewise, int kVectors = kTileVectors, class T>
-void multiply_strip(const Product<T>& product, int64_t vector, int64_t vectors) {
-  if constexpr (kVectors > 1) {
-    if (vectors < kVectors)
-      return multiply_strip<kLanewise, kVectors - 1>(product, vector, vectors);
-  }
-  constexpr int kRows = kVectors == kTileVectors ? kTileRows : kNarrowTileRows;
-  multiply_rows<kLanewise, kRows, kVectors>(product, 0, vector);
-}
-
-// Strips of `b` are of even width, as a narrow one is bound by its loads.
-template <bool kLanewise, class T>
-void multiply_strips(const Product<T>& product) {
-  int64_t vector = 0;
-  for (int64_t strips = divide_up(product.vectors, kTileVectors); strips > 0; --strips) {
-    const int64_t vectors = divide_up(product.vectors - vector, strips);
-    multiply_strip<kLanewise>(product, vector, vectors);
-    vector += vectors;
-  }
-}
-
-}  // namespace gemm
-
 // The vectors of a row of `b` are adjacent. An element's bits depend on the depth alone, and not on
 // the tile that it falls in.
 template <class T>
-void multiply(const Product<T>& product) {
-  gemm::multiply_strips<false>(product);
-}
+void multiply(const Product<T>& product);
 
 template <class T>
-void multiply_lanewise(const Product<T>& product) {
-  gemm::multiply_strips<true>(product);
-}
+void multiply_lanewise(const Product<T>& product);
 
 }  // namespace pyops::cpu

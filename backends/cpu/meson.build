@@ -10,6 +10,7 @@ cpu_sources = files(
   'deform_conv/packing.cpp',
   'deform_conv/sampler.cpp',
   'deform_conv/schedule.cpp',
+  'gemm.cpp',
   'grid_sample/backward.cpp',
   'grid_sample/forward.cpp',
   'grid_sample/grid_gradient.cpp',

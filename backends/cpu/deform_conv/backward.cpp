@@ -8,7 +8,7 @@
 #include "cpu/deform_conv/bias.hpp"
 #include "cpu/deform_conv/sampler.hpp"
 #include "cpu/deform_conv/schedule.hpp"
-#include "cpu/gemm.hpp"
+#include "cpu/deform_conv/upstream.hpp"
 #include "cpu/operators.hpp"
 #include "runtime/threads.hpp"
 #include "runtime/workspace.hpp"
@@ -38,15 +38,15 @@ Array advanced(Array array, int64_t elements) {
   return array;
 }
 
-// Stores the sum of some arrays of `count` values, which lie `count` apart, over one piece of them.
+// Sums the piece with that number, over some consecutive arrays of `count` values.
 template <class T>
-void add_copies(const T* copies, int64_t number, int64_t count, int64_t piece, Array sum) {
-  const Range span = Range{0, count}.piece(piece, kMergedElements);
-  for (int64_t i = span.begin; i < span.end; i += kLanes<T>) {
-    const int lanes = std::min<int64_t>(kLanes<T>, span.end - i);
+void add_copies(const T* first, int64_t copies, int64_t count, int64_t number, Array sum) {
+  const Range some = piece(number, kMergedElements, count);
+  for (int64_t i = some.begin; i < some.end; i += kLanes<T>) {
+    const int lanes = std::min<int64_t>(kLanes<T>, some.end - i);
     Vec<T> total = T(0);
-    for (int64_t copy = 0; copy < number; ++copy) {
-      total += Vec<T>::load(copies + copy * count + i, lanes);
+    for (int64_t copy = 0; copy < copies; ++copy) {
+      total += Vec<T>::load(first + copy * count + i, lanes);
     }
     with_element(sum, i, [&](auto* destination) { total.store(destination, lanes); });
   }
@@ -73,8 +73,8 @@ class Backward {
       const Range sections = Range{0, schedule_.sections}.share(wave, waves_);
       const Range slabs = schedule_.slabs_of(sections);
       parallel_for(team_, schedule_.parts * sections.size(), [&](int64_t task, int thread) {
-        const int64_t part = task / sections.size(),
-                      section = sections.begin + task % sections.size();
+        const int64_t part = task / sections.size();
+        const int64_t section = sections.begin + task % sections.size();
         const Range own = schedule_.slabs_of({section, section + 1});
         for (int64_t s = own.begin; s < own.end; ++s) {
           compute_slab({blocking_.slabs[s], part, section, slabs, scratch_of(thread)});
@@ -121,15 +121,10 @@ class Backward {
     if (scattered && banded) cut_waves();
     bands_ = shared.reserve(parts * band_size_);
 
-    const int64_t rows = std::min<int64_t>(kTilePoints, round_up(layer_.points(), kLanes<T>));
-    const int64_t columns = rows * blocking_.largest_pitch;
+    const int64_t columns = Upstream<T>::capacity(layer_) * blocking_.largest_pitch;
     const int64_t weights = blocking_.group_filters * blocking_.largest_pitch;
     const int64_t planes = blocking_.most_planes * plane_length_;
-    upstream_pitch_ = rows;
-    upstream_ = own.reserve(blocking_.most_filters * rows);
-    spread_ = own.reserve(blocking_.lanewise ? rows * blocking_.group_filters *
-                                                   blocking_.largest_pitch / layer_.taps()
-                                             : 0);
+    upstream_ = own.reserve(Upstream<T>::scratch_size(layer_, blocking_));
     columns_ = own.reserve(weighted ? columns : 0);
     grad_weights_ = own.reserve(weighted ? weights : 0);
     grad_columns_ = own.reserve(needs_grad_columns_ ? columns : 0);
@@ -165,7 +160,7 @@ class Backward {
     }
     if (layer_.grad_weight) {
       // Products run over whole vectors, and stale bits in the padding could be slow subnormals.
-      std::fill_n(task.scratch + columns_, upstream_pitch_ * slab.pitch, T(0));
+      std::fill_n(task.scratch + columns_, Upstream<T>::capacity(layer_) * slab.pitch, T(0));
       std::fill_n(grad_weights, blocking_.group_filters * slab.pitch, T(0));
     }
     const Range bands =
@@ -199,14 +194,16 @@ class Backward {
 
     for (int64_t t = 0; t * kTilePoints < points.size(); ++t) {
       const Tile tile(layer_, image, points.piece(t, kTilePoints));
-      read_upstream(task, tile);
-      Lookahead lookahead = next_upstream(slab, tile);
-      if (needs_grad_columns_) multiply_weights(task, tile.points.size(), lookahead);
+      Upstream<T> upstream(layer_, blocking_, slab, tile, task.scratch + upstream_);
+      if (needs_grad_columns_) {
+        upstream.find_grad_columns(task.scratch + weights_, task.scratch + grad_columns_);
+      }
       for (const Segment& segment : slab.segments) {
         sweep.grad = offset_gradients(task, segment, image);
         sweep_segment(layer_, blocking_, slab, segment, tile, sweep);
       }
-      if (layer_.grad_weight) multiply_columns(task, tile.points.size(), lookahead);
+      if (layer_.grad_weight)
+        upstream.add_grad_weights(sweep.columns, task.scratch + grad_weights_);
     }
 
     if (!layer_.grad_input || schedule_.bands > 1) return;
@@ -226,97 +223,13 @@ class Backward {
         schedule_.first_slots[group] + task.section - schedule_.first_sections[group];
     const int64_t start = (image * schedule_.first_slots.back() + slot) * samples_;
     const int64_t first_channel = group * (layer_.input.channels / layer_.offset_groups);
-    T *offset = memory_.get() + offset_slots_ + start * dims,
-      *mask = memory_.get() + mask_slots_ + start;
+    T* offset = memory_.get() + offset_slots_ + start * dims;
+    T* mask = memory_.get() + mask_slots_ + start;
     const Slab& first_slab =
         blocking_.slabs[schedule_.slabs_of({task.section, task.section + 1}).begin];
     return {{layer_.grad_offset ? offset : nullptr, dtype_of<T>()},
             {layer_.grad_mask ? mask : nullptr, dtype_of<T>()},
             segment.channel > std::max(first_channel, first_slab.channel)};
-  }
-
-  // ---- The two products ----
-
-  // The output's gradient at a tile: a row for each point, and a column for each of a slab's
-  // filters.
-  Matrix<T> upstream_of(const Task& task) const {
-    return {task.scratch + upstream_, 1, upstream_pitch_};
-  }
-  // The same for the vector at `column` of a lanewise slab: in each lane, its own group's filters.
-  Matrix<T> spread_of(const Task& task, int64_t column) const {
-    const int64_t filters = blocking_.group_filters;
-    return {task.scratch + spread_ + column * upstream_pitch_ * filters, filters * kLanes<T>,
-            kLanes<T>};
-  }
-
-  Lookahead next_upstream(const Slab& slab, const Tile& tile) const {
-    const Image& image = layer_.grad_output;
-    const int64_t first = tile.points.end, bytes = size_of(image.dtype);
-    const int64_t points = std::min(tile.points.size(), layer_.points() - first);
-    if (points <= 0) return {};
-    const char* start =
-        image.as<char>() + bytes * (tile.image * image.batch_stride + first * image.stride[0] +
-                                    slab.filters.begin * image.channel_stride);
-    if (image.channels_last())
-      return {start, points, bytes * slab.filters.size(), bytes * image.stride[0]};
-    return {start, slab.filters.size(), bytes * points, bytes * image.channel_stride};
-  }
-
-  void read_upstream(const Task& task, const Tile& tile) const {
-    const Slab& slab = task.slab;
-    const Matrix<T> upstream = upstream_of(task);
-    read_region(layer_.grad_output, {tile.image, slab.filters, tile.points}, upstream);
-    for (int64_t c = 0; blocking_.lanewise && c < slab.width; c += kLanes<T>) {
-      const LaneFilters<T> lanes(blocking_, slab, c, slab.filters.begin);
-      const Matrix<T> spread = spread_of(task, c);
-      for (int64_t p = 0; p < tile.points.size(); p += kLanes<T>) {
-        for (int64_t f = 0; f < blocking_.group_filters; ++f) {
-          Vec<T> block[kLanes<T>];
-          unroll<kLanes<T>>(
-              [&](int i) { block[i] = Vec<T>::load(upstream.at(p, lanes.filter[i] + f)); });
-          transpose(block);
-          unroll<kLanes<T>>([&](int i) { block[i].store(spread.at(p + i, f)); });
-        }
-      }
-    }
-  }
-
-  // Multiplies the output's gradient, transposed or not, by `b`, whose rows are laid out as
-  // columns.
-  void multiply_upstream(const Task& task, bool transposed, Product<T> product) const {
-    const Slab& slab = task.slab;
-    const auto oriented = [&](Matrix<T> a) { return transposed ? a.transposed() : a; };
-    const int64_t step = blocking_.lanewise ? slab.segments[0].tap_stride : kLanes<T>;
-    product.b.column_stride = product.c.column_stride = step;
-    product.vectors = divide_up(slab.depth, step);
-    if (!blocking_.lanewise) {
-      product.a = oriented(upstream_of(task));
-      return multiply(product);
-    }
-    for (int64_t c = 0; c < slab.width; c += kLanes<T>) {
-      product.a = oriented(spread_of(task, c));
-      multiply_lanewise(product);
-      product.b.data += kLanes<T>, product.c.data += kLanes<T>;
-    }
-  }
-
-  void multiply_weights(const Task& task, int64_t points, Lookahead& lookahead) const {
-    multiply_upstream(task, false,
-                      {.b = {task.scratch + weights_, task.slab.pitch},
-                       .c = {task.scratch + grad_columns_, task.slab.pitch},
-                       .rows = points,
-                       .depth = blocking_.group_filters,
-                       .lookahead = &lookahead});
-  }
-
-  void multiply_columns(const Task& task, int64_t points, Lookahead& lookahead) const {
-    multiply_upstream(task, true,
-                      {.b = {task.scratch + columns_, task.slab.pitch},
-                       .c = {task.scratch + grad_weights_, task.slab.pitch},
-                       .rows = blocking_.group_filters,
-                       .depth = points,
-                       .add = true,
-                       .lookahead = &lookahead});
   }
 
   // ---- Adding the copies ----
@@ -374,13 +287,13 @@ class Backward {
   const int64_t samples_;  // of one offset group of one image
   const int64_t weight_size_, plane_length_;
   int team_;
-  int64_t upstream_pitch_, waves_ = 1, band_size_ = 0;
+  int64_t waves_ = 1, band_size_ = 0;
 
   Workspace<T> memory_;
   // In the workspace.
   int64_t offset_slots_, mask_slots_, part_weights_, bands_, scratch_, scratch_size_;
   // In a thread's scratch.
-  int64_t upstream_, spread_, columns_, grad_columns_, weights_, grad_weights_, input_, grad_input_;
+  int64_t upstream_, columns_, grad_columns_, weights_, grad_weights_, input_, grad_input_;
 };
 
 }  // namespace

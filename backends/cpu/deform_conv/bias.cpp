@@ -43,7 +43,7 @@ void sum_channels(const Context& context, const Image& image, SumType<S>* sums) 
   const auto add = image.channels_last() ? add_pixels<S> : add_planes<S>;
 
   parallel_for(team_size(tasks, image.elements()), tasks, [&](int64_t task, int) {
-    const Range channels = Range{0, image.channels}.piece(task % blocks, kChannelsPerTask);
+    const Range channels = piece(task % blocks, kChannelsPerTask, image.channels);
     const Range share = all.share(task / blocks, shares);
     double* partial = partials.get() + task * kChannelsPerTask;
     std::fill_n(partial, kChannelsPerTask, 0.0);

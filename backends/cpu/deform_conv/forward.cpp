@@ -58,7 +58,7 @@ class Forward {
       parallel_for(team_, images.size() * runs * blocks, [&](int64_t task, int thread) {
         const int64_t image = task / blocks / runs;
         compute_block(images.begin + image, planes_of(image), runs_[task / blocks % runs],
-                      Range{0, layer_.points()}.piece(task % blocks, size), scratch_of(thread));
+                      piece(task % blocks, size, layer_.points()), scratch_of(thread));
       });
     }
   }
@@ -138,7 +138,7 @@ class Forward {
     const int team = std::min(team_, team_size(tasks, bias_));
     parallel_for(team, tasks, [&](int64_t task, int thread) {
       const Slab& slab = blocking_.slabs[task % slabs];
-      const Range filters = Range{0, blocking_.group_filters}.piece(task / slabs, kStrip);
+      const Range filters = piece(task / slabs, kStrip, blocking_.group_filters);
       T* packed = weights_of(task % slabs);
       if (blocking_.lanewise) return pack_weights(layer_, blocking_, slab, filters, packed);
       T *rows = scratch_of(thread) + columns_, *strip = packed + filters.begin * slab.depth;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <type_traits>
+#include <utility>
 
 #include "cpu/deform_conv/blocking.hpp"
 #include "cpu/matrix.hpp"
