@@ -21,6 +21,9 @@ DEVICE_TYPES = {
 }
 _CHOICES = (*BACKENDS, "auto")
 
+# The dict behind os.environ, whose own get() would take a fifth of a small call's time.
+_environment: dict[bytes, bytes] = vars(os.environ)["_data"]
+
 _chosen: ContextVar[str | None] = ContextVar("pyops_backend", default=None)
 
 
@@ -60,8 +63,8 @@ def choose(caller: str, backend: str | None) -> str:
         return parse(f"{caller}: backend", backend)
     if chosen := _chosen.get():
         return chosen
-    variable = os.environ.get("PYOPS_BACKEND")
-    return parse(f"{caller}: PYOPS_BACKEND", variable) if variable else "auto"
+    variable = _environment.get(b"PYOPS_BACKEND")
+    return parse(f"{caller}: PYOPS_BACKEND", os.fsdecode(variable)) if variable else "auto"
 
 
 def default_device(backend: str) -> Device:
@@ -69,15 +72,15 @@ def default_device(backend: str) -> Device:
     return Device(backend, xpu._current_device() if backend == "xpu" else 0)
 
 
-def cpu_isa() -> str:
-    return os.environ.get("PYOPS_CPU_ISA", "")
+def cpu_isa() -> bytes:
+    return _environment.get(b"PYOPS_CPU_ISA", b"")
 
 
 class Context:
     """A pyops_context, with the string that it points to."""
 
     def __init__(self, device: Device, stream: int = 0) -> None:
-        self._isa = ffi.new("char[]", os.fsencode(cpu_isa()))
+        self._isa = ffi.new("char[]", cpu_isa())
         self.struct: Any = new_sized(
             "pyops_context",
             BACKENDS[device.backend],

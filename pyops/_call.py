@@ -1,12 +1,12 @@
 """The one way from Python arrays to a C function and back."""
 
+import functools
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from pyops._arrays import LIBRARIES, adopt, dlpack, library_of
 from pyops._arrays.view import Array, RefusedError, Shape, View
 from pyops._backends import HOST, Device, choose, cpu_isa, default_device
-from pyops._library import fail
 from pyops._plan import Operator, Plan
 
 Needs: TypeAlias = str | Collection[str] | None
@@ -14,10 +14,11 @@ Needs: TypeAlias = str | Collection[str] | None
 NEW = object()
 """Stands for a result that is to be allocated. None stands for one that is not wanted."""
 
-# Building a plan costs several times as much as a small call. A call takes its plan out of here
-# while it runs, so that threads never share one.
-_plans: dict[Hashable, Plan] = {}
-_MAX_PLANS = 1024
+
+@functools.lru_cache(maxsize=1024)
+def _idle_plans(key: Hashable) -> list[Plan]:
+    """A plan costs several small calls to build. A call holds its own while it runs."""
+    return []
 
 
 def call(
@@ -43,44 +44,36 @@ def call(
             break
 
     key: list[Any] = [operator, options, shape, target, cpu_isa()]
-    pointers: list[Any] = []
-    inspected = []
+    pointers, inspected = [], []
     for array in given:
         if array is None or array is NEW:
             key.append(array)
-            pointers.append(None)
         else:
             library = LIBRARIES[type(array)]
             try:
                 layout, pointer, array = library.inspect(array)
             except RefusedError as error:
-                raise error.about(operator.name, _name(operator, len(pointers))) from None
+                raise error.about(operator.name, _name(operator, len(inspected))) from None
             key += library, layout
             pointers.append(pointer)
         inspected.append(array)
 
-    writes = [i for i in range(len(arrays), len(given)) if pointers[i] is not None]
-    for i in writes:
-        if not LIBRARIES[type(given[i])].is_writable(given[i]):
+    idle = _idle_plans(tuple(key))
+    try:
+        plan = idle.pop()
+    except IndexError:
+        plan = None
+    plan = plan or _make_plan(operator, options, inspected, shape, target)
+    for index in plan.outs:
+        if not LIBRARIES[type(given[index])].is_writable(given[index]):
             raise ValueError(f"{operator.name}: out must be writable")
 
-    frozen = tuple(key)
-    plan = _plans.pop(frozen, None) or _make_plan(operator, options, inspected, shape, target)
-    results = list(outs)
-    try:
-        if status := plan.run(pointers, results):
-            fail(status)
-    except BaseException:
-        results.clear()  # The traceback would hold on to their memory.
-        raise
+    results = plan.run(pointers, outs)
     if borrowing:  # Their owners know nothing of this stream, and may reuse them at once.
         plan.wait()
-    if len(_plans) >= _MAX_PLANS:
-        _plans.clear()
-    _plans[frozen] = plan
-
-    for i in writes:
-        LIBRARIES[type(given[i])].written(given[i], inspected[i])
+    idle.append(plan)
+    for index in plan.outs:
+        LIBRARIES[type(given[index])].written(given[index], inspected[index])
     return results
 
 

@@ -71,6 +71,8 @@ def per_axis(
 
 def fill(caller: str, value: Any) -> tuple[float, int]:
     """Split a fill value into a double and what a 64-bit label has beyond it."""
+    if type(value) is int and value == 0:
+        return 0.0, 0
     rounded = real(caller, "fill_value", value)
     if 2**53 <= abs(rounded) <= 2**64 and isinstance(value, numbers.Integral):
         return rounded, int(value) - int(rounded)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from pyops._arrays.view import DTYPE_NAMES, Array, Library, Shape, Tensor, View
 from pyops._backends import Context, Device
-from pyops._library import check, ffi, lib, new_sized
+from pyops._library import check, fail, ffi, lib, new_sized
 
 _MAX_ELEMENTS = 2**48
 
@@ -99,17 +99,26 @@ class Plan:
         self._tensors = [view and Tensor(view) for view in arguments]
         pooled = home.backend == "cuda" and library.pools_memory
         self._workspace = _Workspace(self._context, library, home) if pooled else None
-        self._makers: list[Callable[[], tuple[Array, Any]] | None] = []
+        self._new: list[tuple[int, Any, Callable[[], tuple[Array, Any]]]] = []
+        self.outs: list[int] = []
+        """Where the caller's own results stand among the tensors."""
 
     def add_results(self, results: Sequence[View | bool], shape: Shape) -> None:
         """Complete the plan. A result is a caller's array, True for a new one, or False."""
         query = Query(self._arguments, shape, self._layout)
         described = self._operator.describe(query) if True in results else ()
+        given = [tensor.struct for tensor in self._tensors if tensor]
         for index, result in enumerate(results):
-            view = self._checked(described[index]) if result is True else result or None
-            self._makers.append(self._library.maker(view) if view and result is True else None)
-            self._tensors.append(view and Tensor(view))
-        self._structs = self._pointers()
+            if result is True:
+                view = self._checked(described[index])
+                tensor = Tensor(view)
+                self._new.append((index, tensor.struct, self._library.maker(view)))
+            elif result:
+                tensor = Tensor(result)
+                given.append(tensor.struct)
+                self.outs.append(len(self._tensors))
+            self._tensors.append(tensor if result else None)
+        self._given, self._structs = list(enumerate(given)), self._pointers()
 
     def _pointers(self) -> list[Any]:
         return [tensor.struct if tensor else ffi.NULL for tensor in self._tensors]
@@ -132,22 +141,26 @@ class Plan:
             )
         return view
 
-    def run(self, pointers: list[Any], results: list[Any]) -> int:
-        """Allocate the new ones among `results`, make the call, and return its status."""
-        first = len(self._arguments)
-        for index, make in enumerate(self._makers):
-            if make:
-                results[index], pointers[first + index] = make()
-        for struct, pointer in zip(self._structs, pointers, strict=True):
-            if pointer is not None:
-                struct.data = pointer
-        context = self._context.struct
-        if self._workspace:
-            context.stream = ffi.cast("void *", self._library.stream(self._home))
-        status: int = self._function(context, self._options, *self._structs)
-        if self._workspace:
-            self._workspace.settle()
-        return status
+    def run(self, pointers: list[Any], outs: tuple[Any, ...]) -> list[Array]:
+        """Make the call, with a pointer for each of the caller's arrays, and return the results."""
+        for index, struct in self._given:
+            struct.data = pointers[index]
+        results = list(outs)
+        context, workspace = self._context.struct, self._workspace
+        try:
+            for index, struct, make in self._new:
+                results[index], struct.data = make()
+            if workspace:
+                context.stream = ffi.cast("void *", self._library.stream(self._home))
+            status = self._function(context, self._options, *self._structs)
+            if workspace:
+                workspace.settle()
+            if status:
+                fail(status)
+        except BaseException:
+            results.clear()  # The traceback would hold on to their memory.
+            raise
+        return results
 
     def wait(self) -> None:
         self._context.call(self._operator.name, lib.pyops_synchronize)
