@@ -30,7 +30,7 @@ template <class From, class To>
 __global__ void convert_packs(const From* source, To* destination, int64_t count) {
   const int64_t first = thread_index() * kConverted;
   if (first + kConverted <= count) {
-    store_pack(destination + first, narrow<To>(widen(fetch_pack<kConverted>(source + first))));
+    emit_pack(destination + first, narrow<To>(widen(fetch_pack<kConverted>(source + first))));
   } else {
 #pragma unroll 1
     for (int64_t i = first; i < count; ++i) destination[i] = narrow<To>(widen(source[i]));
@@ -70,7 +70,7 @@ __global__ void transpose_squares(const From* source, To* destination, Squares s
   for (int c = 0; c < kCount; ++c) {
     Pack<From, kCount> turned;
     for (int r = 0; r < kCount; ++r) turned[r] = square[r][c];
-    store_pack(destination + c * m.destination_pitch, narrow<To>(widen(turned)));
+    emit_pack(destination + c * m.destination_pitch, narrow<To>(widen(turned)));
   }
 }
 

@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(kThreads) cross_strided(Products p, Divisor<in
   const auto write = [&](const Vectors& v, const Bundle<T, kCount>& bundle) {
     for (int k = 0; k < 3; ++k) {
       if constexpr (kPacked) {
-        store_pack(address(v, k, 0), bundle.component[k]);
+        emit_pack(address(v, k, 0), bundle.component[k]);
       } else {
         for (int i = 0; i < kCount; ++i) {
           if (exists(i)) *address(v, k, i) = bundle.component[k][i];
@@ -186,8 +186,8 @@ __global__ void __launch_bounds__(kTileThreads)
   __syncthreads();
 
   each_pack([&](int, int i) {
-    store_pack(p.first.as<T>() + start + i, load_pack<kCount>(left + i));
-    if (p.right) store_pack(p.second.as<T>() + start + i, load_pack<kCount>(right + i));
+    emit_pack(p.first.as<T>() + start + i, load_pack<kCount>(left + i));
+    if (p.right) emit_pack(p.second.as<T>() + start + i, load_pack<kCount>(right + i));
   });
   if (tail < length) {
     p.first.as<T>()[start + tail] = left[tail];

@@ -37,7 +37,7 @@ __device__ __forceinline__ To reinterpret(const From& from) {
   return to;
 }
 
-// The built-in type of a size. The compiler may split an access to a struct, but not to these.
+// The built-in type of a size. The compiler splits accesses to other structs more readily.
 template <int kBytes>
 using Word = std::conditional_t<
     kBytes == 1, std::uint8_t,
@@ -68,11 +68,32 @@ __device__ __forceinline__ T fetch(const T* source) {
   return fetch_pack<1>(source)[0];
 }
 
+__device__ __forceinline__ void prefetch(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
 template <class T, int kCount>
 __device__ __forceinline__ void store_pack(T* destination, const Pack<T, kCount>& pack) {
   using Unit = Word<sizeof pack>;
   const auto units = reinterpret<Pack<Unit, sizeof pack / sizeof(Unit)>>(pack);
   for (int i = 0; const Unit& unit : units.at) reinterpret_cast<Unit*>(destination)[i++] = unit;
+}
+
+// The same for global memory alone. Unlike store_pack, it is never split into narrower stores.
+template <class T, int kCount>
+__device__ __forceinline__ void emit_pack(T* destination, const Pack<T, kCount>& pack) {
+  if constexpr (sizeof pack < 8) {
+    store_pack(destination, pack);
+  } else if constexpr (sizeof pack == 8) {
+    const auto w = reinterpret<uint2>(pack);
+    asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(destination), "r"(w.x), "r"(w.y));
+  } else {
+    const auto units = reinterpret<Pack<uint4, sizeof pack / 16>>(pack);
+    for (auto* to = reinterpret_cast<uint4*>(destination); const uint4& w : units.at) {
+      asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to++), "r"(w.x), "r"(w.y),
+                   "r"(w.z), "r"(w.w));
+    }
+  }
 }
 
 // ---- Conversions. Narrowing rounds to nearest, ties to even. ----

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <bit>
+#include <cstdlib>
 #include <type_traits>
 
 #include "cuda/device.hpp"
@@ -31,6 +32,24 @@ inline Grid cover(int64_t items, int threads = 256) { return {divide_up(items, t
 
 __device__ __forceinline__ int64_t thread_index() {
   return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+}
+
+// 32-bit kernels get numbers and offsets below this, which leaves them room to overshoot.
+inline constexpr int64_t kNarrowLimit = 1 << 30;
+
+template <class... Images>
+bool fit_32_bits(const Images&... images) {
+  const auto fits = [](const Image& image) {
+    const int64_t reach = (image.batch - 1) * std::abs(image.batch_stride) + image.reach();
+    return !image || (image.elements() < kNarrowLimit && reach < kNarrowLimit);
+  };
+  return (fits(images) && ...);
+}
+
+// Calls action(Int{}) with the type in which a kernel should count.
+template <class Action>
+void with_counter(bool narrow, const Action& action) {
+  narrow ? action(int32_t{}) : action(int64_t{});
 }
 
 // The block's dynamic shared memory.

@@ -13,12 +13,20 @@ cuda_sources = files(
   'deform_conv/plan.cpp',
   'deform_conv/weight_gradient.cu',
   'device.cpp',
+  'max_pool.cu',
+  'max_unpool/max_unpool.cu',
   'memory.cpp',
   'probe.cu',
   'sum.cu',
+  'upsample/backward.cu',
+  'upsample/forward.cu',
 )
 
-cuda_args = ['--expt-relaxed-constexpr', '-Xcompiler=-fvisibility=hidden', '-Xfatbin=-compress-all']
+cuda_args = [
+  '--expt-relaxed-constexpr',
+  '-Xcompiler=-fvisibility=hidden,-Wno-missing-field-initializers',
+  '-Xfatbin=-compress-all',
+]
 foreach target : get_option('gpu_archs')
   arch = target.replace('-ptx', '')
   code = target.endswith('-ptx') ? 'compute_' : 'sm_'

@@ -15,6 +15,12 @@ void run(const Context&, const Copy&);
 void run(const Context&, const Sum&);
 void run(const Context&, const DeformConv&);
 void run(const Context&, const DeformConvBackward&);
+void run(const Context&, const Upsample&);
+void run(const Context&, const UpsampleBackward&);
+void run(const Context&, const MaxPool&);
+void run(const Context&, const MaxPoolBackward&);
+void run(const Context&, const MaxUnpool&);
+void run(const Context&, const MaxUnpoolBackward&);
 void run(const Context&, const Cross&);
 void run(const Context&, const CrossBackward&);
 

@@ -151,6 +151,13 @@ ROWS = {
     "medium-overlapping": [MAP.but(kernel_size=3, stride=2, padding=1)],
     "medium-one-plane": MaxUnpool(batch=1, channels=1, size=(210, 330)).vary(indices=KINDS),
     "medium-3d": MaxUnpool(batch=1, channels=2, size=(14, 20, 33)).vary(indices=KINDS[:2]),
+    "medium-cut-along-each-axis": _mixed(
+        MaxUnpool(batch=1, channels=2).vary(
+            size=((30, 9, 11), (3, 70, 41), (2, 3, 2500)), kernel_size=(2, 3), padding=(0, 1)
+        ),
+        indices=KINDS[:2],
+        layout=PACKINGS,
+    ),
     "long-axes": PLANE.but(batch=1, channels=1).vary(size=((1, 70001), (70001, 1))),
     "long-batch": [MaxUnpool(batch=66000, channels=1, size=(1, 1))],
     "many-channels": MaxUnpool(batch=1, channels=5000, size=(1, 2)).vary(layout=PACKINGS),

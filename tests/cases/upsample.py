@@ -145,6 +145,16 @@ ROWS = {
             input_size=((1, 1), (2, 3), (6, 6)), layout=PACKINGS
         )
     ),
+    "tiny-maps-blown-up-far": _mixed(
+        Upsample(batch=1).vary(
+            input_size=((1, 2), (3, 5)), size=((1300, 9), (5, 2900), (600, 130)), layout=PACKINGS
+        )
+    ),
+    "wide-rows": _mixed(
+        Upsample(batch=1, channels=2).vary(
+            input_size=((19, 700), (11, 2301)), scale_factor=(0.6, 2, 3.1), layout=PACKINGS
+        )
+    ),
     "large-maps-shrunk": _mixed(
         Upsample(batch=1, input_size=(130, 517)).vary(size=((1, 1), (5, 19)), layout=PACKINGS)
     ),

@@ -1,0 +1,181 @@
+// The gradient of upsample, as a separable gather: no atomics, and the same bits on every run.
+//
+// y and x normally go through one kernel (tiles.cuh). What remains, z or an axis that is blown up
+// too far for a tile, is reduced by the kernel here, one axis at a time, through sums in workspace.
+#include "cuda/operators.hpp"
+#include "cuda/upsample/tiles.cuh"
+#include "runtime/workspace.hpp"
+
+namespace pyops::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kColumns = 4;      // that share a thread's weights
+constexpr int kShortSum = 1024;  // terms, past which float sums are folded into a second level
+
+// Dense (outer, outputs, inner) to dense (outer, inputs, inner).
+struct Reduction {
+  Segments axis;
+  int64_t outer, inner;
+  Divisor<int64_t> groups, inputs;
+  int split_bits;  // so many threads, as a power of two, share each sum
+};
+
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    reduce_axis(const T* source, Array result, Reduction p) {
+  using Real = SumType<T>;
+  __shared__ Real partial[kColumns][kThreads];
+  const int items = kThreads >> p.split_bits, splits = 1 << p.split_bits;
+  const int split = threadIdx.x / items;
+  const auto [line, group] = p.groups.divide(int64_t{blockIdx.x} * items + threadIdx.x % items);
+  const auto [outer, i] = p.inputs.divide(line);
+  const auto column = [&](int j) { return group + j * p.groups.value; };
+  const bool exists = outer < p.outer;
+
+  Real sums[kColumns] = {};
+  const int64_t end = exists ? p.axis.begin(i + 1) : 0;
+#pragma unroll 1
+  for (int64_t o = p.axis.begin(i - 1) + split; o < end;) {
+    Real short_sums[kColumns] = {};
+    const int64_t pause = min(end, o + int64_t{kShortSum} * splits);
+#pragma unroll 2
+    for (; o < pause; o += splits) {
+      const T* const row = source + (outer * p.axis.output + o) * p.inner;
+      const Shares<Real> s = p.axis.shares<Real>(o);
+      const Real weight = s.segment == i ? s.own : s.next;
+      for (int j = 0; j < kColumns; ++j) {
+        short_sums[j] = fma(weight, widen(fetch(row + min(column(j), p.inner - 1))), short_sums[j]);
+      }
+    }
+    for (int j = 0; j < kColumns; ++j) sums[j] += short_sums[j];
+  }
+
+#pragma unroll 1
+  for (int half = kThreads / 2; half >= items; half /= 2) {
+    if (threadIdx.x >= half && threadIdx.x < 2 * half) {
+      for (int j = 0; j < kColumns; ++j) partial[j][threadIdx.x] = sums[j];
+    }
+    __syncthreads();
+    if (threadIdx.x < half) {
+      for (int j = 0; j < kColumns; ++j) sums[j] += partial[j][threadIdx.x + half];
+    }
+  }
+  if (!exists || split > 0) return;
+  for (int j = 0; j < kColumns && column(j) < p.inner; ++j) {
+    const int64_t offset = line * p.inner + column(j);
+    if (sizeof(Real) == 4 && result.dtype == DType::f16) {
+      result.as<Half>()[offset] = narrow<Half>(sums[j]);
+    } else if (sizeof(Real) == 4 && result.dtype == DType::bf16) {
+      result.as<BFloat16>()[offset] = narrow<BFloat16>(sums[j]);
+    } else {
+      result.as<Real>()[offset] = sums[j];
+    }
+  }
+}
+
+// The gradient on its way: dense, in grad_output's layout, with some axes already reduced.
+class Gradient {
+ public:
+  Gradient(const Context& context, const UpsampleBackward& request)
+      : context_(context), r_(request), values_(request.grad_output) {
+    std::copy_n(r_.grad_output.size, 3, size_);
+  }
+
+  bool reduced(int a) const { return size_[a] == r_.axis[a].input; }
+
+  template <class T>
+  void reduce_in_tiles(const Tiles& tiles) {
+    size_[0] = r_.axis[0].input, size_[1] = r_.axis[1].input;
+    step([&](const Array& result) {
+      launch(context_, tiles.packed ? reduce_tiles<T, true> : reduce_tiles<T, false>, tiles.grid,
+             values_.as<T>(), result.data, result.dtype != values_.dtype, tiles);
+    });
+  }
+
+  // Closes any gaps in grad_output.
+  void make_dense() {
+    const Image& g = r_.grad_output;
+    const bool last = g.channels_last();
+    const int64_t sizes[] = {lanes(), g.size[0], g.size[1], g.size[2], g.channels / lanes(),
+                             g.batch};
+    const int64_t strides[] = {
+        1, g.stride[0], g.stride[1], g.stride[2], last ? 0 : g.channel_stride, g.batch_stride};
+    Loops loops;
+    bool dense = true;
+    for (int64_t a = 0, stride = 1; a < std::ssize(sizes); stride *= sizes[a++]) {
+      if (sizes[a] == 1) continue;
+      dense &= strides[a] == stride;
+      loops.size[loops.rank] = sizes[a], loops.source_stride[loops.rank] = strides[a];
+      loops.destination_stride[loops.rank++] = stride;
+    }
+    if (dense) return;
+    storage_ = Workspace<char>(context_, g.elements() * size_of(g.dtype));
+    values_.data = storage_.get();
+    submit(context_, Copy{g, values_, loops});
+  }
+
+  void reduce(int a) {
+    const Segments axis = r_.axis[a];
+    int64_t inner = lanes();
+    for (int below = 0; below < a; ++below) inner *= size_[below];
+    size_[a] = axis.input;
+    const int64_t outer = elements() / (inner * axis.input), groups = divide_up(inner, kColumns);
+    // Split the sums while the card is not full, and each thread still has a few terms.
+    const int64_t items = outer * axis.input * groups, terms = axis.most_outputs(2);
+    const int64_t enough_threads = 2048 * device_of(context_).multiprocessors;
+    int bits = 0;
+    while (1 << bits < kThreads && items << bits < enough_threads && terms >> bits >= 16) ++bits;
+    step([&](const Array& result) {
+      with_floating_type(values_.dtype, [&]<class T>(T) {
+        launch(context_, reduce_axis<T>, cover(items << bits, kThreads), values_.as<T>(), result,
+               {axis, outer, inner, groups, axis.input, bits});
+      });
+    });
+  }
+
+ private:
+  int64_t lanes() const { return r_.grad_output.channels_last() ? r_.grad_output.channels : 1; }
+  int64_t elements() const {
+    return r_.grad_output.batch * r_.grad_output.channels * size_[0] * size_[1] * size_[2];
+  }
+
+  // Has `compute` write the gradient at its new size: the last step writes the result.
+  template <class Compute>
+  void step(const Compute& compute) {
+    const bool done = reduced(0) && reduced(1) && reduced(2);
+    const DType dtype = sum_dtype(values_.dtype);
+    Workspace<char> storage(context_, done ? 0 : elements() * size_of(dtype));
+    const Array result = done ? Array(r_.grad_input) : Array{storage.get(), dtype};
+    compute(result);
+    values_ = result, storage_ = std::move(storage);
+  }
+
+  const Context& context_;
+  const UpsampleBackward& r_;
+  Array values_;
+  Workspace<char> storage_;
+  int64_t size_[3];
+};
+
+}  // namespace
+
+void run(const Context& context, const UpsampleBackward& r) {
+  Gradient gradient(context, r);
+  const auto shrinkage = [&](int a) { return double(r.axis[a].output) / double(r.axis[a].input); };
+  // A step that grows the gradient comes after those that shrink it, which bounds the workspace.
+  const bool plane_first = shrinkage(0) * shrinkage(1) >= 1 || shrinkage(2) <= 1;
+  with_floating_type(r.grad_output.dtype, [&]<class T>(T) {
+    const bool plane_changes = !gradient.reduced(0) || !gradient.reduced(1);
+    const auto tiles = plane_changes && plane_first ? plan_tiles<T>(context, r) : std::nullopt;
+    tiles ? gradient.reduce_in_tiles<T>(*tiles) : gradient.make_dense();
+  });
+  // Outer axes first, since a warp then reads along rows.
+  for (const bool shrinking : {true, false}) {
+    for (const int a : {2, 1, 0}) {
+      if (!gradient.reduced(a) && (shrinkage(a) > 1) == shrinking) gradient.reduce(a);
+    }
+  }
+}
+
+}  // namespace pyops::cuda
