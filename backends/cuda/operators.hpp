@@ -13,6 +13,8 @@ void run(const Context&, const Synchronize&);
 void run(const Context&, const Clear&);
 void run(const Context&, const Copy&);
 void run(const Context&, const Sum&);
+void run(const Context&, const GridSample&);
+void run(const Context&, const GridSampleBackward&);
 void run(const Context&, const DeformConv&);
 void run(const Context&, const DeformConvBackward&);
 void run(const Context&, const Upsample&);

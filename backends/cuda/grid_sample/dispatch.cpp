@@ -1,0 +1,169 @@
+// Chooses grid_sample's kernels, and the layout in which they see the image.
+//
+// The host never reads the grid, so whether its points are scattered is judged by its shape.
+#include <algorithm>
+
+#include "cuda/grid_sample/passes.hpp"
+#include "cuda/operators.hpp"
+#include "runtime/workspace.hpp"
+
+namespace pyops::cuda {
+namespace {
+
+using namespace grid;
+
+constexpr int kPackBytes = 16;
+constexpr int64_t kNarrowLimit = 1 << 30;
+constexpr int64_t kManyChannels = 8;  // a sector of floats
+
+int64_t taps_per_image(const GridSampler& call) {
+  const int side = taps_of(call.mode);
+  return call.points() * side * side * (call.dims == 3 ? side : 1);
+}
+
+bool is_shared(const GridSampler& call) { return call.input.batch_stride == 0; }
+
+// How often a pixel is read, on average.
+double taps_per_pixel(const GridSampler& call) {
+  return double(taps_per_image(call)) * (is_shared(call) ? call.input.batch : 1) / call.input.pixels();
+}
+
+// Whether the output is a picture, rather than lists of queries with a few points each.
+bool looks_like_warp(const GridSampler& call) {
+  constexpr int64_t kShortestSide = 24;
+  return std::min(call.size[0], call.size[1]) >= kShortestSide;
+}
+
+bool suits_pixel_kernels(const GridSampler& call) {
+  const Image& input = call.input;
+  return call.coordinate == DType::f32 && is_floating(input.dtype) && call.mode != Mode::nearest &&
+         input.channels >= kManyChannels && input.channels * input.pixels() < kNarrowLimit;
+}
+
+bool is_in_packs(const Image& image, int count) {
+  int64_t numbers = image.channels | image.batch_stride;
+  for (int a = 0; a < 3; ++a) numbers |= image.size[a] > 1 ? image.stride[a] : 0;
+  return image.channel_stride == 1 && numbers % count == 0 &&
+         reinterpret_cast<std::uintptr_t>(image.data) % (count * size_of(image.dtype)) == 0;
+}
+
+// Two more passes over the image pay if it is read many times over. A scattered tap wastes most of
+// a sector in each channel, so a few such taps are enough.
+bool repacking_pays(const GridSampler& call) {
+  if (knob("RP", 0)) return knob("RP", 0) > 0;
+  const bool smooth = looks_like_warp(call) && call.input.channel_stride != 1;
+  return taps_per_pixel(call) >= (smooth ? 8 : 0.5);
+}
+
+void copy_image(const Context& context, const Image& from, const Image& to) {
+  Loops loops;
+  const auto add = [&](int64_t size, int64_t source, int64_t destination) {
+    const int last = loops.rank - 1;
+    if (size == 1) return;
+    if (last >= 0 && source == loops.size[last] * loops.source_stride[last] &&
+        destination == loops.size[last] * loops.destination_stride[last]) {
+      loops.size[last] *= size;
+    } else {
+      loops.size[loops.rank] = size, loops.source_stride[loops.rank] = source;
+      loops.destination_stride[loops.rank++] = destination;
+    }
+  };
+  const bool packed = to.channel_stride == 1;
+  if (packed) add(to.channels, from.channel_stride, 1);
+  for (int a = 0; a < 3; ++a) add(to.size[a], from.stride[a], to.stride[a]);
+  if (!packed) add(to.channels, from.channel_stride, to.channel_stride);
+  add(to.batch_stride ? to.batch : 1, from.batch_stride, to.batch_stride);
+  if (loops.rank == 0) loops = {1, {1}, {1}, {1}};
+  run(context, Copy{from, to, loops});
+}
+
+// A dense image in workspace, shaped as another.
+struct Scratch : Image {
+  Scratch() = default;
+
+  // If `pack` is not 0, it is channels-last, with channels padded to a multiple of that.
+  Scratch(const Context& context, const Image& like, DType type, int pack) : Image(like) {
+    const int64_t padded = pack ? round_up(channels, pack) : channels;
+    stride[0] = pack ? padded : 1, stride[1] = stride[0] * size[0], stride[2] = stride[1] * size[1];
+    channel_stride = pack ? 1 : pixels();
+    if (batch_stride != 0) batch_stride = padded * pixels();
+    bytes = (batch_stride ? batch : 1) * padded * pixels() * size_of(type);
+    memory = Workspace<char>(context, bytes);
+    data = memory.get(), dtype = type;
+  }
+
+  static Scratch repacked(const Context& context, const Image& image, int pack) {
+    Scratch scratch(context, image, image.dtype, pack);
+    if (image.channels % pack) run(context, Clear{scratch.data, scratch.bytes});
+    copy_image(context, image, scratch);
+    return scratch;
+  }
+
+  std::size_t bytes = 0;
+  Workspace<char> memory;
+};
+
+template <class Request>
+Request countable(Request call) {
+  if (call.input.batch * call.points() >= kNarrowLimit) call.coordinate = DType::f64;
+  return call;
+}
+
+// The grid's gradient, and the input's by floating atomics.
+void differentiate(const Context& context, GridSampleBackward call) {
+  const Image result = call.grad_input;
+  const bool in_place = is_in_packs(call.input, kQuad);
+  const bool by_pixels = suits_pixel_kernels(call) && (in_place || repacking_pays(call));
+  Scratch input, sums;
+  if (by_pixels && !in_place && call.grad_grid) {
+    call.input = input = Scratch::repacked(context, call.input, kQuad);
+  }
+  if (result) {
+    std::size_t bytes = result.elements() * sizeof(float);
+    if (result.dtype != DType::f32 || (by_pixels && !is_in_packs(result, kQuad))) {
+      const int pack = by_pixels ? kQuad : result.channels_last();
+      call.grad_input = sums = Scratch(context, result, DType::f32, pack);
+      bytes = sums.bytes;
+    }
+    run(context, Clear{call.grad_input.data, bytes});
+  }
+  by_pixels ? differentiate_pixels(context, call) : differentiate_planes(context, call);
+  if (sums) copy_image(context, sums, result);
+}
+
+}  // namespace
+
+void run(const Context& context, const GridSample& request) {
+  GridSample call = countable(request);
+  if (call.mode == Mode::nearest) return copy_nearest(context, call);
+  const int pack = kPackBytes / size_of(call.input.dtype);
+  const bool in_place = is_in_packs(call.input, pack);
+  if (!suits_pixel_kernels(call) || !(in_place || repacking_pays(call))) {
+    return sample_planes(context, call);
+  }
+  Scratch input;
+  if (!in_place) call.input = input = Scratch::repacked(context, call.input, pack);
+  sample_pixels(context, call);
+}
+
+void run(const Context& context, const GridSampleBackward& request) {
+  GridSampleBackward call = countable(request);
+  const bool single = call.coordinate == DType::f32;
+  const bool few_points =
+      single && call.grad_input.batch == call.input.batch && taps_per_image(call) <= kFewTaps;
+  // Float sums for a half image cost five times its own traffic, even where no tap lands.
+  const bool sparse_half = few_points && is_half(call.input.dtype) && taps_per_pixel(call) < 0.25;
+  if (call.grad_input && (call.deterministic || !single || sparse_half)) {
+    GridSampleBackward exact = call;
+    Scratch upstream;
+    if (!few_points && call.input.channels >= kManyChannels && !call.grad_output.channels_last() &&
+        knob("TR", !looks_like_warp(call))) {
+      exact.grad_output = upstream = Scratch::repacked(context, call.grad_output, 1);
+    }
+    few_points ? sum_few_points(context, exact) : sum_tiles(context, exact);
+    call.grad_input = {};
+  }
+  if (call.grad_input || call.grad_grid) differentiate(context, call);
+}
+
+}  // namespace pyops::cuda

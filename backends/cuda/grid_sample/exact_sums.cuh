@@ -1,0 +1,75 @@
+// Sums in shared memory whose result does not depend on the order of their terms.
+//
+// A block goes over the terms twice: `measure` finds each sum's largest, and `add` adds them as
+// integers on that scale. So a small sum keeps its precision next to a huge one. The scale gives a
+// term more digits than it has as a float, and yet leaves the integer room for several terms, so
+// that a term nearly always costs one native atomic. The rare overflow is counted apart.
+#pragma once
+
+#include <cmath>
+
+#include "cuda/element.cuh"
+
+namespace pyops::cuda::grid {
+
+template <class Real>
+class ExactSums {
+  static constexpr bool kSingle = sizeof(Real) == 4;
+  using Integer = std::conditional_t<kSingle, int, long long>;
+  using Unsigned = std::make_unsigned_t<Integer>;
+
+ public:
+  static constexpr int kSlotBytes = sizeof(Integer) + 2 * sizeof(int);
+
+  __device__ __forceinline__ ExactSums(void* memory, int slots)
+      : integers_(static_cast<Unsigned*>(memory)),
+        overflows_(reinterpret_cast<int*>(integers_ + slots)),
+        exponents_(overflows_ + slots) {}
+
+  __device__ __forceinline__ void reset(int slot) const {
+    integers_[slot] = 0, overflows_[slot] = 0, exponents_[slot] = kUnit;
+  }
+
+  __device__ __forceinline__ void measure(int slot, Real term) const {
+    atomicMax(exponents_ + slot, (kSingle ? __float_as_int(term) : __double2hiint(term)) & kInfinite);
+  }
+
+  // Beside a term that is not finite, the others do not matter. The integer then holds two flags.
+  __device__ __forceinline__ void add(int slot, Real term) const {
+    const int exponent = exponents_[slot];
+    if (exponent == kInfinite) {
+      atomicOr(integers_ + slot, Unsigned(!(term < Real(INFINITY)) + 2 * !(term > -Real(INFINITY))));
+      return;
+    }
+    const Real scaled = term * power(kInfinite - exponent) * (kScale / 2);
+    const Integer addend = kSingle ? __float2int_rn(scaled) : __double2ll_rn(scaled);
+    const Integer before = atomicAdd(integers_ + slot, Unsigned(addend));
+    const Integer after = Unsigned(before) + Unsigned(addend);
+    if (((before ^ after) & (addend ^ after)) < 0) atomicAdd(overflows_ + slot, addend < 0 ? -1 : 1);
+  }
+
+  __device__ __forceinline__ Real total(int slot) const {
+    const int exponent = exponents_[slot];
+    const Integer integer = integers_[slot];
+    if (exponent == kInfinite) return Real(integer & 1 ? INFINITY : 0) - Real(integer & 2 ? INFINITY : 0);
+    const Real sum = fma(Real(overflows_[slot]), Real(kSingle ? 0x1p32 : 0x1p64), Real(integer));
+    return sum * (1 / kScale) * power(exponent);
+  }
+
+ private:
+  // Exponents keep their place in the number's top word.
+  static constexpr int kUnit = kSingle ? 1 << 23 : 1 << 20;
+  static constexpr int kInfinite = (kSingle ? 255 : 2047) * kUnit;
+  // The largest term becomes an integer between this and twice this.
+  static constexpr Real kScale = kSingle ? 0x1p26 : 0x1p58;
+
+  static __device__ __forceinline__ Real power(int exponent) {
+    if constexpr (kSingle) return __int_as_float(exponent);
+    return __hiloint2double(exponent, 0);
+  }
+
+  Unsigned* integers_;
+  int *overflows_, *exponents_;
+};
+
+}  // namespace pyops::cuda::grid

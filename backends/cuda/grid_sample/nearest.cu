@@ -1,0 +1,92 @@
+// Nearest sampling, which moves bits. A thread copies one point's channels, in 16-byte words if
+// they are consecutive on both sides.
+#include <algorithm>
+
+#include "cuda/grid_sample/passes.hpp"
+#include "cuda/grid_sample/stencil.cuh"
+
+namespace pyops::cuda::grid {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kBatch = 4;  // the loads in flight together
+
+template <class Unit, class Real, class K>
+__global__ void __launch_bounds__(kThreads)
+    copy_pixels(const __grid_constant__ Locator<Real> locator,
+                const __grid_constant__ Tiling<IndexOf<Real>> tiling, Image input, Image output,
+                int64_t chunk, Unit fill, Unit nan) {
+  const int64_t first = blockIdx.y * chunk, count = min(chunk, input.channels - first);
+  each_point<K>(locator, tiling, [&](const auto& spot, bool live, const auto& stencil) {
+    if (!live) return;
+    const Unit* source = input.as<Unit>() + spot.image * input.batch_stride +
+                         first * input.channel_stride + stencil.offset({}, input.stride);
+    Unit* destination = output.as<Unit>() + spot.image * output.batch_stride +
+                        first * output.channel_stride + spot.point * output.stride[0];
+    const Unit outside = isnan(stencil.background) ? nan : fill;
+#pragma unroll 1
+    for (int64_t left = count; left > 0; left -= kBatch) {
+      Unit values[kBatch];
+      for (int c = 0; c < kBatch; ++c, source += input.channel_stride) {
+        values[c] = stencil.inside({}) && c < left ? fetch(source) : outside;
+      }
+      for (int c = 0; c < kBatch; ++c, destination += output.channel_stride) {
+        if (c < left) *destination = values[c];
+      }
+    }
+  });
+}
+
+// Whether `count` channels at a time make aligned words.
+bool makes_words(const Image& image, int count) {
+  int64_t numbers = image.channels | image.batch_stride;
+  for (int a = 0; a < 3; ++a) numbers |= image.size[a] > 1 ? image.stride[a] : 0;
+  return image.channel_stride == 1 && numbers % count == 0 && is_aligned(image.data);
+}
+
+Image in_words(Image image, int count) {
+  image.channels /= count, image.batch_stride /= count;
+  for (int64_t& stride : image.stride) stride /= count;
+  return image;
+}
+
+template <class Unit>
+Unit repeated(uint64_t bits, int bytes) {
+  Unit unit{};
+  for (int at = 0; at < int{sizeof unit}; at += bytes) {
+    std::copy_n(reinterpret_cast<const char*>(&bits), bytes, reinterpret_cast<char*>(&unit) + at);
+  }
+  return unit;
+}
+
+template <class Unit, class Real>
+void launch_copy(const Context& context, const GridSample& call) {
+  Locator<Real> locator(call);
+  locator.fill = 0, locator.nan = NAN;  // The background then only marks undefined points.
+  const Tiling<IndexOf<Real>> tiling(call, kThreads, kWarp, rounds_for(context, call));
+  const int64_t chunk = channel_chunk(call, resident_threads(context), kBatch);
+  const int bytes = size_of(call.input.dtype);
+  with_kind<Mode::nearest>(call, [&]<class K>(K) {
+    launch(context, copy_pixels<Unit, Real, K>, tiling.grid(call.input.channels, chunk), locator,
+           tiling, call.input, call.output, chunk, repeated<Unit>(call.fill_bits, bytes),
+           repeated<Unit>(call.nan_bits, bytes));
+  });
+}
+
+}  // namespace
+
+void copy_nearest(const Context& context, const GridSample& call) {
+  const int count = kPackBytes / size_of(call.input.dtype);
+  const bool single = call.coordinate == DType::f32;
+  if (single && makes_words(call.input, count) && makes_words(call.output, count)) {
+    GridSample packed = call;
+    packed.input = in_words(call.input, count), packed.output = in_words(call.output, count);
+    return launch_copy<Word<kPackBytes>, float>(context, packed);
+  }
+  with_type<std::uint8_t, std::uint16_t, std::uint32_t, uint64_t>(
+      bits_dtype(call.input.dtype), [&]<class Unit>(Unit) {
+        single ? launch_copy<Unit, float>(context, call) : launch_copy<Unit, double>(context, call);
+      });
+}
+
+}  // namespace pyops::cuda::grid

@@ -1,0 +1,50 @@
+// Gradients to which several blocks contribute without atomics: each leaves a part, and the parts
+// are summed in a fixed order.
+#pragma once
+
+#include "cuda/grid_sample/stencil.cuh"
+#include "cuda/operators.hpp"
+#include "runtime/workspace.hpp"
+
+namespace pyops::cuda::grid {
+
+// queue(Array) writes (parts, count) elements, whose sum becomes `result`.
+template <class Real, class Queue>
+void sum_parts(const Context& context, const Array& result, int64_t parts, int64_t count,
+               const Queue& queue) {
+  if (!result || parts == 1) return queue(result);
+  constexpr DType kType = dtype_of<Real>();
+  const bool converts = result.dtype != kType;
+  const Workspace<Real> memory(context, (parts + converts) * count);
+  const Array partial{memory.get(), kType};
+  const Array total = converts ? Array{memory.get() + parts * count, kType} : result;
+  queue(partial);
+  const Loops each{1, {count}, {1}, {1}};
+  run(context, Sum{{partial, total, each}, {1, {parts}, {count}, {0}}});
+  if (converts) run(context, Copy{total, result, each});
+}
+
+// The grid's gradient, with a part for each blockIdx.y.
+struct GridGradient : Array {
+  int64_t points, part_stride;
+
+  template <class Real, int kDims>
+  __device__ __forceinline__ void write(const Spot<IndexOf<Real>>& spot,
+                                        const Real (&slopes)[kDims]) const {
+    const int64_t offset = blockIdx.y * part_stride + (spot.image * points + spot.point) * kDims;
+    switch_floating(dtype, [&]<class T>(T) {
+      for (int a = 0; a < kDims; ++a) as<T>()[offset + a] = narrow<T>(slopes[a]);
+    });
+  }
+};
+
+// Calls queue(GridGradient), which launches blocks that take `chunk` channels each.
+template <class Real, class Queue>
+void with_grid_gradient(const Context& context, const GridSampleBackward& call, int64_t chunk,
+                        const Queue& queue) {
+  const int64_t count = call.input.batch * call.points() * call.dims;
+  sum_parts<Real>(context, call.grad_grid, divide_up(call.input.channels, chunk), count,
+                  [&](const Array& parts) { queue(GridGradient{parts, call.points(), count}); });
+}
+
+}  // namespace pyops::cuda::grid

@@ -1,0 +1,74 @@
+// Interpolation with a thread for each point, which locates it once and walks the channels.
+//
+// In a smooth warp, neighbouring threads read neighbouring pixels, so the image is read in place
+// and about once. What bounds the kernel is then instructions and loads in flight: warps away from
+// the edges skip all bounds checks, and several channels are loaded before the first is used.
+#include "cuda/grid_sample/passes.hpp"
+#include "cuda/grid_sample/stencil.cuh"
+
+namespace pyops::cuda::grid {
+namespace {
+
+constexpr int kThreads = 256;
+
+template <class T, class Real, class K>
+__global__ void __launch_bounds__(kThreads)
+    sample_points(const __grid_constant__ Locator<Real> locator,
+                  const __grid_constant__ Tiling<IndexOf<Real>> tiling, Image input, Image output,
+                  IndexOf<Real> chunk) {
+  using Index = IndexOf<Real>;
+  constexpr int kCount = kTogether<T, K>;
+  const Index first = blockIdx.y * chunk, count = min(chunk, Index(input.channels) - first);
+  each_point<K>(locator, tiling, [&](const auto& spot, bool live, const auto& stencil) {
+    if (!live) return;
+    auto source = Cursor<T>(input) + spot.image * input.batch_stride + first * input.channel_stride;
+    auto destination = Cursor<T>(output) + spot.image * output.batch_stride +
+                       first * output.channel_stride + spot.point * output.stride[0];
+    with_access<T>(stencil, input, [&](auto inner) {
+#pragma unroll 1
+      for (Index left = count; left > 0; left -= kCount) {
+        Real samples[kCount];
+#pragma unroll
+        for (int c = 0; c < kCount; ++c, source = source + input.channel_stride) {
+          samples[c] = stencil.sample(
+              [&](auto tap) { return read_tap<inner>(stencil, tap, input, source, c < left); });
+        }
+#pragma unroll
+        for (int c = 0; c < kCount; ++c, destination = destination + output.channel_stride) {
+          if (c < left) destination.write(samples[c]);
+        }
+      }
+    });
+  });
+}
+
+template <class T, class Real, Mode... kModes>
+void launch_points(const Context& context, const GridSample& call) {
+  const Tiling<IndexOf<Real>> tiling(call, kThreads, knob("FW", 32), knob("FR", rounds_for(context, call)));
+  with_kind<kModes...>(call, [&]<class K>(K) {
+    const int64_t chunk = channel_chunk(call, knob("FC", 2) * resident_threads(context), kTogether<T, K>);
+    launch(context, sample_points<T, Real, K>, tiling.grid(call.input.channels, chunk),
+           Locator<Real>(call), tiling, call.input, call.output, chunk);
+  });
+}
+
+}  // namespace
+
+void sample_planes(const Context& context, const GridSample& call) {
+  using enum Mode;
+  const DType dtype = call.input.dtype;
+  if (call.coordinate == DType::f64) {
+    dtype == DType::f64 ? launch_points<double, double, linear, cubic>(context, call)
+                        : launch_points<Any, double, linear, cubic>(context, call);
+  } else if (is_floating(dtype)) {
+    with_type<float, Half, BFloat16>(
+        dtype, [&]<class T>(T) { launch_points<T, float, linear, cubic>(context, call); });
+  } else if (call.mode == linear && dtype != DType::i8) {
+    with_type<std::uint8_t, std::uint16_t, std::int16_t>(
+        dtype, [&]<class T>(T) { launch_points<T, float, linear>(context, call); });
+  } else {
+    launch_points<Any, float, linear, cubic>(context, call);
+  }
+}
+
+}  // namespace pyops::cuda::grid
