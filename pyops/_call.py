@@ -44,7 +44,8 @@ def call(
             break
 
     key: list[Any] = [operator, options, shape, target, cpu_isa()]
-    pointers, inspected = [], []
+    pointers = []
+    inspected: list[Any] = []
     for array in given:
         if array is None or array is NEW:
             key.append(array)

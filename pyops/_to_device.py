@@ -1,5 +1,7 @@
 """Puts arrays on a device."""
 
+from typing import cast
+
 from pyops._arrays import LIBRARIES, adopt, library_of
 from pyops._arrays.device import DeviceArray, copy
 from pyops._arrays.view import Array, RefusedError, Tensor
@@ -42,9 +44,8 @@ def to_device(array: Array, backend: str) -> DeviceArray:
         return to_device(array.numpy(), backend)
 
     target = view.like()._replace(device=device)
-    result: DeviceArray
     result, memory = LIBRARIES[DeviceArray].maker(target)()
     copy("to_device", device, Tensor(view, pointer), Tensor(target, memory))
     if view.device != HOST:  # Its owner may reuse the source as soon as this returns.
         Context(device).call("to_device", lib.pyops_synchronize)
-    return result
+    return cast(DeviceArray, result)

@@ -63,7 +63,7 @@ def _is_ordinary(tensor: Tensor) -> bool:
 def _is_being_transformed() -> bool:
     """Tracers, `torch.func` and dispatch modes all expect to see PyTorch's own operators."""
     return not torch.compiler.is_compiling() and (
-        torch.jit.is_tracing()  # type: ignore[attr-defined]
+        torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
         or torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack() > 0
     )
