@@ -41,7 +41,8 @@ foreach isa : get_option('cpu_isas')
     modules += {
       'cpu_' + isa: {
         'sources': cpu_sources,
-        'cpp_args': isa_args[isa] + ['-DPYOPS_ISA="@0@"'.format(isa)],
+        # No vector leaves its module, so gcc's notes on how they are passed are noise.
+        'cpp_args': isa_args[isa] + ['-Wno-psabi', '-DPYOPS_ISA="@0@"'.format(isa)],
         'dependencies': host_threads,
       },
     }

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pyops._arrays.recycling import lease
 from pyops._arrays.view import Array, Library, Shape, View, known_dtype
 from pyops._backends import HOST
 from pyops._library import ffi
@@ -14,16 +15,17 @@ from pyops._library import ffi
 _from_buffer = ffi.from_buffer
 
 # malloc aligns to 16 bytes, so most vector stores would straddle two cache lines. From the second
-# size on it maps fresh memory, whose ragged ends would take hundreds of small page faults.
+# size on, it keeps returning its memory to the system and asking for fresh pages.
 _CACHE_LINE, _CACHE_LINE_FROM = 64, 1 << 18
-_HUGE_PAGE, _HUGE_PAGE_FROM = 2 << 20, 32 << 20
+_RECYCLED_FROM = 4 << 20
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if name == "bfloat16":
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
+        dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return dtype
     return np.dtype(name)
 
 
@@ -40,12 +42,13 @@ def over_memory(address: int, view: View, owner: object, writable: bool) -> Arra
 
 
 def _empty_aligned(shape: Shape, dtype: np.dtype[Any]) -> Array:
-    """Allocate an array within whole cache lines, or whole huge pages if it is large."""
+    """Allocate an array within whole cache lines."""
     size = math.prod(shape) * dtype.itemsize
-    unit = _HUGE_PAGE if size >= _HUGE_PAGE_FROM else _CACHE_LINE
-    memory = np.empty(size + -size % unit + unit, np.uint8)
+    if size >= _RECYCLED_FROM:
+        return np.ndarray(shape, dtype, lease(size))
+    memory = np.empty(size + 2 * _CACHE_LINE, np.uint8)
     address = int(ffi.cast("uintptr_t", _from_buffer(memory)))
-    return np.ndarray(shape, dtype, memory, -address % unit)
+    return np.ndarray(shape, dtype, memory, -address % _CACHE_LINE)
 
 
 class NumPy(Library):
