@@ -71,8 +71,12 @@ def test_the_largest_options_work(backend):
     result = pyops.max_pool2d(pixel, largest, padding=largest // 2)
     assert result.tolist() == [[[[5]]]]
     assert pyops.max_unpool2d(pixel, [[[[0]]]], 1, largest).tolist() == [[[[5]]]]
-    options = {"stride": largest, "padding": largest, "dilation": largest}
-    result = pyops.deform_conv2d(pixel, np.zeros((1, 2, 3, 3), np.float32), pixel, **options)
+    offset = np.zeros((1, 2, 3, 3), np.float32)
+    if backend.name == "xpu":
+        largest = 2**21 - 1
+        with refused(NotImplementedError, "deform_conv2d", "2^21", "padding"):
+            pyops.deform_conv2d(pixel, offset, pixel, None, largest + 1, largest + 1)
+    result = pyops.deform_conv2d(pixel, offset, pixel, None, largest, largest, largest)
     np.testing.assert_allclose(result.ravel(), [0, 0, 0, 0, 25, 0, 0, 0, 0], rtol=1e-6)
 
 

@@ -17,9 +17,11 @@ import threadpoolctl
 
 import pyops
 from tests.backends import peer
+from tests.cases import one_call_of_each_function
 from tests.checks import refused
 from tests.reference.deform_conv import deform_conv
 
+CALLS = one_call_of_each_function()
 LEVELS = {"int31": 2**30 - 1, "int16": 32767, "int8": 127}
 
 
@@ -167,6 +169,18 @@ def every_call():
         "cross_backward": lambda: pyops.cross_backward(vectors, vectors, vectors[0]).y,
         "resident": lambda: pyops.upsample_bilinear(pyops.to_device(image, "xpu"), 9).numpy(),
     }
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+@pytest.mark.parametrize("name", CALLS)
+def test_no_argument_is_converted_to_float32(name, dtype):
+    call = CALLS[name]
+    floating = [key for key, array in call.arrays.items() if array.dtype.kind == "f"]
+    assert floating
+    for key in floating:
+        with pyops.xpu.device() as card, refused(NotImplementedError, name, key, dtype, "code 4"):
+            call.run(**{key: call.arrays[key].astype(dtype)})
+        assert not card.report().events
 
 
 class TestMemory:

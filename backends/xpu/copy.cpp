@@ -48,13 +48,12 @@ void run(Card& card, const Copy& request) {
     raise(kNotImplemented, "the card computes in float32, and does not convert ", dtype, " to ",
           request.destination.dtype);
   }
-  expect_movable(dtype);
+  if (size_of(dtype) > 8) raise(kNotImplemented, "the card does not move ", dtype);
   with_type<uint8_t, uint16_t, uint32_t, uint64_t>(bits_dtype(dtype),
                                                    [&]<class T>(T) { copy<T>(card, request); });
 }
 
 void run(Card& card, const Sum& request) {
-  expect_float32(request.source.dtype);
   const auto source = card.global<float>(request.source);
   const auto destination = card.global<float>(request.destination);
   const Loops& summed = request.summed;

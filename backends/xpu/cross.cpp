@@ -8,7 +8,6 @@ namespace {
 constexpr int64_t kVectors = kTile / 2;
 
 void cross(Card& card, const char* name, const Cross& job) {
-  expect_float32(job.output.dtype);
   const bool along_outer = job.inner == 1;
   const int64_t rows = along_outer ? 1 : job.outer, length = along_outer ? job.outer : job.inner;
   const auto step = [&](const Vectors& v) { return along_outer ? v.outer_stride : v.inner_stride; };

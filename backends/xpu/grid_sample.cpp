@@ -16,7 +16,7 @@ struct Grid {
                 {request.axis<float>(0), request.axis<float>(1), request.axis<float>(2)},
                 static_cast<float>(request.fill),
                 static_cast<float>(request.nan)} {
-    expect_float32_sampling(request.input, request.coordinate);
+    expect_float32_reach(request.coordinate);
   }
 
   int64_t work() const {
@@ -90,7 +90,6 @@ void copy_nearest(Launch& launch, const Grid& grid, const GridSample& request) {
 }
 
 void interpolate(Launch& launch, const Grid& grid, const GridSample& request) {
-  expect_float32(request.input.dtype);
   const Planes<float> input(launch.card, request.input), output(launch.card, request.output);
   launch.on_cores(grid.work(), [&](Core& core) {
     Cursor cursor(core, grid);

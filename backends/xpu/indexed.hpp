@@ -12,7 +12,6 @@ namespace pyops::xpu {
 // Calls action(T{}, Index{}) with the types of the data and the indices.
 template <class Action>
 void with_indexed_types(DType data, DType indices, const Action& action) {
-  expect_movable(data);
   with_type<float, int32_t, int64_t>(data, [&](auto value) {
     with_type<int32_t, int64_t>(indices, [&](auto index) { action(value, index); });
   });

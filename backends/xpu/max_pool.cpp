@@ -88,7 +88,6 @@ bool in_window(const MaxPoolBackward& request, int64_t output, int64_t index) {
 }  // namespace
 
 void run(Card& card, const MaxPool& request) {
-  expect_movable(request.input.dtype);
   with_type<float, int32_t, int64_t>(request.input.dtype,
                                      [&]<class T>(T) { pool<T>(card, request); });
 }

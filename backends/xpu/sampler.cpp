@@ -9,12 +9,11 @@ constexpr int power(int base, int exponent) {
 
 }  // namespace
 
-void expect_float32_sampling(const Image& input, DType coordinate) {
-  expect_movable(input.dtype);
+void expect_float32_reach(DType coordinate) {
   if (coordinate != DType::f32) {
     raise(kNotImplemented,
-          "the card needs float32 coordinates, at most 2^21 pixels on an axis and ",
-          "fewer than 2^31 elements in an image");
+          "the card's float32 coordinates reach at most 2^21 pixels on an axis, padding included, ",
+          "and fewer than 2^31 elements in an image");
   }
 }
 

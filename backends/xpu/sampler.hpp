@@ -35,8 +35,8 @@ inline int64_t channels_to_own(const Card& card, int64_t planes) {
   return std::clamp(divide_up(planes, card.model.cores()), kFewestOwned, kTile);
 }
 
-// `coordinate` is f64 for float64 data too, and for axes that float32 cannot index.
-void expect_float32_sampling(const Image& input, DType coordinate);
+// `coordinate` is f64 for an image that float32 cannot index.
+void expect_float32_reach(DType coordinate);
 
 class Sampler {
  public:

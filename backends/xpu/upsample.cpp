@@ -39,7 +39,6 @@ void for_readers(const ResizeAxis& axis, int64_t input, const Body& body) {
 }  // namespace
 
 void run(Card& card, const Upsample& request) {
-  expect_float32(request.input.dtype);
   const Planes<float> input(card, request.input), output(card, request.output);
   const ResizeAxis& across = request.axis[0];
   // As many outputs as have their sources in one segment.
@@ -75,7 +74,6 @@ void run(Card& card, const Upsample& request) {
 }
 
 void run(Card& card, const UpsampleBackward& request) {
-  expect_float32(request.grad_output.dtype);
   const Planes<float> upstream(card, request.grad_output), grad(card, request.grad_input);
   const ResizeAxis& across = request.axis[0];
 

@@ -135,7 +135,7 @@ pyops_status pyops_cross(const pyops_context* context, const Options* options,
     const Operands given(options, x, y);
     const Tensor output = Tensor::required("out", output_in);
     output.expect_like(given.expected);
-    Call call(context, {&given.x, &given.y}, {&output});
+    Call call(context, {&given.x, &given.y}, {&output}, Use::computes);
     if (output.empty()) return;
     const DType dtype = output.dtype;
     call.run(Cross{given.outer(), given.inner(), given.argument(call, given.x, dtype),
@@ -163,7 +163,7 @@ pyops_status pyops_cross_backward(const pyops_context* context, const Options* o
     grad_output.expect_shape(given.expected.shape);
     grad_x.expect_like(given.x);
     grad_y.expect_like(given.y);
-    Call call(context, {&given.x, &given.y, &grad_output}, {&grad_x, &grad_y});
+    Call call(context, {&given.x, &given.y, &grad_output}, {&grad_x, &grad_y}, Use::computes);
     if (grad_output.empty() || (!grad_x && !grad_y)) return call.clear({&grad_x, &grad_y});
 
     DType dtype = given.expected.dtype;

@@ -124,7 +124,8 @@ pyops_status pyops_grid_sample(const pyops_context* context, const Options* opti
     const Arguments given(options, input, grid);
     const Tensor output = Tensor::required("out", output_in);
     output.expect_like(given.expected);
-    Call call(context, {&given.input, &given.grid}, {&output});
+    Call call(context, {&given.input, &given.grid}, {&output},
+              options->mode == PYOPS_MODE_NEAREST ? Use::moves : Use::computes);
     if (output.empty()) return;
 
     GridSample request{given.sampler(call), call.result_image(output, given.input.order())};

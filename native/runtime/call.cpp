@@ -21,6 +21,13 @@ void check_placement(const Tensor& tensor, const pyops_context& context) {
           " must be aligned to ", alignment, " bytes");
 }
 
+void check_card_type(const Tensor& tensor, Use use) {
+  const bool integer = !is_floating(tensor.dtype) && !is_complex(tensor.dtype);
+  if (tensor.dtype == DType::f32 || (integer && use == Use::moves)) return;
+  fail(PYOPS_ERROR_UNSUPPORTED, "the card computes in float32, but ", tensor.name, " is ",
+       tensor.dtype, " (xpu library code 4, not implemented)");
+}
+
 bool has_elements(const Tensor* tensor) { return *tensor && !tensor->empty(); }
 
 // The loops over the axes on which the two shapes agree, or else over those on which they differ.
@@ -80,7 +87,7 @@ bool has_form(const Image& image, Form form, std::optional<Order> order) {
 
 }  // namespace
 
-Call::Call(const pyops_context* given, Tensors arguments, Tensors results) {
+Call::Call(const pyops_context* given, Tensors arguments, Tensors results, Use use) {
   const pyops_context context = resolve(given, home_of(arguments, results));
   device_ = device_of(context);
   cpu_isa_ = context.cpu_isa;
@@ -104,6 +111,12 @@ Call::Call(const pyops_context* given, Tensors arguments, Tensors results) {
     }
   }
   context_.emplace(open_context(context));
+  if (context.backend != PYOPS_BACKEND_XPU || use == Use::stores) return;
+  for (Tensors tensors : {arguments, results}) {
+    for (const Tensor* tensor : tensors) {
+      if (*tensor) check_card_type(*tensor, use);
+    }
+  }
 }
 
 Tensor Call::allocate(const char* name, DType dtype, const Dims& shape, Order order) {

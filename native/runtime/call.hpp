@@ -14,12 +14,16 @@ namespace pyops {
 // The forms of image.hpp that an argument may be asked to have.
 enum class Form { any, linear, flat };
 
+// What a call does with the elements of its tensors, which decides the types that a device takes.
+enum class Use { stores, moves, computes };
+
 class Call {
  public:
   using Tensors = std::initializer_list<const Tensor*>;
 
-  // Checks pointers, devices and overlap. Absent tensors are passed over, here and below.
-  Call(const pyops_context* context, Tensors arguments, Tensors results);
+  // Checks pointers, devices, overlap, and that the device has the types. Absent tensors are passed
+  // over, here and below.
+  Call(const pyops_context* context, Tensors arguments, Tensors results, Use use = Use::moves);
   Call(const Call&) = delete;
 
   bool is_resident(const Tensor& tensor) const { return tensor.device.type == device_.type; }

@@ -80,7 +80,7 @@ class DeformConv(Case):
         layouts = dict.fromkeys(arrays, self.other_layout)
         common = {
             "layouts": layouts | {"input": self.layout, "grad_output": self.layout},
-            "unsupported": self._unsupported(kernel, offset.dtype),
+            "unsupported": self._unsupported(kernel, arrays),
             "cuda_error": self._cuda_error(),
         }
         output = {"output": expect("output", value, self.dtype)}
@@ -118,11 +118,12 @@ class DeformConv(Case):
             arrays["mask"] = cast(rng.uniform(-0.25, 1.25, (self.batch, taps, *out)), dtype)
         return arrays
 
-    def _unsupported(self, kernel, offset_dtype):
-        if self.batch == 0 or self.filters == 0:  # An empty result reaches no backend.
+    def _unsupported(self, kernel, arrays):
+        if any(array.dtype != "float32" for array in arrays.values()):
+            return XPU
+        if self.batch == 0 or self.filters == 0:  # An empty result reaches no kernel.
             return ()
-        fits = len(kernel) == 2 and max(kernel) <= XPU_LARGEST_KERNEL
-        if not fits or self.dtype != "float32" or offset_dtype != "float32":
+        if len(kernel) != 2 or max(kernel) > XPU_LARGEST_KERNEL:
             return XPU
         return ("xpu-kunlun1",) if self.groups > 1 or self.offset_groups > 1 else ()
 

@@ -13,7 +13,7 @@ namespace {
 
 void check_limits(const Model& model, const DeformLayer& layer) {
   if (layer.dims != 2) raise(kNotImplemented, "the card has no 3-D deformable convolution");
-  expect_float32_sampling(layer.input, layer.coordinate);
+  expect_float32_reach(layer.coordinate);
   const int64_t height = layer.window[1].kernel, width = layer.window[0].kernel;
   if (std::max(height, width) > model.deform_kernel) {
     raise(kNotImplemented, model.name, " takes a kernel of at most ", model.deform_kernel, "x",

@@ -24,13 +24,4 @@ template <class... Parts>
   fail(code.status, parts..., " (xpu ", code.label, ")");
 }
 
-inline void expect_float32(DType dtype) {
-  if (dtype != DType::f32) raise(kNotImplemented, "the card computes in float32, got ", dtype);
-}
-
-// Integers may be moved and compared too.
-inline void expect_movable(DType dtype) {
-  if (is_floating(dtype) || is_complex(dtype)) expect_float32(dtype);
-}
-
 }  // namespace pyops::xpu
