@@ -11,6 +11,7 @@ cuda_sources = files(
   'deform_conv/dispatch.cpp',
   'deform_conv/forward.cu',
   'deform_conv/plan.cpp',
+  'deform_conv/repack.cu',
   'deform_conv/weight_gradient.cu',
   'device.cpp',
   'grid_sample/dispatch.cpp',

@@ -1,374 +1,293 @@
 // The gradients of the input, the offsets and the mask, with no column buffer.
 //
-// A block takes one tile of points and a few neighbouring units. Tensor cores multiply the weights
-// by the upstream gradient, and the column gradients go no further than shared memory. From there
-// they are spread over the input's gradient (merge.cuh), and multiplied by the corners of their
-// cells, which gives the gradients of the offsets and the mask.
+// A block takes one slab at one tile of points. In each round, tensor cores multiply the upstream
+// gradient by the weights of two steps, which leaves each lane the column gradients of its own slot
+// and points. Their products with the cell's corners give the gradients of the offsets and the
+// mask. For the input's gradient they go to the block's patch (patch.cuh), which is added to the
+// totals once, at the end. The few cells that the patch does not take go there directly.
 
-#include "cuda/deform_conv/exact_sums.cuh"
-#include "cuda/deform_conv/merge.cuh"
+#include "cuda/deform_conv/patch.cuh"
+#include "cuda/deform_conv/ring.cuh"
+#include "cuda/deform_conv/totals.cuh"
 
 namespace pyops::cuda::deform {
 namespace {
 
-constexpr int kMostWarpgroups = 3;  // a row of the usual kernel
-constexpr int kStagedSlices = 2;    // of the upstream gradient, between two barriers
-template <class T>
-constexpr int kOperand = kTerms<T> * kSlicePieces * kTile;
+template <class T, bool kHopper>
+using WeightRing = Ring<kHopper, kOperandPieces<T>, kIsHalf<T> ? 6 : 2>;
 
 struct DataGradients {
-  Image upstream;
-  const Piece* weights;  // [group][unit][slice of filters][piece][column]
-  int slices;
-  Divisor<int> unit_blocks, groups, tiles_per_image;
-  float* sums;  // null if the input's gradient is not wanted
-  ExactSums exact;
-  // If an offset group has several spans, each writes a float array of its own.
-  TapGradients taps;
+  Totals totals;
+  PatchRules rules;
+  Array offset, mask;  // the gradients, or arrays of their parts
+  int64_t part_size;   // of the mask's
+  int batch;
+  Divisor<int> slabs, groups, tiles, patch_width, patch_height;
 };
 
-// Byte offsets in the block's shared memory. At 0 is the scratch of the sort, then the upstream
-// gradient, and then the column gradients.
-struct Layout {
-  int list, sites, slots, end;
-};
-
+// Each lane of a quad loads its own octet of filters, of which there are `octets` from its first.
 template <class T>
-Layout lay_out(const Tiling& tiling, int warpgroups) {
-  Layout at;
-  at.list = std::max<int>({Merger::scratch_bytes(tiling, warpgroups),
-                           int{kStagedSlices * kOperand<T> * sizeof(Piece)},
-                           kTile * ColumnGradients::pitch(warpgroups) * int{sizeof(float)}});
-  at.sites = at.list + Merger::list_bytes(tiling, warpgroups);
-  at.slots = at.sites + Sites::bytes(tiling, warpgroups);
-  at.end = at.slots + warpgroups * tiling.slots_per_unit * sizeof(Slot);
-  return at;
-}
-
-template <class T>
-__global__ void pack_weights(const __grid_constant__ Tiling tiling, Piece* packed,
-                             Divisor<int> units, Divisor<int> pieces) {
-  constexpr int kCount = kPackCount<T>;
-  // Neighbouring threads take neighbouring units, whose taps are adjacent in a filter.
-  const auto [rest, unit] = units.divide(thread_index());
-  const int column = rest % kTile;
-  const auto [group, piece] = pieces.divide(rest / kTile);
-  if (group >= tiling.layer.groups) return;
-  const int filters = tiling.plan.filters, index = tiling.weight_index(unit * kTile + column);
-  const int64_t filter_size = tiling.layer.input.channels / tiling.layer.groups * tiling.taps;
-  const T* weights = tiling.layer.weight.as<T>() + group * filters * filter_size + index;
-  Pack<T, kCount> values;
-  for (int e = 0; e < kCount; ++e) {
-    const int f = interleaved<T>(piece * kCount + e);
-    values[e] = index >= 0 && f < filters ? fetch(weights + f * filter_size) : T{};
+__device__ __forceinline__ Fragment<T> load_upstream(const uint4* first, int octets) {
+  Fragment<T> fragment;
+  for (int point = 0; point < 2; ++point) {
+    Terms<T> terms = {};
+    for (int t = 0; t < kTerms<T> && octets > 0; ++t) {
+      asm volatile("ld.global.nc.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(terms[t][0]), "=r"(terms[t][1]), "=r"(terms[t][2]), "=r"(terms[t][3])
+                   : "l"(first + t * kSlice + 8 * point));
+    }
+    fragment.set_row(point, terms);
   }
-  packed += ((group * units.value + unit) * int64_t{pieces.value} + piece) * kTile + column;
-  store_pack(packed->at, reinterpret<Piece>(values));
+  return fragment;
 }
 
-// The gradients of a warpgroup's columns (the rows of the result) at a tile's points. `upstream` is
-// the group's first filter at this thread's point, and `filters` is 0 if there is no such point.
 template <class T, bool kHopper>
-__device__ __forceinline__ Sums multiply(const DataGradients& op, const Piece* weights,
-                                         const T* upstream, int filters, bool tf32) {
-  constexpr int kCount = kPackCount<T>, kBatch = 3;
-  Piece* const stage = shared_memory<Piece>();
-  const int64_t stride = op.upstream.channel_stride;
-  const int step = blockDim.x / kTile;
-  weights += quad_lane() * kTile + quad_row();
+__device__ __forceinline__ Sums multiply(const Source& source, const uint4* upstream,
+                                         const WeightRing<T, kHopper>& weights, int round) {
+  constexpr int kBatch = kIsHalf<T> && kHopper ? 4 : 1;  // slices whose loads overlap
+  const int slices = source.plan.filter_slices();
   Sums sums[1];
 #pragma unroll 1
-  for (int first = 0; first < op.slices; first += kStagedSlices) {
-    const int slices = min(kStagedSlices, op.slices - first), pieces = slices * kSlicePieces;
-#pragma unroll 1
-    for (int start = threadIdx.x / kTile; start < pieces; start += kBatch * step) {
-      Pack<T, kCount> values[kBatch];
+  for (int first = 0; first < slices; first += kBatch) {
+    Fragment<T> left[kBatch];
 #pragma unroll
-      for (int b = 0; b < kBatch; ++b) {
-        const int piece = start + b * step, f = (first * kSlicePieces + piece) * kCount;
-        values[b] = load_filters(upstream + f * stride, stride, piece < pieces ? filters - f : 0);
-      }
+    for (int b = 0; b < kBatch; ++b) {
+      const int octet = (first + b) * kQuad;
+      left[b] = load_upstream<T>(upstream + octet * kOctetPieces<T>,
+                                 source.plan.filter_octets() - octet - quad_lane());
+    }
 #pragma unroll
-      for (int b = 0; b < kBatch; ++b) {
-        const int piece = start + b * step;
-        if (piece >= pieces) break;
-        Piece* to = stage + piece / kSlicePieces * kOperand<T> + piece % kSlicePieces * kTile;
-        store_operand<T>(to + threadIdx.x % kTile, kTile, reinterpret<Piece>(values[b]), tf32);
-      }
+    for (int b = 0; b < kBatch; ++b) {
+      if (first + b == slices) break;
+      const int stage = round * slices + first + b;
+      Product<T, kHopper, Along::inner>::add(sums, left[b], weights.take(stage), source.tf32);
+      weights.release(stage);
     }
-    publish_operand<kHopper>();
-#pragma unroll 1
-    for (int slice = 0; slice < slices; ++slice, weights += kSlicePieces * kTile) {
-      Fragment left;
-      for (int k = 0; k < 4; ++k) {
-        left.at[k / 2][k % 2] = fetch_pack<4>(weights[k / 2 * 8 + k % 2 * 4 * kTile].at);
-      }
-      Product<T, kHopper, kTile>::add(sums, left, stage + slice * kOperand<T>, tf32);
-    }
-    __syncthreads();
   }
   return sums[0];
 }
 
-// One image's float sums, as Merger's target. Without vector atomics, neighbouring lanes take
-// neighbouring channels.
-template <bool kHopper>
-struct FloatTarget {
-  static constexpr int kWidth = kHopper ? 4 : 1, kFewestLanesShift = kHopper ? 1 : 3;
-  struct Place {};
-
-  __device__ __forceinline__ Place find(int, const Slot&) const { return {}; }
-  __device__ __forceinline__ void add(Place, int pixel, int channel,
-                                      Pack<float, kWidth> terms) const {
-    atomic_add(sums + int64_t{pixel} * channels + channel, terms, kHopper);
-  }
-
-  float* sums;
-  int channels;
+// The derivatives of the sum over an octet of column gradient times column.
+struct Slopes {
+  float along[3], mask;
 };
 
-// The same for fixed-point sums. Four lanes fill a sector.
-struct ExactTarget {
-  static constexpr int kWidth = 1, kFewestLanesShift = 2;
-  using Place = unsigned;
-
-  __device__ __forceinline__ Place find(int pixel, const Slot& slot) const {
-    return fetch(exact.bounds + int64_t{pixel} * segments + slot.segment);
-  }
-  __device__ __forceinline__ void add(Place bound, int pixel, int channel,
-                                      Pack<float, 1> term) const {
-    __builtin_assume(bound <= 0x7f7fffffu);
-    const int64_t at = int64_t{pixel} * channels + channel;
-    if (isfinite(term[0])) {
-      atomicAdd(exact.limbs + at, exact.fixed.encode(term[0], bound)[0]);
-    } else {
-      atomicAdd(sums + at, term[0]);
+template <class T, bool kFlat>
+__device__ __forceinline__ Slopes find_slopes(const Source& source, const Cell& cell,
+                                              const Sides& x, const Sides& y,
+                                              const Octet& gradients) {
+  Slopes slopes{};
+  Sampler<T, kFlat>::for_each_plane(source, cell, [&](int z, float share, int first) {
+    float dots[4] = {};
+#pragma unroll
+    for (int c = 0; c < 4; ++c) {
+      const Octet corner = Sampler<T, kFlat>::read(
+          source, cell.piece, first + y.at[c / 2] * source.plan.pitch + x.at[c % 2]);
+      for (int e = 0; e < kOctet; ++e) dots[c] = fmaf(gradients[e], corner[e], dots[c]);
     }
-  }
-
-  ExactSums exact;
-  float* sums;
-  int channels, segments;
-};
-
-// Replaces each of a warp's sites by the Slopes of its sample, weighted by the column gradients.
-template <class T>
-__device__ __forceinline__ void find_slopes(const Tiling& tiling, const Sampler<T>& sampler,
-                                            ColumnGradients gradients) {
-  constexpr int kCount = kPackCount<T>;
-  const Sites& sites = sampler.sites;
-  const int pieces_per_slot = int(tiling.plan.run) / kCount;
-  Slopes<float> slopes[2];
-#pragma unroll 1
-  for (int step = 0; step < 2 * kSlicesPerTile<T>; ++step) {
-    const Column<T> column = sampler.column(step);
-    const int index = sampler.site_index(column.slot, quad_row());
-    const Site site[2] = {sites.lower[index], sites.lower[index + 8]};
-#pragma unroll 1
-    for (int p = 0; p < sites.planes(); ++p) {
-      Pack<T, kCount> values[2][4];
-      Plane plane[2];
-#pragma unroll
-      for (int h = 0; h < 2; ++h) {
-        plane[h] = sites.plane(index + 8 * h, site[h], p);
-        sampler.load(values[h], column, plane[h].corners);
-      }
-#pragma unroll
-      for (int h = 0; h < 2; ++h) {
-        const float* own = gradients.row(quad_row() + 8 * h) + threadIdx.x / kWarpgroup * kTile;
-        const auto gradient = load_pack<kCount>(own + column.index);
-        float dots[4] = {};
-#pragma unroll
-        for (int c = 0; c < 4; ++c) {
-          const auto wide = widen(values[h][c]);
-          for (int e = 0; e < kCount; ++e) dots[c] = fmaf(gradient[e], wide[e], dots[c]);
-          if (!column.exists || !plane[h].corners.inside(c)) dots[c] = 0;
-        }
-        slopes[h].add_plane(p, dots, site[h].tx, site[h].ty, plane[h].tz);
-      }
-    }
-    if (4 * (step + 1) & (pieces_per_slot - 1)) continue;  // the slot has more pieces
-
-    __syncwarp();
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      Slopes<float>& total = slopes[h];
-#pragma unroll
-      for (int lanes = 1; lanes < 4; lanes *= 2) {
-        if (lanes >= pieces_per_slot) break;
-        total.value += __shfl_xor_sync(kAllLanes, total.value, lanes);
-        for (int a = 0; a < 3; ++a) {
-          if (a < 2 || sites.volume)
-            total.along[a] += __shfl_xor_sync(kAllLanes, total.along[a], lanes);
-        }
-      }
-      for (float& slope : total.along) slope *= site[h].mask;
-      if ((quad_lane() & (pieces_per_slot - 1)) == 0) {
-        sites.lower[index + 8 * h] = reinterpret<Site>(total);
-      }
-      total = {};
-    }
-  }
-  __syncwarp();
+    const float near = x.weight[0] * dots[0] + x.weight[1] * dots[1];
+    const float far = x.weight[0] * dots[2] + x.weight[1] * dots[3];
+    const float sample = y.weight[0] * near + y.weight[1] * far;
+    slopes.along[0] +=
+        share * (y.weight[0] * (dots[1] - dots[0]) + y.weight[1] * (dots[3] - dots[2]));
+    slopes.along[1] += share * (far - near);
+    slopes.along[2] += z ? sample : -sample;
+    slopes.mask += share * sample;
+  });
+  slopes.along[0] *= x.flip ? -cell.mask : cell.mask;
+  slopes.along[1] *= y.flip ? -cell.mask : cell.mask;
+  slopes.along[2] *= cell.mask;
+  return slopes;
 }
 
-// Writes what find_slopes left, with neighbouring points in neighbouring lanes.
-template <class T>
-__device__ __forceinline__ void store_slopes(const Tiling& tiling, const Sampler<T>& sampler,
-                                             const Slot* slots, int image, TapGradients to) {
-  const DeformLayer& layer = tiling.layer;
-  const int row = sampler.first_row() + threadIdx.x % kWarpRows, point = sampler.point(row).index;
-  const int64_t image_taps = int(layer.offset_groups) * tiling.taps;
-  if (point < 0) return;
+// Sums the slopes of the lanes that share a cell, and stores them.
+template <class T, bool kFlat>
+__device__ __forceinline__ void store_slopes(const Source& source, const DataGradients& op,
+                                             int image, Pair pair, Slot slot, Slopes (&slopes)[2]) {
+  const int dims = Sampler<T, kFlat>::dims(source), sharing = source.plan.sharing;
 #pragma unroll 1
-  for (int s = threadIdx.x % kWarp / kWarpRows; s < tiling.slots_per_unit; s += kWarp / kWarpRows) {
-    const Slot& slot = slots[s];
-    if (slot.count == 0) break;
-    const int part = tiling.spans_per_offset_group.divide(slot.span).remainder;
-    const Site site = sampler.sites.lower[sampler.site_index(s, row)];
-    to.store<T>((part * layer.input.batch + image) * image_taps + slot.offset_tap, point,
-                tiling.points.count, layer.dims, reinterpret<Slopes<float>>(site));
-  }
-}
-
-// A split product needs too many registers for two blocks.
-template <class T, bool kHopper>
-__global__ void __launch_bounds__(kMostWarpgroups* kWarpgroup, kIsHalf<T> ? 2 : 1)
-    spread_tiles(const __grid_constant__ Tiling tiling, const __grid_constant__ DataGradients op,
-                 const __grid_constant__ Layout layout) {
-  if constexpr (kHopperCode || !kHopper) {
-    const Plan& plan = tiling.plan;
-    const int warpgroup = threadIdx.x / kWarpgroup;
-    const auto [rest, unit_block] = op.unit_blocks.divide(blockIdx.x);
-    const auto [tile, group] = op.groups.divide(rest);
-    const auto [image, place] = op.tiles_per_image.divide(tile);
-    const int units = plan.units, unit = unit_block * (blockDim.x / kWarpgroup) + warpgroup;
-
-    char* const memory = shared_memory<char>();
-    Slot* const slots = reinterpret_cast<Slot*>(memory + layout.slots);
-    Slot* const own_slots = slots + warpgroup * tiling.slots_per_unit;
-    Sampler<T> sampler(tiling, memory + layout.sites);
-    const Slot slot = tiling.slot(group, unit * tiling.slots_per_unit + sampler.own_slot());
-    if (threadIdx.x % kWarpgroup < tiling.slots_per_unit) own_slots[sampler.own_slot()] = slot;
-    sampler.start_tile(image, place * kTile);
-    sampler.find_cells(slot);
-
-    Merger merger(tiling, sampler.sites, slots, reinterpret_cast<Entry*>(memory + layout.list));
-    if (op.sums) merger.sort(shared_memory<unsigned>(), op.exact.limbs);
-
-    const Image& upstream = op.upstream;
-    const int point = tiling.point(place * kTile + threadIdx.x % kTile).index;
-    const int64_t packed_unit = group * units + min(unit, units - 1);
-    const Sums sums = multiply<T, kHopper>(
-        op, op.weights + packed_unit * op.slices * kSlicePieces * kTile,
-        upstream.as<T>() + image * upstream.batch_stride + point * upstream.stride[0] +
-            group * plan.filters * upstream.channel_stride,
-        point < 0 ? 0 : plan.filters, tiling.layer.allow_tf32);
-    const ColumnGradients gradients{shared_memory<float>()};
-#pragma unroll
-    for (int i = 0; i < Sums::kCount; ++i) {
-      gradients.row(Sums::column(i))[warpgroup * kTile + Sums::row(i)] = sums.at[i];
-    }
-    __syncthreads();
-
-    if (op.sums) {
-      const int64_t before = image * tiling.layer.input.pixels();
-      const int channels = plan.padded_channels();
-      float* const image_sums = op.sums + before * channels;
-      if (op.exact.limbs) {
-        const ExactSums exact{op.exact.limbs + before * channels,
-                              op.exact.bounds + before * plan.segments, op.exact.fixed};
-        merger.add_to(ExactTarget{exact, image_sums, channels, int(plan.segments)}, gradients);
-      } else {
-        merger.add_to(FloatTarget<kHopper>{image_sums, channels}, gradients);
+  for (int lanes = 1; lanes < sharing; lanes *= 2) {
+    for (Slopes& own : slopes) {
+      own.mask += __shfl_xor_sync(kAllLanes, own.mask, lanes);
+      for (int a = 0; a < (kFlat ? 2 : 3); ++a) {
+        own.along[a] += __shfl_xor_sync(kAllLanes, own.along[a], lanes);
       }
     }
-    if (!op.taps) return;
-    __syncthreads();  // the sites are about to be overwritten
-    find_slopes(tiling, sampler, gradients);
-    store_slopes(tiling, sampler, own_slots, image, op.taps);
   }
-}
-
-// Where the kernel writes the gradient of the offsets or the mask.
-class TapGradient {
- public:
-  TapGradient(const Context& context, Array result, int64_t count, int64_t parts)
-      : result_(result),
-        count_(count),
-        parts_(parts),
-        memory_(context, result && parts > 1 ? parts * count : 0) {}
-
-  Array destination() const { return memory_.get() ? Array{memory_.get(), DType::f32} : result_; }
-
-  void finish(const Context& context) const {
-    if (memory_.get()) add_parts(context, destination(), parts_, count_, result_);
-  }
-
- private:
-  Array result_;
-  int64_t count_, parts_;
-  Workspace<float> memory_;
-};
-
-template <class T, bool kHopper>
-void spread(const Context& context, const DeformConvBackward& op, const Tiling& tiling,
-            float* sums) {
-  const Plan& plan = tiling.plan;
-  const int slices = divide_up(plan.filters, kSliceDepth<T>);
-  const int64_t pieces = op.groups * plan.units * slices * kSlicePieces * kTile;
-  const Workspace<Piece> weights(context, pieces);
-  launch(context, pack_weights<T>, cover(pieces), tiling, weights.get(), plan.units,
-         slices * kSlicePieces);
-
-  int warpgroups = std::min<int64_t>(kMostWarpgroups, plan.units);
-  while (warpgroups > 1 && lay_out<T>(tiling, warpgroups).end > device_of(context).shared_bytes) {
-    --warpgroups;
-  }
-  const Layout layout = lay_out<T>(tiling, warpgroups);
-  const int64_t unit_blocks = divide_up(plan.units, warpgroups);
-  const int64_t tiles_per_image = divide_up(op.points(), kTile);
-  const Grid grid{op.input.batch * tiles_per_image * op.groups * unit_blocks,
-                  warpgroups * kWarpgroup, layout.end};
-
-  const int64_t samples = op.input.batch * op.offset_groups * op.taps() * op.points();
-  const TapGradient offset(context, op.grad_offset, samples * op.dims, plan.spans_per_offset_group);
-  const TapGradient mask(context, op.grad_mask, samples, plan.spans_per_offset_group);
-  const auto queue = [&](const ExactSums& exact) {
-    launch(context, spread_tiles<T, kHopper>, grid, tiling,
-           {op.grad_output,
-            weights.get(),
-            slices,
-            unit_blocks,
-            op.groups,
-            tiles_per_image,
-            sums,
-            exact,
-            {offset.destination(), mask.destination()}},
-           layout);
+  if (slot.part < 0 || threadIdx.x & (sharing - 1)) return;
+  const int64_t row =
+      slot.part * op.part_size + (image * source.image_taps + slot.tap) * source.points;
+  const auto store_offset = [&](auto* to) {
+    to += row * dims + pair.index();
+    for (int a = (kFlat ? 1 : 2); a >= 0; --a) {
+      if (a >= dims) continue;
+      store_two(to, slopes[0].along[a], slopes[1].along[a], pair.count());
+      to += source.points;
+    }
   };
-  if (sums) {
-    const int64_t count = op.input.batch * op.input.pixels() * plan.padded_channels();
-    submit(context, Clear{sums, count * sizeof(float)});
+  const auto store_mask = [&](auto* to) {
+    store_two(to + row + pair.index(), slopes[0].mask, slopes[1].mask, pair.count());
+  };
+  const auto store = [](const Array& array, const auto& action) {
+    if (!array) return;
+    kIsHalf<T>&& array.dtype != DType::f32 ? action(array.as<T>()) : action(array.as<float>());
+  };
+  store(op.offset, store_offset);
+  store(op.mask, store_mask);
+}
+
+// `pixel` is the image's first, as Totals counts them.
+template <bool kHopper, bool kFlat>
+__device__ __forceinline__ void add_directly(const Source& source, const Totals& totals, int pixel,
+                                             const Cell& cell, const Octet& gradients) {
+  const int dims = Sampler<float, kFlat>::dims(source);
+  if (!Sampler<float, kFlat>::touches_image(source, cell)) return;
+#pragma unroll 1
+  for (int c = 0; c < 1 << dims; ++c) {
+    float weight = cell.mask;
+    int at = 0;
+    for (int a = 0; a < (kFlat ? 2 : 3); ++a) {
+      weight *= c >> a & 1 ? cell.fraction[a] : 1 - cell.fraction[a];
+      at += (cell.first[a] + (c >> a & 1)) * (a == 0   ? 1
+                                              : a == 1 ? source.plan.pitch
+                                                       : source.plane);
+    }
+    Octet terms;
+    for (int e = 0; e < kOctet; ++e) terms[e] = weight * gradients[e];
+    totals.add(cell.piece + at * source.plan.width, pixel + at, terms, kHopper);
   }
-  if (sums && op.deterministic) {
-    add_exactly<T>(context, op, tiling, sums, queue);
-  } else {
-    queue(ExactSums{nullptr, nullptr, FixedPoint<float>()});
+}
+
+template <class T, bool kHopper, bool kFlat>
+__global__ void __launch_bounds__(kTileThreads)
+    spread_tiles(const __grid_constant__ Source source, const __grid_constant__ DataGradients op) {
+  if constexpr (kHopperCode || !kHopper) {
+    using Weights = WeightRing<T, kHopper>;
+    using TilePatch = Patch<patch_octets(kHopper, kAmpereCode ? 80 : 75), kFlat>;
+    const Plan& plan = source.plan;
+    const auto [rest, slab] = op.slabs.divide(blockIdx.x);
+    const auto [stacked_tile, group] = op.groups.divide(rest);
+    const auto [image, tile] = op.tiles.divide(stacked_tile);
+    const int slab_steps = min(plan.slab_steps, plan.steps - slab * plan.slab_steps);
+    const int first_round = plan.slab_rounds() * blockIdx.y / gridDim.y;
+    const int end_round = plan.slab_rounds() * (blockIdx.y + 1) / gridDim.y;
+    const int first = slab * plan.slab_steps + 2 * first_round;
+    const int steps = min(2 * end_round, slab_steps) - 2 * first_round;
+    if (steps <= 0) return;
+    const int plane = image * source.groups + group, first_pixel = plane * plan.area + plan.lead;
+    const Pair pair = source.pair(tile * kTilePairs + threadIdx.x / kQuad);
+    const auto slot_of = [&](int step) { return source.slot(group, first + min(step, steps - 1)); };
+
+    const int slices = plan.filter_slices();
+    const uint4* const operands =
+        source.buffers.weights + ((group * plan.slabs + slab) * plan.slab_rounds() + first_round) *
+                                     slices * kOperandPieces<T>;
+    const int point_slice =
+        ((group * op.batch + image) * plan.tiles + tile) * (kTilePoints / kSlice) +
+        threadIdx.x / (2 * kWarp);
+    const uint4* const upstream =
+        source.buffers.upstream + quad_row() % kSlice +
+        int64_t{point_slice * plan.filter_octets() + quad_lane()} * kOctetPieces<T>;
+    TilePatch patch(
+        source, op.rules,
+        *reinterpret_cast<typename TilePatch::Memory*>(shared_memory<Piece>() + Weights::kPieces),
+        source.pair(tile * kTilePairs));
+
+    // If the patch turns out overloaded, a second pass adds the cells that it took directly.
+#pragma unroll 1
+    for (bool again = false;; again = true) {
+      Sampler<T, kFlat> sampler(source);
+      sampler.request(source, image, pair, slot_of(0));
+      const Weights weights(shared_memory<Piece>(), operands, kOperandPieces<T>, kOperandPieces<T>,
+                            (steps + 1) / 2 * slices);
+      Sums sums;
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step) {
+        const Slot next = slot_of(step + 1);
+        if (step % 2 == 0) {
+          sums = multiply<T, kHopper>(source, upstream, weights, step / 2);
+        } else {
+          for (int i = 0; i < Sums::kCount / 2; ++i) sums.at[i] = sums.at[Sums::kCount / 2 + i];
+        }
+        if (step == 0 && !again && patch.exists()) {
+          float peak = 0;
+          for (const float sum : sums.at) peak = fmaxf(peak, fabsf(sum));
+          patch.choose_scale(peak, fmaxf(fmaxf(0, fabsf(sampler.mask(0))), fabsf(sampler.mask(1))));
+        }
+
+        const Cell cells[2] = {sampler.cell(source, 0), sampler.cell(source, 1)};
+        sampler.request(source, image, pair, next);
+        const auto sides = [&](int point, int axis) {
+          return Sides(cells[point], axis, sampler.lead() >> axis);
+        };
+        Octet gradients[2];
+        for (int i = 0; i < 2 * kOctet; ++i) gradients[i / 2 % 2][i / 4 * 2 + i % 2] = sums.at[i];
+
+        if (op.offset || op.mask) {
+          Slopes slopes[2];
+#pragma unroll
+          for (int p = 0; p < 2; ++p) {
+            slopes[p] =
+                find_slopes<T, kFlat>(source, cells[p], sides(p, 0), sides(p, 1), gradients[p]);
+          }
+          store_slopes<T, kFlat>(source, op, image, pair, slot_of(step), slopes);
+        }
+        if (!source.buffers.sums) continue;
+#pragma unroll
+        for (int p = 0; p < 2; ++p) {
+          float peak = gradients[p][0];
+          for (int e = 1; e < kOctet; ++e) peak = larger_magnitude(peak, gradients[p][e]);
+          const bool taken = patch.takes(cells[p], peak);
+          if (taken && !again) {
+            patch.add(cells[p], sides(p, 0), sides(p, 1), gradients[p], peak);
+          } else if (taken == again && peak * cells[p].mask != 0) {
+            add_directly<kHopper, kFlat>(source, op.totals, first_pixel, cells[p], gradients[p]);
+          }
+          __syncwarp();
+        }
+      }
+      if (again || !patch.exists()) return;
+      weights.close();
+      if (!patch.overloaded()) break;
+    }
+
+    const int first_piece = ((plane * plan.slabs + slab) * plan.area + plan.lead) * plan.width;
+    patch.for_each_sum(op.patch_width, op.patch_height,
+                       [&](int pixel, int octet, const Octet& sums) {
+                         op.totals.add(first_piece + pixel * plan.width + octet,
+                                       first_pixel + pixel, sums, kHopper);
+                       });
   }
-  offset.finish(context);
-  mask.finish(context);
 }
 
 }  // namespace
 
-void tiled_data_gradients(const Context& context, const DeformConvBackward& op,
-                          const TiledLayer& layer, float* sums) {
-  const Tiling tiling(op, layer);
-  with_tiled_types(context, op.input.dtype,
-                   [&]<class T, bool kHopper>(T, std::bool_constant<kHopper>) {
-                     spread<T, kHopper>(context, op, tiling, sums);
-                   });
+void tiled_data_gradients(const Context& context, const DeformConvBackward& op, const Plan& plan,
+                          const Buffers& buffers) {
+  const Source source(op, plan, buffers);
+  const auto destination = [](const Array& gradient, float* parts) {
+    return parts ? Array{parts, DType::f32} : gradient;
+  };
+  const DataGradients gradients{{op, plan, buffers},
+                                op,
+                                destination(op.grad_offset, buffers.offset_parts),
+                                destination(op.grad_mask, buffers.mask_parts),
+                                op.input.batch * source.image_taps * source.points,
+                                int(op.input.batch),
+                                plan.slabs,
+                                op.groups,
+                                plan.tiles,
+                                std::max(plan.patch[0], 1),
+                                std::max(plan.patch[1], 1)};
+  const Device& device = device_of(context);
+  const int octets = buffers.sums && plan.patch[0] ? patch_octets(device.hopper, device.arch) : 0;
+  with_variant(context, op, [&]<class T>(T, auto hopper, auto flat) {
+    constexpr bool kHopper = decltype(hopper)::value, kFlat = decltype(flat)::value;
+    const Grid grid{op.input.batch * plan.tiles * op.groups * plan.slabs, kTileThreads,
+                    WeightRing<T, kHopper>::kPieces * kPackBytes + patch_bytes(octets),
+                    plan.step_parts};
+    launch(context, spread_tiles<T, kHopper, kFlat>, grid, source, gradients);
+  });
 }
 
 }  // namespace pyops::cuda::deform

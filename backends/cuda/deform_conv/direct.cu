@@ -263,23 +263,23 @@ int64_t count_parts(const Context& context, int64_t blocks, int64_t steps) {
   return std::min<int64_t>(std::max(parts, divide_up(steps, kMostSteps)), UINT16_MAX);
 }
 
+template <class Real>
+__global__ void add_arrays(const Real* sums, int64_t parts, int64_t count, Real* total) {
+  const int64_t i = thread_index();
+  if (i >= count) return;
+  Real sum = 0;
+#pragma unroll 4
+  for (int64_t part = 0; part < parts; ++part) sum += sums[part * count + i];
+  total[i] = sum;
+}
+
 // Has queue(memory) write `parts` arrays of sums, and leaves their total in `total`.
 template <class Real, class Queue>
 void sum_in_parts(const Context& context, Array total, int64_t count, int64_t parts, Queue queue) {
   if (parts == 1) return queue(total.as<Real>());
   const Workspace<Real> memory(context, parts * count);
   queue(memory.get());
-  add_parts(context, {memory.get(), total.dtype}, parts, count, total);
-}
-
-template <class Real, class To>
-__global__ void add_arrays(const Real* sums, int64_t parts, int64_t count, To* total) {
-  const int64_t i = thread_index();
-  if (i >= count) return;
-  Real sum = 0;
-#pragma unroll 4
-  for (int64_t part = 0; part < parts; ++part) sum += sums[part * count + i];
-  total[i] = narrow<To>(sum);
+  launch(context, add_arrays<Real>, cover(count), memory.get(), parts, count, total.as<Real>());
 }
 
 }  // namespace
@@ -332,15 +332,6 @@ void bias_gradient(const Context& context, const DeformConvBackward& op) {
       launch(context, sum_upstream<T>, grid, op.grad_output, op.points(), lanes, parts);
     });
   });
-}
-
-void add_parts(const Context& context, Array sums, int64_t parts, int64_t count, Array total) {
-  const auto queue = [&]<class Real, class To>(Real, To) {
-    launch(context, add_arrays<Real, To>, cover(count), sums.as<Real>(), parts, count,
-           total.as<To>());
-  };
-  if (sums.dtype == DType::f64) return queue(double{}, double{});
-  with_floating_type(total.dtype, [&](auto to) { queue(float{}, to); });
 }
 
 }  // namespace pyops::cuda::deform

@@ -1,4 +1,6 @@
-// Chooses between the tiled and the direct kernels, and brings images into the form they need.
+// Chooses between the tiled and the direct kernels, and how many images the former take at a time.
+
+#include <algorithm>
 
 #include "cuda/deform_conv/passes.hpp"
 #include "cuda/operators.hpp"
@@ -7,84 +9,97 @@
 namespace pyops::cuda::deform {
 namespace {
 
-struct Loop {
-  int64_t size, source_stride, destination_stride;
-};
+template <class Op>
+constexpr bool kBackward = std::is_same_v<Op, DeformConvBackward>;
 
-// Copies over the loops, which are in the destination's order, merging those that can be.
-void copy(const Context& context, Array source, Array destination,
-          std::initializer_list<Loop> nest) {
-  Loops loops{0, {1}, {1}, {1}};
-  for (const Loop& loop : nest) {
-    if (loop.size == 1) continue;
-    const int last = loops.rank - 1;
-    if (last >= 0 && loop.source_stride == loops.size[last] * loops.source_stride[last] &&
-        loop.destination_stride == loops.size[last] * loops.destination_stride[last]) {
-      loops.size[last] *= loop.size;
-    } else {
-      loops.size[loops.rank] = loop.size;
-      loops.source_stride[loops.rank] = loop.source_stride;
-      loops.destination_stride[loops.rank++] = loop.destination_stride;
-    }
-  }
-  if (loops.rank == 0) loops.rank = 1;
-  run(context, Copy{source, destination, loops});
+int64_t image_samples(const DeformLayer& layer) {
+  return layer.offset_groups * layer.taps() * layer.points();
 }
 
-// The input, or a copy of it in `memory`, channels-last with its segments padded by zeros.
-TiledLayer tiled_input(const Context& context, const Image& input, const Plan& plan,
-                       Workspace<char>& memory) {
-  if (is_readable_in_place(input, plan)) {
-    return {plan, input.data, input.batch_stride, input.stride[0]};
-  }
-  const int64_t pixel = plan.padded_channels(), image = pixel * input.pixels();
-  const int64_t bytes = input.batch * image * size_of(input.dtype);
-  memory = {context, bytes};
-  const bool padded = plan.segment != plan.padded_segment;
-  if (padded) run(context, Clear{memory.get(), std::size_t(bytes)});
-  const Loop channels{padded ? plan.segment : input.channels, input.channel_stride, 1};
-  const Loop segments{padded ? plan.segments : 1, plan.segment * input.channel_stride,
-                      plan.padded_segment};
-  copy(context, input, {memory.get(), input.dtype},
-       {channels,
-        {input.size[0], input.stride[0], pixel},
-        {input.size[1], input.stride[1], pixel * input.size[0]},
-        {input.size[2], input.stride[2], pixel * input.size[0] * input.size[1]},
-        segments,
-        {input.batch, input.batch_stride, image}});
-  return {plan, memory.get(), image, pixel};
-}
-
-// Rounds sums that are laid out as a tiled input, and puts them in the result's layout.
-void store_tiled_sums(const Context& context, float* sums, const Plan& plan, const Image& result) {
-  const int64_t pixel = plan.padded_channels();
-  const Array source{sums, DType::f32};
-  const Loop pixels{result.pixels(), pixel, result.channels_last() ? result.channels : 1};
-  const Loop channels{plan.segment, 1, result.channel_stride};
-  const Loop segments{plan.segments, plan.padded_segment, plan.segment * result.channel_stride};
-  const Loop images{result.batch, pixel * result.pixels(), result.batch_stride};
-  if (result.channels_last())
-    return copy(context, source, result, {channels, segments, pixels, images});
-  copy(context, source, result, {pixels, channels, segments, images});
-}
-
-void tiled_backward(const Context& context, const DeformConvBackward& op, const Plan& plan) {
-  const bool taps_wanted = op.grad_offset || op.grad_mask;
-  Workspace<char> input;
-  const TiledLayer layer = taps_wanted || op.grad_weight
-                               ? tiled_input(context, op.input, plan, input)
-                               : TiledLayer{plan};
-  if (op.grad_weight) tiled_weight_gradient(context, op, layer);
-  const Image& result = op.grad_input;
-  if (!result) {
-    if (taps_wanted) tiled_data_gradients(context, op, layer, nullptr);
-  } else if (result.dtype == DType::f32 && is_readable_in_place(result, plan)) {
-    tiled_data_gradients(context, op, layer, result.as<float>());
+// The same call for some of its images.
+template <class Op>
+Op select_images(Op op, int64_t first, int64_t count) {
+  const auto skip = [&](Array& array, int64_t stride) {
+    if (array) array.data = array.as<char>() + first * stride * size_of(array.dtype);
+  };
+  const auto select = [&](Image& image) {
+    skip(image, image.batch_stride);
+    image.batch = count;
+  };
+  select(op.input);
+  skip(op.offset, image_samples(op) * op.dims);
+  skip(op.mask, image_samples(op));
+  if constexpr (kBackward<Op>) {
+    select(op.grad_output);
+    select(op.grad_input);
+    skip(op.grad_offset, image_samples(op) * op.dims);
+    skip(op.grad_mask, image_samples(op));
   } else {
-    const Workspace<float> sums(context, result.batch * result.pixels() * plan.padded_channels());
-    tiled_data_gradients(context, op, layer, sums.get());
-    store_tiled_sums(context, sums.get(), plan, result);
+    select(op.output);
   }
+  return op;
+}
+
+// Twice the call's own arrays in float32, plus most of 64 MB. The weight's gradient does not count,
+// because its float sums may be workspace already.
+template <class Op>
+double allowed_bytes(const Op& op) {
+  constexpr double kFixedBytes = 60e6;
+  const double batch = op.input.batch, samples = batch * image_samples(op);
+  const double weight = double(op.filters) * (op.input.channels / op.groups) * op.taps();
+  double elements = op.input.elements() + batch * op.points() * op.filters + weight +
+                    samples * (op.dims + bool(op.mask));
+  if constexpr (kBackward<Op>) {
+    elements += samples * (op.dims * bool(op.grad_offset) + bool(op.grad_mask));
+    if (op.grad_input) elements += op.input.elements();
+  }
+  return 2 * sizeof(float) * elements + kFixedBytes;
+}
+
+// 0 if the layer is one for the direct kernels.
+template <class Op>
+int64_t images_at_a_time(const Device& device, const Op& op) {
+  if (!suits_tiles(op)) return 0;
+  for (int64_t images = op.input.batch;; images = divide_up(images, 2)) {
+    const Op some = select_images(op, 0, images);
+    const Plan plan(some, device, kBackward<Op>);
+    Buffers unused{};
+    if (fits_indices(some, plan) && lay_out(some, plan, nullptr, unused) <= allowed_bytes(op)) {
+      return images;
+    }
+    if (images == 1) return 0;
+  }
+}
+
+void run_tiled(const Context& context, const DeformConv& op, const Plan& plan,
+               const Buffers& buffers, bool) {
+  pack(context, op, {}, plan, buffers);
+  tiled_forward(context, op, plan, buffers);
+}
+
+void run_tiled(const Context& context, const DeformConvBackward& op, const Plan& plan,
+               const Buffers& buffers, bool first) {
+  pack(context, op, op.grad_output, plan, buffers);
+  if (buffers.bounds) find_bounds(context, op, plan, buffers);
+  if (buffers.weights) tiled_data_gradients(context, op, plan, buffers);
+  if (op.grad_weight) tiled_weight_gradient(context, op, plan, buffers);
+  unpack(context, op, plan, buffers, first);
+}
+
+template <class Op>
+bool try_tiles(const Context& context, const Op& op) {
+  const Device& device = device_of(context);
+  const int64_t images = images_at_a_time(device, op);
+  if (images == 0) return false;
+  for (int64_t first = 0; first < op.input.batch; first += images) {
+    const Op some = select_images(op, first, std::min(images, op.input.batch - first));
+    const Plan plan(some, device, kBackward<Op>);
+    Buffers buffers{};
+    const Workspace<char> memory(context, lay_out(some, plan, nullptr, buffers));
+    lay_out(some, plan, memory.get(), buffers);
+    run_tiled(context, some, plan, buffers, first == 0);
+  }
+  return true;
 }
 
 void direct_backward(const Context& context, const DeformConvBackward& op) {
@@ -93,7 +108,7 @@ void direct_backward(const Context& context, const DeformConvBackward& op) {
   if (result && is_half(result.dtype)) {
     const Workspace<float> sums(context, result.elements());
     direct_data_gradients(context, op, sums.get());
-    copy(context, {sums.get(), DType::f32}, result, {{result.elements(), 1, 1}});
+    run(context, Copy{{sums.get(), DType::f32}, result, {1, {result.elements()}, {1}, {1}}});
   } else if (result || op.grad_offset || op.grad_mask) {
     direct_data_gradients(context, op, result.data);
   }
@@ -105,19 +120,13 @@ void direct_backward(const Context& context, const DeformConvBackward& op) {
 namespace pyops::cuda {
 
 void run(const Context& context, const DeformConv& op) {
-  using namespace deform;
-  const Plan plan(op);
-  if (!suits_tiles(op, plan) || !fits_workspace(op, plan)) return direct_forward(context, op);
-  Workspace<char> input;
-  tiled_forward(context, op, tiled_input(context, op.input, plan, input));
+  if (!deform::try_tiles(context, op)) deform::direct_forward(context, op);
 }
 
 void run(const Context& context, const DeformConvBackward& op) {
-  using namespace deform;
-  const Plan plan(op);
-  if (op.grad_bias) bias_gradient(context, op);
-  if (!suits_tiles(op, plan) || !fits_workspace(op, plan)) return direct_backward(context, op);
-  tiled_backward(context, op, plan);
+  if (op.grad_bias) deform::bias_gradient(context, op);
+  if (!op.grad_input && !op.grad_offset && !op.grad_mask && !op.grad_weight) return;
+  if (!deform::try_tiles(context, op)) deform::direct_backward(context, op);
 }
 
 }  // namespace pyops::cuda

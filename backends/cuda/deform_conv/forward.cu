@@ -1,188 +1,173 @@
 // The forward pass on tensor cores, with no column buffer.
 //
-// A warpgroup owns a tile of points and samples each slice of its columns straight into the
-// registers that the tensor cores read. The weights are packed once, in the form of the right
-// operand, and stream through shared memory one slice ahead. A layer with too few points to fill
-// the card is also split along its columns, and the parts are added in a fixed order.
+// A warpgroup owns 64 points, and samples each step of their columns straight into the registers
+// that the tensor cores read. The packed weights stream through shared memory. A layer with too few
+// points to fill the card is also split along its columns, and the parts are added in a fixed
+// order.
 
-#include <cuda_pipeline_primitives.h>
-
+#include "cuda/deform_conv/ring.cuh"
 #include "cuda/deform_conv/sampler.cuh"
-#include "runtime/workspace.hpp"
 
 namespace pyops::cuda::deform {
 namespace {
 
-// Two warpgroups share the weights, and two blocks take turns at sampling and multiplying.
-constexpr int kWarpgroups = 2, kResidentBlocks = 2;
-constexpr int kFewestUnits = 4;  // in one part of a split layer: fewer do not pay for the sum
+template <class T, bool kHopper, int kSides>
+using WeightRing = Ring<kHopper, kSides * kOperandPieces<T>, kIsHalf<T> ? 4 : 3>;
 
 struct Forward {
   Image output;
   Array bias;
-  const Piece* weights;  // [group][filter block][slice], each a right operand
-  float* parts;          // null unless the layer is split
-  Divisor<int> patches, filter_blocks, groups;
-  int units_per_part;
+  Divisor<int> filter_blocks, groups, tiles;
 };
 
-template <class T>
-__global__ void pack_weights(const __grid_constant__ Tiling tiling, Piece* packed, int rows,
-                             Divisor<int> units, Divisor<int> padded_filters) {
-  constexpr int kCount = kPackCount<T>, kPieces = kTile / kCount;
-  // Neighbouring threads take neighbouring units, whose taps are adjacent in a filter.
-  const auto [rest, unit] = units.divide(thread_index());
-  const int piece = rest % kPieces;
-  const auto [group, filter] = padded_filters.divide(rest / kPieces);
-  const Plan& plan = tiling.plan;
-  if (group >= tiling.layer.groups) return;
-  const int64_t filter_size = tiling.layer.input.channels / tiling.layer.groups * tiling.taps;
-  const T* weights = tiling.layer.weight.as<T>() + (group * plan.filters + filter) * filter_size;
-
-  Pack<T, kCount> values;
-  for (int e = 0; e < kCount; ++e) {
-    const int index = tiling.weight_index(unit * kTile + interleaved<T>(piece * kCount + e));
-    values[e] = index >= 0 && filter < plan.filters ? fetch(weights + index) : T{};
-  }
-  const int64_t block = (group * padded_filters.value + filter) / rows;
-  const int64_t slice = (block * units.value + unit) * kSlicesPerTile<T> + piece / kSlicePieces;
-  packed += (slice * kTerms<T> * kSlicePieces + piece % kSlicePieces) * rows + filter % rows;
-  store_operand<T>(packed, rows, reinterpret<Piece>(values), tiling.layer.allow_tf32);
-}
-
-template <class T>
-__device__ __forceinline__ Fragment sample_slice(const Sampler<T>& sampler, int slice) {
-  Piece pieces[2][2];
-#pragma unroll
-  for (int i = 0; i < 2; ++i) sampler.sample(pieces[i], sampler.column(2 * slice + i));
-  Fragment fragment;
-  for (int k = 0; k < 16; ++k) {
-    const int h = k / 8, i = k / 4 % 2, w = k % 4;
-    fragment.at[h][i][w] = sampler.reversed() ? pieces[1 - i][h][w] : pieces[i][h][w];
-  }
-  return fragment;
-}
-
-// Writes the filters below `count`. `output` and `bias` point at the first of them.
-template <class T, class To, int kTiles>
-__device__ __forceinline__ void store_sums(const Sums (&sums)[kTiles], const int (&point)[2],
-                                           const Image& layout, To* output, int count) {
-  for (int h = 0; h < 2; ++h) {
-    if (point[h] < 0) continue;
-    To* row = output + point[h] * layout.stride[0] + Sums::column(0) * layout.channel_stride;
-#pragma unroll
-    for (int k = 0; k < kTiles * Sums::kCount / 2; ++k) {
-      const int n = k / 16, i = k % 16 / 2 * 4 + 2 * h + k % 2, step = k / 2 * 8 + k % 2;
-      if (step < count - Sums::column(0))
-        row[step * layout.channel_stride] = narrow<To>(sums[n].at[i]);
-    }
-  }
-}
-
-template <class T, bool kHopper, int kTiles>
-__global__ void __launch_bounds__(kWarpgroups* kWarpgroup, kResidentBlocks)
-    convolve_tiles(const __grid_constant__ Tiling tiling, const __grid_constant__ Forward op) {
-  if constexpr (kHopperCode || !kHopper) {
-    constexpr int kRows = kTiles * kTile, kOperand = kTerms<T> * kSlicePieces * kRows;
+// What a thread of a block works on.
+struct Task {
+  __device__ __forceinline__ Task(const Source& source, const Forward& op) {
     const auto [rest, filter_block] = op.filter_blocks.divide(blockIdx.x);
-    const auto [place, group] = op.groups.divide(rest);
-    const auto [image, patch] = op.patches.divide(place);
-    const int units = tiling.plan.units, first_unit = blockIdx.y * op.units_per_part;
-    const int first = first_unit * kSlicesPerTile<T>;
-    const int end = min(units, first_unit + op.units_per_part) * kSlicesPerTile<T>;
+    const auto [stacked_tile, group] = op.groups.divide(rest);
+    const auto [image, tile] = op.tiles.divide(stacked_tile);
+    this->image = image, this->group = group, this->filter_block = filter_block;
+    pair = source.pair(tile * kTilePairs + threadIdx.x / kQuad);
+  }
 
-    Piece* const operands = shared_memory<Piece>();
-    const int64_t block = group * op.filter_blocks.value + filter_block;
-    const Piece* const weights = op.weights + block * units * kSlicesPerTile<T> * kOperand;
-    const auto request = [&](int slice) {
-#pragma unroll
-      for (int i = 0; i < kOperand; i += kWarpgroups * kWarpgroup) {
-        __pipeline_memcpy_async(operands + slice % 2 * kOperand + i + threadIdx.x,
-                                weights + int64_t{slice} * kOperand + i + threadIdx.x,
-                                sizeof(Piece));
+  int image, group, filter_block;
+  Pair pair;
+};
+
+// Stores sums, which come in fours: two filters at the two points.
+template <class T>
+class Writer {
+ public:
+  __device__ __forceinline__ Writer(const Plan& plan, const Forward& op, const Task& task)
+      : output_(op.output), points_(task.pair.count()) {
+    const int within = task.filter_block * plan.filter_sides * kSide + Sums::column(0);
+    const int filter = task.group * plan.filters + within;
+    filters_ = plan.filters - within;
+    bias_ = op.bias ? op.bias.as<T>() + filter : nullptr;
+    first_ = output_.as<T>() + task.image * output_.batch_stride + filter * output_.channel_stride +
+             task.pair.index() * output_.stride[0];
+  }
+
+  __device__ __forceinline__ void store(int octet, Pack<float, 4> sums) const {
+    const int filter = octet * kOctet, filters = filters_ - filter;
+    if (bias_) {
+      for (int f = 0; f < 2; ++f) {
+        const float bias = f < filters ? widen(fetch(bias_ + filter + f)) : 0;
+        sums[f] += bias, sums[2 + f] += bias;
       }
-      __pipeline_commit();
+    }
+    const bool by_point = output_.stride[0] != 1;
+    const int lines = by_point ? points_ : filters, count = by_point ? filters : points_;
+    T* const at = first_ + filter * output_.channel_stride;
+    store_two(at, sums[0], by_point ? sums[1] : sums[2], lines >= 1 ? count : 0);
+    store_two(at + (by_point ? output_.stride[0] : output_.channel_stride),
+              by_point ? sums[2] : sums[1], sums[3], lines >= 2 ? count : 0);
+  }
+
+ private:
+  const Image& output_;
+  int points_, filters_;
+  const T* bias_;
+  T* first_;
+};
+
+// Parts stay in the order of the registers.
+__device__ __forceinline__ float* part_of(const Source& source, int part, int octet) {
+  const int octets = source.plan.filter_sides * kSide / kOctet;
+  const int line = (part * gridDim.x + blockIdx.x) * octets + octet;
+  return source.buffers.parts + 4 * (line * kTileThreads + threadIdx.x);
+}
+
+template <class T, bool kHopper, bool kFlat, int kSides>
+__global__ void __launch_bounds__(kTileThreads)
+    convolve_tiles(const __grid_constant__ Source source, const __grid_constant__ Forward op) {
+  if constexpr (kHopperCode || !kHopper) {
+    constexpr int kStage = kSides * kOperandPieces<T>, kOctets = kSides * kSide / kOctet;
+    const Plan& plan = source.plan;
+    const Task task(source, op);
+    const int first = int64_t{plan.steps} * blockIdx.y / gridDim.y;
+    const int steps = int64_t{plan.steps} * (blockIdx.y + 1) / gridDim.y - first;
+    const auto slot_of = [&](int step) {
+      return source.slot(task.group, first + min(step, steps - 1));
     };
-    request(first);
+    Sampler<T, kFlat> sampler(source);
+    sampler.request(source, task.image, task.pair, slot_of(0));
+    Slot slot = slot_of(1);
 
-    Sampler<T> sampler(tiling, operands + 2 * kOperand);
-    sampler.start_tile(image, (patch * kWarpgroups + threadIdx.x / kWarpgroup) * kTile);
-    const int filter = group * int(tiling.plan.filters) + filter_block * kRows;
-    const int count = int(tiling.plan.filters) - filter_block * kRows;
-    Sums sums[kTiles];
-    if (op.bias && blockIdx.y == 0) {
-#pragma unroll
-      for (int k = 0; k < kTiles * Sums::kCount; ++k) {
-        const int n = k / Sums::kCount, i = k % Sums::kCount, f = n * kTile + Sums::column(i);
-        if (f < count) sums[n].at[i] = widen(fetch(op.bias.as<T>() + filter + f));
-      }
-    }
+    const int block = task.group * plan.filter_blocks + task.filter_block;
+    const int octets = min(kOctets, plan.filter_octets() - task.filter_block * kOctets);
+    const WeightRing<T, kHopper, kSides> weights(
+        shared_memory<Piece>(), source.buffers.weights + (block * plan.steps + first) * kStage,
+        kStage, octets * kOctetPieces<T>, steps);
 
+    Sums sums[kSides];
 #pragma unroll 1
-    for (int slice = first; slice < end; ++slice) {
-      if (slice % kSlicesPerTile<T> == 0) {
-        const int unit = slice / kSlicesPerTile<T>;
-        sampler.find_cells(tiling.slot(group, unit * tiling.slots_per_unit + sampler.own_slot()));
-      }
-      const Fragment columns = sample_slice(sampler, slice % kSlicesPerTile<T>);
-      __pipeline_wait_prior(0);
-      publish_operand<kHopper>();
-      if (slice + 1 < end) request(slice + 1);
-      Product<T, kHopper, kRows>::add(sums, columns, operands + slice % 2 * kOperand,
-                                      tiling.layer.allow_tf32);
+    for (int step = 0; step < steps; ++step) {
+      const Cell cells[2] = {sampler.cell(source, 0), sampler.cell(source, 1)};
+      sampler.request(source, task.image, task.pair, slot);
+      slot = slot_of(step + 2);
+      Fragment<T> columns;
+#pragma unroll
+      for (int p = 0; p < 2; ++p) columns.set_row(p, sampler.sample(source, cells[p]));
+      Product<T, kHopper, Along::columns>::add(sums, columns, weights.take(step), source.tf32);
+      weights.release(step);
     }
 
-    const int point[2] = {sampler.point(quad_row()).index, sampler.point(quad_row() + 8).index};
-    const Image& output = op.output;
-    const int64_t at = image * output.batch_stride + filter * output.channel_stride;
-    if (op.parts) {
-      store_sums<T>(sums, point, output, op.parts + blockIdx.y * output.elements() + at, count);
+    const auto fours = reinterpret<Pack<Pack<float, 4>, kOctets>>(sums);
+    if (gridDim.y > 1) {
+      for (int n = 0; n < kOctets; ++n) {
+        if (n < octets) emit_pack(part_of(source, blockIdx.y, n), fours[n]);
+      }
     } else {
-      store_sums<T>(sums, point, output, output.as<T>() + at, count);
+      const Writer<T> writer(plan, op, task);
+#pragma unroll
+      for (int n = 0; n < kOctets; ++n) writer.store(n, fours[n]);
     }
   }
 }
 
-template <class T, bool kHopper, int kTiles>
-void convolve(const Context& context, const DeformConv& op, const Tiling& tiling) {
-  constexpr int kRows = kTiles * kTile, kOperand = kTerms<T> * kSlicePieces * kRows;
-  const Plan& plan = tiling.plan;
-  const int64_t filter_blocks = divide_up(plan.filters, kRows);
-  const int64_t operands = op.groups * filter_blocks * plan.units * kSlicesPerTile<T>;
-  const Workspace<Piece> weights(context, operands * kOperand);
-  launch(context, pack_weights<T>, cover(operands * kSlicePieces * kRows), tiling, weights.get(),
-         kRows, plan.units, filter_blocks * kRows);
-
-  const int64_t patches = divide_up(op.points(), kWarpgroups * kTile);
-  Grid grid{op.input.batch * patches * op.groups * filter_blocks, kWarpgroups * kWarpgroup,
-            int64_t{2 * kOperand * sizeof(Piece)} + Sites::bytes(tiling, kWarpgroups)};
-  const int64_t room = kResidentBlocks * device_of(context).multiprocessors / grid.blocks;
-  const int units_per_part =
-      divide_up(plan.units, std::max<int64_t>(1, std::min(room, plan.units / kFewestUnits)));
-  grid.blocks_y = divide_up(plan.units, units_per_part);
-  const Workspace<float> parts(context,
-                               grid.blocks_y > 1 ? grid.blocks_y * op.output.elements() : 0);
-  launch(context, convolve_tiles<T, kHopper, kTiles>, grid, tiling,
-         {op.output, op.bias, weights.get(), parts.get(), patches, filter_blocks, op.groups,
-          units_per_part});
-  if (parts.get()) {
-    add_parts(context, {parts.get(), DType::f32}, grid.blocks_y, op.output.elements(), op.output);
+// The blocks of convolve_tiles, once for each octet of their filters.
+template <class T>
+__global__ void add_parts(const __grid_constant__ Source source,
+                          const __grid_constant__ Forward op) {
+  const Task task(source, op);
+  if (task.filter_block * gridDim.y + blockIdx.y >= source.plan.filter_octets()) return;
+  Pack<float, 4> total = {};
+#pragma unroll 4
+  for (int part = 0; part < source.plan.step_parts; ++part) {
+    const auto sums = fetch_pack<4>(part_of(source, part, blockIdx.y));
+    for (int i = 0; i < 4; ++i) total[i] += sums[i];
   }
+  Writer<T>(source.plan, op, task).store(blockIdx.y, total);
+}
+
+template <class T, bool kHopper, bool kFlat, int kSides>
+void convolve(const Context& context, const DeformConv& op, const Source& source) {
+  const Plan& plan = source.plan;
+  const Forward forward{op.output, op.bias, plan.filter_blocks, op.groups, plan.tiles};
+  const int64_t blocks = op.input.batch * plan.tiles * op.groups * plan.filter_blocks;
+
+  launch(
+      context, convolve_tiles<T, kHopper, kFlat, kSides>,
+      {blocks, kTileThreads, WeightRing<T, kHopper, kSides>::kPieces * kPackBytes, plan.step_parts},
+      source, forward);
+  if (plan.step_parts == 1) return;
+  launch(context, add_parts<T>, {blocks, kTileThreads, 0, kSides * kSide / kOctet}, source,
+         forward);
 }
 
 }  // namespace
 
-void tiled_forward(const Context& context, const DeformConv& op, const TiledLayer& layer) {
-  const Tiling tiling(op, layer);
-  with_tiled_types(context, op.input.dtype,
-                   [&]<class T, bool kHopper>(T, std::bool_constant<kHopper>) {
-                     // Twice the filters for each sample, where the registers allow it.
-                     if constexpr (kIsHalf<T> && kHopper) {
-                       if (layer.plan.filters > kTile)
-                         return convolve<T, kHopper, 2>(context, op, tiling);
-                     }
-                     convolve<T, kHopper, 1>(context, op, tiling);
-                   });
+void tiled_forward(const Context& context, const DeformConv& op, const Plan& plan,
+                   const Buffers& buffers) {
+  const Source source(op, plan, buffers);
+  with_variant(context, op, [&]<class T>(T, auto hopper, auto flat) {
+    constexpr bool kHopper = decltype(hopper)::value, kFlat = decltype(flat)::value;
+    if constexpr (kFlat && kIsHalf<T>) {
+      if (plan.filter_sides == 2) return convolve<T, kHopper, kFlat, 2>(context, op, source);
+    }
+    convolve<T, kHopper, kFlat, 1>(context, op, source);
+  });
 }
 
 }  // namespace pyops::cuda::deform

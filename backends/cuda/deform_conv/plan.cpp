@@ -1,114 +1,256 @@
 #include "cuda/deform_conv/plan.hpp"
 
 #include <algorithm>
+#include <bit>
+#include <cmath>
+
 #include <numeric>
 
 namespace pyops::cuda::deform {
 namespace {
 
-constexpr int64_t kPieceBytes = 16;
+constexpr double kIndexLimit = 1 << 30;
+constexpr int kUsualOffset = 5;  // pixels, which few learned offsets exceed
 
-// The run that wastes least. Finding a cell costs about as much as sampling eight channels.
-int64_t choose_run(int64_t segment) {
-  const auto cost = [&](int64_t run) { return divide_up(segment, run) * (run + 8); };
-  int64_t best = kTile;
-  for (int64_t run = kTile / 2; run >= kShortestRun; run /= 2) {
-    if (cost(run) < cost(best)) best = run;
-  }
-  return best;
+int64_t segment_of(const DeformLayer& layer) {
+  return std::gcd(layer.input.channels / layer.groups, layer.input.channels / layer.offset_groups);
 }
 
-// Sizes are counted in double, where nothing overflows.
-struct Sizes {
-  Sizes(const DeformLayer& layer, const Plan& plan)
-      : input(layer.input.elements()),
-        padded_input(double(layer.input.batch * layer.input.pixels()) * plan.padded_channels()),
-        output(double(layer.input.batch * layer.points()) * layer.filters),
-        samples(double(layer.input.batch * layer.points()) * layer.offset_groups * layer.taps()),
-        weight(double(layer.filters) * (layer.input.channels / layer.groups) * layer.taps()),
-        packed_weight(double(layer.groups * plan.units) * kTile * round_up(plan.filters, kTile)),
-        arguments(input + output + weight + samples * (layer.dims + bool(layer.mask))),
-        element_bytes(size_of(layer.input.dtype)) {}
+// The pixels under `points` consecutive points when the offsets are zero.
+int64_t reach(const Window& window, int64_t points) {
+  return (points - 1) * window.stride + window.span();
+}
 
-  double input, padded_input, output, samples, weight, packed_weight, arguments, element_bytes;
+struct Split {
+  int parts;
+  double time;  // in steps
 };
 
-bool fits_indices(const DeformLayer& layer, const Plan& plan) {
-  constexpr double kLimit = 1 << 30;
-  // A cell's first pixel shares a word with four flags, and may lie a row before the image.
-  constexpr int64_t kMostPixels = 1 << 26;
-  for (int a = 0; a < layer.dims; ++a) {
-    if (layer.input.size[a] + 2 * layer.window[a].padding > kLimit) return false;
-  }
-  const double tiles = double(layer.input.batch) * divide_up(layer.points(), kTile);
-  return layer.input.pixels() <= kMostPixels && layer.points() / layer.size[0] * kTile < kLimit &&
-         layer.points() < kLimit && tiles * layer.groups * plan.units < kLimit &&
-         tiles * layer.groups * divide_up(plan.filters, kTile) < kLimit &&
-         Sizes(layer, plan).packed_weight < kLimit / 2;
+// Blocks that leave multiprocessors idle may share their steps with others.
+Split split_steps(int64_t blocks, int steps, int most_parts, const Device& device) {
+  constexpr double kBlockSteps = 3, kSharingSteps = 4;  // what a block and its sums cost besides
+  constexpr double kCrowding = 0.25;                    // busy multiprocessors slow each other down
+  const auto split = [&](int64_t parts) {
+    const double waves = double(blocks * parts) / device.multiprocessors;
+    return Split{int(parts),
+                 (std::ceil(waves) + kCrowding * waves) * (divide_up(steps, parts) + kBlockSteps) +
+                     (parts > 1) * kSharingSteps};
+  };
+  const Split whole = split(1);
+  const Split shared = split(std::clamp<int64_t>(device.multiprocessors / blocks, 1, most_parts));
+  return shared.time < whole.time ? shared : whole;
 }
 
-// Half of the fixed allowance is kept for the parts of sums that are split to fill the card.
-bool within_allowance(double workspace_bytes, double own_elements) {
-  return workspace_bytes <= 2 * sizeof(float) * own_elements + 32e6;
+class Carver {
+ public:
+  explicit Carver(char* memory) : memory_(memory) {}
+
+  template <class T>
+  void operator()(T*& buffer, int64_t count) {
+    constexpr int64_t kLineBytes = 128;
+    if (memory_) buffer = reinterpret_cast<T*>(memory_ + bytes);
+    bytes += round_up(count * int64_t{sizeof(T)}, kLineBytes);
+  }
+
+  int64_t bytes = 0;
+
+ private:
+  char* memory_;
+};
+
+void carve_source(Carver& carve, const DeformLayer& layer, const Plan& plan, bool samples,
+                  Buffers& buffers) {
+  carve(buffers.pairs, int64_t{plan.tiles} * kTilePairs);
+  carve(buffers.slots, layer.groups * plan.steps * kQuad);
+  if (samples) carve(buffers.image, plan.pieces * size_of(layer.input.dtype) / 2);
 }
+
+int64_t operand_pieces(const Plan& plan) { return kSide / kOctet * plan.terms * kSlice; }
 
 }  // namespace
 
-Plan::Plan(const DeformLayer& layer) {
-  const int64_t channels = layer.input.channels;
-  segment = std::gcd(channels / layer.groups, channels / layer.offset_groups);
-  padded_segment = round_up(segment, kPieceBytes / size_of(layer.input.dtype));
-  segments = channels / segment;
-  run = choose_run(segment);
-  spans_per_segment = divide_up(segment, run);
-  spans_per_offset_group = segments / layer.offset_groups * spans_per_segment;
-  spans = segments / layer.groups * spans_per_segment;
-  units = divide_up(spans * layer.taps(), slots_per_unit());
+Plan::Plan(const DeformLayer& layer, const Device& device, bool backward)
+    : patch{}, margin{}, weight_parts{} {
+  const Image& input = layer.input;
+  const bool half = is_half(input.dtype), flat = device.hopper && layer.dims == 2;
+  terms = half ? 1 : 3;
+  segment = segment_of(layer);
+  segment_octets = divide_up(segment, kOctet);
+  octets = input.channels / layer.groups / segment * segment_octets;
   filters = layer.filters / layer.groups;
+  // Twice the filters for each sample, where the registers allow it.
+  filter_sides = flat && filters > kSide && (half || backward) ? 2 : 1;
+  filter_blocks = divide_up(filters, filter_sides * kSide);
+
+  pitch = round_up(input.size[0] + kBorder, 2);  // a pixel's index then has the parity of its x
+  rows = input.size[1] + kBorder;
+  area = pitch * rows * (layer.dims == 3 ? input.size[2] + kBorder : 1);
+  lead = kBorder * (1 + pitch + (layer.dims == 3 ? pitch * rows : 0));
+  width = std::min<int>(kQuad, std::bit_ceil(unsigned(octets)));
+  cut_slabs(layer);
+
+  const auto cut_tiles = [&](int64_t blocks_per_tile, int steps, int most_parts) {
+    const auto fastest = [&](int64_t tiles) {
+      return split_steps(input.batch * tiles * blocks_per_tile, steps, most_parts, device);
+    };
+    choose_box(layer, [&](int64_t tiles) { return fastest(tiles).time; });
+    step_parts = fastest(tiles).parts;
+  };
+  if (backward) {
+    cut_tiles(layer.groups * slabs, slab_steps, slab_rounds());
+    // Narrower slabs leave room for more pixels.
+    for (int narrow = width; narrow > 0; narrow /= 2) {
+      if (!choose_patch(layer, patch_octets(device.hopper, device.arch) / narrow)) continue;
+      width = narrow;
+      cut_slabs(layer);
+      step_parts = std::min(step_parts, slab_rounds());
+      break;
+    }
+    // Turing's shared memory holds the float columns of one warpgroup only.
+    weight_warpgroups = !half && device.arch < 80 ? 1 : std::min(kWeightWarpgroups, rounds());
+    // Tensor cores truncate as they add. Over so many slices, that stays below a half's rounding.
+    constexpr int64_t kFewestSlices = 4, kMostSlices = 2048;
+    const int64_t resident = (flat && half && filter_sides == 1 ? 2 : 1) * device.multiprocessors;
+    const int64_t blocks = layer.groups * filter_blocks * divide_up(rounds(), weight_warpgroups);
+    const int64_t slices = input.batch * point_slices();
+    weight_parts = std::max(std::min(resident / blocks, slices / kFewestSlices),
+                            divide_up(slices, kMostSlices));
+  } else {
+    cut_tiles(layer.groups * filter_blocks, steps, steps);
+  }
 }
 
-bool suits_tiles(const DeformLayer& layer, const Plan& plan) {
-  // Below these, most of a slot and most of a product would be padding.
+void Plan::cut_slabs(const DeformLayer& layer) {
+  slabs = divide_up(octets, width);
+  last_width = octets - (slabs - 1) * width;
+  slab_steps = divide_up(layer.taps() * width, kQuad);
+  steps = (slabs - 1) * slab_steps + divide_up(layer.taps() * last_width, kQuad);
+  sharing = std::gcd(segment_octets, width);
+  tap_parts = layer.input.channels / layer.offset_groups / segment * segment_octets / sharing;
+  pieces = (layer.input.batch * layer.groups * slabs * area + lead) * width;
+}
+
+// Weighs time(tiles) against the pixels that a tile reads, and against rows that end inside
+// a sector of offsets or results.
+template <class Time>
+void Plan::choose_box(const DeformLayer& layer, const Time& time) {
+  constexpr int kSectorPoints = 16, kDeepest = 8;
+  constexpr double kPixelCost = 0.1, kRaggedCost = 0.05;
+  double best = INFINITY;
+  for (int x = 2; x <= kTilePoints; x += x < 2 * kSectorPoints ? 2 : x) {
+    for (int z = 1; z <= kDeepest && z < 2 * layer.size[2] && x * z <= kTilePoints; z *= 2) {
+      int sides[3] = {x, kTilePoints / (x * z), z}, counts[3] = {1, 1, 1};
+      double pixels = 1;
+      for (int a = 0; a < layer.dims; ++a) {
+        counts[a] = divide_up(layer.size[a], sides[a]);
+        if (a > 0) sides[a] = divide_up(layer.size[a], counts[a]);
+
+        pixels *=
+            std::min(reach(layer.window[a], sides[a]) + 2 * kUsualOffset, layer.input.size[a]) /
+            double(layer.window[a].stride);
+      }
+      const double ragged = x % kSectorPoints && counts[0] > 1 ? double(kSectorPoints) / x : 0;
+      const double cost = time(counts[0] * counts[1] * counts[2]) *
+                          (1 + kPixelCost * pixels / kTilePoints + kRaggedCost * ragged);
+      if (cost >= best) continue;
+      best = cost;
+      std::ranges::copy(sides, box);
+      std::ranges::copy(counts, boxes);
+    }
+    if (x >= layer.size[0]) break;
+  }
+  tiles = boxes[0] * boxes[1] * boxes[2];
+}
+
+// Finds the widest margin around a tile's pixels that fits. A patch covers the image and one pixel
+// around it at most, in whole squares of 2 x 2.
+bool Plan::choose_patch(const DeformLayer& layer, int pixels) {
+  constexpr int kWidestMargin = 8, kNarrowestMargin = 3;
+  constexpr int kMostTaps = 1024;  // more could overflow the measure of a pixel's load
+  if (layer.taps() > kMostTaps) return false;
+  for (int around = kWidestMargin; around >= kNarrowestMargin; --around) {
+    int64_t sides[3] = {1, 1, 1};
+    for (int a = 0; a < layer.dims; ++a) {
+      sides[a] = std::min(reach(layer.window[a], box[a]) + 2 * around, layer.input.size[a] + 2);
+      if (a < 2) sides[a] = round_up(sides[a], 2);
+    }
+    if (sides[0] * sides[1] * sides[2] > pixels) continue;
+    std::ranges::copy(sides, patch);
+    std::ranges::fill(margin, around);
+    return true;
+  }
+  return false;
+}
+
+int64_t lay_out(const DeformConv& op, const Plan& plan, char* memory, Buffers& buffers) {
+  Carver carve(memory);
+  carve_source(carve, op, plan, true, buffers);
+  const int64_t sides = op.groups * plan.filter_blocks * plan.filter_sides;
+  carve(buffers.weights, sides * plan.steps * operand_pieces(plan));
+  const int64_t points = op.input.batch * plan.tiles * kTilePoints;
+  if (plan.step_parts > 1) carve(buffers.parts, plan.step_parts * points * sides * kSide);
+  return carve.bytes;
+}
+
+int64_t lay_out(const DeformConvBackward& op, const Plan& plan, char* memory, Buffers& buffers) {
+  Carver carve(memory);
+  const bool taps_wanted = op.grad_offset || op.grad_mask;
+  const int64_t planes = op.input.batch * op.groups;
+  carve_source(carve, op, plan, taps_wanted || op.grad_weight, buffers);
+  carve(buffers.upstream,
+        planes * plan.point_slices() * plan.filter_octets() * plan.terms * kSlice);
+  if (op.grad_weight) carve(buffers.parts, plan.weight_parts * op.filters * plan.rounds() * kSide);
+  if (taps_wanted || op.grad_input) {
+    const int64_t rounds = op.groups * plan.slabs * plan.slab_rounds();
+    carve(buffers.weights, rounds * plan.filter_slices() * operand_pieces(plan));
+  }
+  if (plan.tap_parts > 1) {
+    const int64_t count = op.input.batch * op.offset_groups * op.taps() * op.points();
+    if (op.grad_offset) carve(buffers.offset_parts, plan.tap_parts * count * op.dims);
+    if (op.grad_mask) carve(buffers.mask_parts, plan.tap_parts * count);
+  }
+  if (!op.grad_input) return carve.bytes;
+
+  const int64_t start = carve.bytes, pixels = planes * plan.area + plan.lead;
+  carve(buffers.sums, plan.pieces * kOctet);
+  if (op.deterministic) {
+    carve(buffers.limbs, plan.pieces * kOctet);
+    carve(buffers.marks, pixels + plan.lead);
+  }
+  buffers.zeroed_bytes = carve.bytes - start;
+  if (op.deterministic) {
+    carve(buffers.bounds, pixels);
+    carve(buffers.peaks, op.filters);
+  }
+  return carve.bytes;
+}
+
+bool suits_tiles(const DeformLayer& layer) {
+  // Below these, most of an octet and most of a product would be padding.
   constexpr int64_t kShortestSegment = 3, kFewestFilters = 16;
   // A copy of the input does not pay if fewer than one in so many of its pixels are sampled.
   constexpr int64_t kMostPixelsPerSample = 32;
-  if (layer.input.dtype == DType::f64 || !fits_indices(layer, plan)) return false;
-  if (plan.segment < kShortestSegment && plan.filters < kFewestFilters) return false;
-  return is_readable_in_place(layer.input, plan) ||
+  if (layer.coordinate != DType::f32) return false;
+  const int64_t filters = layer.filters / layer.groups;
+  if (segment_of(layer) < kShortestSegment && filters < kFewestFilters) return false;
+
+  // The most that padding can make of the sizes that a plan holds.
+  double pixels = kQuad * kBorder;
+  for (int a = 0; a < layer.dims; ++a) pixels *= layer.input.size[a] + kBorder + 1;
+  const double columns = double(layer.input.channels) * layer.taps() * kSide;
+  const double weights = columns / segment_of(layer) * round_up(segment_of(layer), kOctet) / kSide *
+                         round_up(filters, 2 * kSide);
+  return std::max({pixels, columns, weights, 16.0 * layer.points(), 64.0 * layer.filters}) <
+             kIndexLimit &&
          layer.input.pixels() / kMostPixelsPerSample <= layer.points() * layer.taps();
 }
 
-bool is_readable_in_place(const Image& input, const Plan& plan) {
-  const int64_t count = kPieceBytes / size_of(input.dtype), pixel = input.stride[0];
-  const auto follows = [&](int a, int64_t pixels) {
-    return input.size[a] == 1 || input.stride[a] == pixels * pixel;
-  };
-  return input.channels_last() && plan.segment == plan.padded_segment && pixel == int32_t(pixel) &&
-         follows(1, input.size[0]) && follows(2, input.size[0] * input.size[1]) &&
-         pixel % count == 0 && (input.batch == 1 || input.batch_stride % count == 0) &&
-         reinterpret_cast<std::uintptr_t>(input.data) % kPieceBytes == 0;
-}
-
-bool fits_workspace(const DeformConv& op, const Plan& plan) {
-  const Sizes sizes(op, plan);
-  // Floats are packed as two terms, and halves in blocks of up to twice the filters.
-  return within_allowance((sizes.padded_input + 2 * sizes.packed_weight) * sizes.element_bytes,
-                          sizes.arguments);
-}
-
-bool fits_workspace(const DeformConvBackward& op, const Plan& plan) {
-  const Sizes sizes(op, plan);
-  const double taps = sizes.samples * (op.dims * bool(op.grad_offset) + bool(op.grad_mask));
-  double floats = sizes.packed_weight, results = taps;
-  if (plan.spans_per_offset_group > 1) floats += taps * plan.spans_per_offset_group;
-  if (taps > 0 || op.grad_weight)
-    floats += sizes.padded_input * sizes.element_bytes / sizeof(float);
-  if (op.grad_weight) results += sizes.weight;
-  if (op.grad_input) {
-    results += sizes.input;
-    floats += sizes.padded_input * (op.deterministic ? 3 + 1.0 / plan.padded_segment : 1);
-  }
-  return within_allowance(floats * sizeof(float), sizes.arguments + results);
+bool fits_indices(const DeformLayer& layer, const Plan& plan) {
+  const double points = double(layer.input.batch) * plan.tiles * kTilePoints;
+  const double offsets = points * layer.offset_groups * layer.taps() * layer.dims;
+  const double upstream = points * layer.groups * std::max(plan.filter_octets(), plan.slabs);
+  return std::max({4.0 * plan.pieces, offsets, upstream}) < kIndexLimit &&
+         plan.weight_parts <= UINT16_MAX;
 }
 
 }  // namespace pyops::cuda::deform

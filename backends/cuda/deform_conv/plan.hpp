@@ -1,43 +1,120 @@
-// How the tiled kernels cut up a layer.
+// How the tiled kernels cut up a layer, and the arrays that they share.
 //
 // The column matrix of a group has a row for each output point, and a column for each channel and
-// tap. It exists only 64 x 64 at a time, in one warpgroup (four warps).
+// tap. It exists only in registers: a warp holds 16 points by 32 columns at a time.
 //
-//   segment  channels that share both their group and their offset group, padded to 16 bytes
-//   span     up to `run` consecutive channels of a segment
-//   slot     one span under one tap: `run` columns that are sampled at the same positions
-//   unit     64 columns, which are 64 / run slots
-//   tile     64 points of one image
+//   piece    16 bytes
+//   segment  channels that share both their group and their offset group
+//   octet    eight channels of a segment, padded with zeros
+//   slab     up to four octets of a group, which lie side by side in the copy of the input
+//   slot     one octet under one tap: what one lane samples
+//   step     four slots, one for each lane of a quad. A slab goes through all taps before the next.
+//   pair     two points that are neighbours along x. A quad has one.
+//   tile     a box of points in one image
+//   slice    32 elements of a product's inner axis: a step, or as many filters or points
 #pragma once
 
-#include "runtime/backend.hpp"
+#include <cmath>
+
+#include "cuda/device.hpp"
 
 namespace pyops::cuda::deform {
 
-inline constexpr int kTile = 64;  // the rows of one tensor-core instruction on Hopper
-inline constexpr int kShortestRun = 8;
+inline constexpr int kOctet = 8, kQuad = 4, kSlice = kQuad * kOctet;
+inline constexpr int kSide = 64;        // of the matrix of sums of a warpgroup
+inline constexpr int kWarpgroup = 128;  // threads
 
-struct Plan {
-  explicit Plan(const DeformLayer& layer);
+// Zero pixels before each row, plane and volume of the input's copy. Positions are clamped to this
+// border, so every corner can be read and added to without a test.
+inline constexpr int kBorder = 2;
 
-  int64_t segment, padded_segment, segments;
-  int64_t run;
-  int64_t spans_per_segment, spans_per_offset_group;
-  int64_t spans, units, filters;  // of a group
+// A tile's four warpgroups fill a multiprocessor, with 128 registers for each thread.
+inline constexpr int kTileThreads = 4 * kWarpgroup, kTilePairs = kTileThreads / kQuad;
+inline constexpr int kTilePoints = 2 * kTilePairs;
+inline constexpr int kWeightWarpgroups = 3;  // six steps, which divide those of most 3 x 3 layers
 
-  PYOPS_INLINE int64_t padded_channels() const { return segments * padded_segment; }
-  PYOPS_INLINE int64_t slots_per_unit() const { return kTile / run; }
+// Octets of pixels whose gradient a block sums in shared memory. On Hopper this leaves 92 KB of L1
+// cache. Other cards have 99 KB of shared memory or more, and Turing 64.
+constexpr int patch_octets(bool hopper, int arch) {
+  return hopper ? 3840 : arch >= 80 ? 2048 : 1024;
+}
+
+// The x of the pairs and slots that are padding. They borrow the offsets of real ones.
+inline constexpr float kNowhere = -INFINITY;
+
+struct alignas(16) Pair {
+  int place;        // four times the first point's index, plus the number of points that exist
+  float origin[3];  // the position of its first tap
+
+  PYOPS_INLINE int index() const { return place >> 2; }
+  PYOPS_INLINE int count() const { return place & 3; }
 };
 
-// Whether the tiled kernels can serve a layer, and are the faster choice for it.
-bool suits_tiles(const DeformLayer& layer, const Plan& plan);
+struct alignas(16) Slot {
+  int piece;       // of the octet's first pixel, in the copy of one image
+  int tap;         // among those of all offset groups
+  float shift[3];  // from the position of a point's first tap
+  int part;        // of the sum over the offset group's channels, or -1 for padding
+};
 
-// Whether they can read the layer's input where it is.
-bool is_readable_in_place(const Image& input, const Plan& plan);
+// The workspace. What a call does not need is null. Operands are described in product.cuh.
+struct Buffers {
+  Pair* pairs;      // [tile][pair], of one image
+  Slot* slots;      // [group][step][lane]
+  uint4* image;     // [image][group][slab][pixel][octet]; floats take two such arrays
+  uint4* weights;   // right operands: [group][filter block][step], or [group][slab][round][slice]
+  uint4* upstream;  // right operands: [group][image][slice of points]
+  float* parts;     // of the output, or of the weight's gradient: [part][filter][column]
+  float *offset_parts, *mask_parts;
 
-// Whether their workspace stays within twice the call's own arrays in float32, plus 64 MB. Only
-// heavy padding breaks that.
-bool fits_workspace(const DeformConv& op, const Plan& plan);
-bool fits_workspace(const DeformConvBackward& op, const Plan& plan);
+  // The input's gradient, laid out as a float image. These three are adjacent, and start as zeros.
+  float* sums;
+  unsigned long long* limbs;  // if deterministic: [channel of the octet][piece]
+  unsigned* marks;            // [image][group][pixel]: bounds the terms whose last corner it is
+  int64_t zeroed_bytes;
+  unsigned* bounds;  // the same for all the terms of a pixel
+  float* peaks;      // each filter's largest weight
+};
+
+struct Plan {
+  Plan(const DeformLayer& layer, const Device& device, bool backward);
+
+  int terms;                          // 16-bit numbers that make up an element
+  int segment, segment_octets;        // its channels, and their octets
+  int octets, slabs, steps, filters;  // of a group
+  int width, last_width, slab_steps;  // octets in a slab and in the last one
+  int sharing;                        // lanes of a quad that sample the same positions
+  int tap_parts;                      // sums that make up the gradient of one offset
+  int pitch, rows, area, lead;        // of the copy, in pixels; `lead` precede the first
+  int box[3], boxes[3], tiles;        // of one image
+  int patch[3], margin[3];            // in pixels, or 0 if blocks keep no sums
+  int step_parts;                   // blocks that share the steps of a tile's filter block or slab
+  int filter_sides, filter_blocks;  // of the forward pass or the weight's gradient
+  int weight_warpgroups, weight_parts;
+  int64_t pieces;  // of one array of the copy
+
+  PYOPS_INLINE int filter_octets() const { return (filters + kOctet - 1) / kOctet; }
+  PYOPS_INLINE int filter_slices() const { return (filters + kSlice - 1) / kSlice; }
+  PYOPS_INLINE int point_slices() const { return tiles * (kTilePoints / kSlice); }
+  // Two steps fill a warpgroup's sums.
+  PYOPS_INLINE int rounds() const { return (steps + 1) / 2; }
+  PYOPS_INLINE int slab_rounds() const { return (slab_steps + 1) / 2; }
+
+ private:
+  template <class Time>
+  void choose_box(const DeformLayer& layer, const Time& time);
+  bool choose_patch(const DeformLayer& layer, int pixels);
+  void cut_slabs(const DeformLayer& layer);
+};
+
+// Both place the buffers in `memory`, which may be null, and return their size in bytes.
+int64_t lay_out(const DeformConv& op, const Plan& plan, char* memory, Buffers& buffers);
+int64_t lay_out(const DeformConvBackward& op, const Plan& plan, char* memory, Buffers& buffers);
+
+// Whether the tiled kernels can serve one image of a layer, and are the faster choice for it.
+bool suits_tiles(const DeformLayer& layer);
+
+// Whether 32 bits can count everything in the whole batch.
+bool fits_indices(const DeformLayer& layer, const Plan& plan);
 
 }  // namespace pyops::cuda::deform

@@ -1,11 +1,12 @@
-// The matrix product of a warpgroup: 64 x 64 sums, over a slice of 128 bytes along the inner axis.
+// The matrix product of a warpgroup: 64 x 64 sums, over one slice of the inner axis.
 //
 // The left operand is in registers and the right one in shared memory. Hopper multiplies them with
-// wgmma, other cards with mma, and those whose tensor cores lack the type with plain arithmetic.
+// wgmma, other cards with mma, and those whose tensor cores lack bfloat16 with plain arithmetic.
 //
-// A float is split in two TF32 numbers, and three products give float32's accuracy. Tensor cores
-// truncate as they add, which would bias a long sum, so each slice is summed from zero, small
-// products first, and joins the total by an ordinary addition.
+// A float is split in three bfloat16 terms, and six products give float32's accuracy in the time of
+// three in TF32. All types thus have 16-bit operands, which tensor cores can transpose. They
+// truncate as they add, which would bias a long sum, so each slice of floats is summed from zero,
+// small products first, and joins the total by an ordinary addition.
 #pragma once
 
 #include "cuda/deform_conv/plan.hpp"
@@ -14,18 +15,6 @@
 
 namespace pyops::cuda::deform {
 
-inline constexpr int kWarpgroup = 4 * kWarp;
-inline constexpr int kWarpRows = 16;    // of a tile
-inline constexpr int kSlicePieces = 8;  // a piece is 16 bytes
-
-template <class T>
-inline constexpr int kSliceDepth = kSlicePieces * kPackCount<T>;
-template <class T>
-inline constexpr int kSlicesPerTile = kTile / kSliceDepth<T>;
-// A right operand is [term][piece][row] in pieces, where the terms are those of a split.
-template <class T>
-inline constexpr int kTerms = kIsHalf<T> ? 1 : 2;
-
 #if __CUDA_ARCH__ >= 800
 inline constexpr bool kAmpereCode = true;
 #else
@@ -33,82 +22,87 @@ inline constexpr bool kAmpereCode = false;
 #endif
 
 using Piece = Pack<std::uint32_t, 4>;
+using Octet = Pack<float, kOctet>;
 
-// Four neighbouring lanes, a quad, hold rows quad_row() and quad_row() + 8 of a warpgroup's tile.
-__device__ __forceinline__ int quad_lane() { return threadIdx.x % 4; }
+template <class T>
+inline constexpr int kTerms = kIsHalf<T> ? 1 : 3;
+
+// A right operand is [eight columns][term][eight inner positions], each a square of eight pieces.
+// A piece runs along the columns, or along the inner axis.
+enum class Along { inner, columns };
+template <class T>
+inline constexpr int kOctetPieces = kTerms<T> * kSlice;
+template <class T>
+inline constexpr int kOperandPieces = kSide / kOctet * kOctetPieces<T>;
+
+// A quad holds two rows of its warpgroup's matrix: quad_row() and the eighth after it.
+__device__ __forceinline__ int quad_lane() { return threadIdx.x % kQuad; }
 __device__ __forceinline__ int quad_row() {
-  return threadIdx.x % kWarpgroup / kWarp * kWarpRows + threadIdx.x % kWarp / 4;
+  return threadIdx.x % kWarpgroup / kWarp * 16 + threadIdx.x % kWarp / kQuad;
 }
 
-// at[h][i][w] is word quad_lane() of piece 4 * i + w, in row quad_row() + 8 * h.
-struct Fragment {
-  Piece at[2][2];
+// Along the inner axis of a left operand and the columns of the sums, a quad's lanes take turns
+// every two positions. So that each has a whole octet, this is what a position of a slice holds.
+struct Holder {
+  int lane, element;
 };
-
-// A lane that fills at[h][i] with the whole of piece quad_lane() + 4 * i has reordered the inner
-// axis. This is the same exchange of positions in a slice, for the other side to undo it.
-template <class T>
-__device__ __forceinline__ int interleaved(int position) {
-  constexpr int kPerWord = 4 / sizeof(T);
-  const int word = position / kPerWord;
-  return ((word & ~15) | (word & 3) << 2 | (word >> 2 & 3)) * kPerWord + position % kPerWord;
+__device__ __forceinline__ Holder holder_of(int position) {
+  return {position / 2 % kQuad, position / kOctet * 2 + position % 2};
 }
 
 struct Sums {
-  static constexpr int kCount = kTile * kTile / kWarpgroup;
+  static constexpr int kCount = kSide * kSide / kWarpgroup;
   float at[kCount] = {};
 
   static __device__ __forceinline__ int row(int i) { return quad_row() + (i & 2) * 4; }
   static __device__ __forceinline__ int column(int i) {
-    return i / 4 * 8 + 2 * quad_lane() + i % 2;
+    return i / 4 * kOctet + 2 * quad_lane() + i % 2;
   }
 };
 
-// ---- Splitting ----
+// ---- Operands ----
 
-struct Split {
-  Piece high, low;
-};
+template <class T>
+using Terms = Pack<Piece, kTerms<T>>;
 
-// The low term has the float's sign, is 0 only if the float is, and infinite if the float is. All
-// three products with an infinity thus agree with the true one. With `tf32`, `high` is all there
-// is.
-__device__ __forceinline__ Split split(Piece floats, bool tf32) {
-  Split terms{floats, floats};
-  if constexpr (kAmpereCode) {
+// The first two terms saturate, so an infinity is in the last alone. That one meets only the first
+// term of the other factor, and so gives the true product. Without bfloat16 tensor cores, the terms
+// are just the halves of a float's bits.
+template <class T>
+__device__ __forceinline__ Terms<T> split(Octet values) {
+  if constexpr (kIsHalf<T>) {
+    return {reinterpret<Piece>(narrow<T>(values))};
+  } else {
+    Terms<T> terms{};
     for (int w = 0; w < 4; ++w) {
-      const float value = __uint_as_float(floats[w]);
-      if (tf32) {
-        asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(terms.high[w]) : "f"(value));
+      float low = values[2 * w], high = values[2 * w + 1];
+      if constexpr (kAmpereCode) {
+        for (int t = 0; t < 2; ++t) {
+          asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(terms[t][w]) : "f"(high), "f"(low));
+          low -= __uint_as_float(terms[t][w] << 16);
+          high -= __uint_as_float(terms[t][w] & 0xffff0000u);
+        }
+        terms[2][w] = narrow_pair<BFloat16>(low, high);
       } else {
-        const float high = __uint_as_float(floats[w] & 0xffffe000u);
-        const float low = fmaf(high, 0x1p-40f, value - high);
-        terms.high[w] = __float_as_uint(high);
-        terms.low[w] = __float_as_uint(isinf(value) ? value : low);
+        terms[0][w] = __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
+        terms[1][w] = __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x5410);
       }
     }
+    return terms;
   }
-  return terms;
 }
 
-// Stores a piece of a right operand whose pieces are `pitch` apart.
+// A left operand: [term][half of the slice], in the order of the instructions' registers.
 template <class T>
-__device__ __forceinline__ void store_operand(Piece* at, int pitch, Piece piece, bool tf32) {
-  if constexpr (kIsHalf<T>) {
-    store_pack(at->at, piece);
-  } else {
-    const Split terms = split(piece, tf32);
-    store_pack(at->at, terms.high);
-    store_pack(at[kSlicePieces * pitch].at, terms.low);
-  }
-}
+struct Fragment {
+  Piece at[kTerms<T>][2];
 
-// The block's barrier between writing a right operand and multiplying by it.
-template <bool kHopper>
-__device__ __forceinline__ void publish_operand() {
-  if constexpr (kHopper && kHopperCode) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-  __syncthreads();
-}
+  __device__ __forceinline__ void set_row(int row, const Terms<T>& terms) {
+    for (int t = 0; t < kTerms<T>; ++t) {
+      for (int w = 0; w < 4; ++w) at[t][w / 2][w % 2 * 2 + row] = terms[t][w];
+    }
+  }
+};
 
 // ---- Instructions ----
 
@@ -116,19 +110,19 @@ __device__ __forceinline__ unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
-// Four 8 x 8 matrices of 16-bit elements. Each lane names one row.
+// Four squares of eight pieces. Each lane names one piece.
 template <bool kTransposed>
-__device__ __forceinline__ Piece load_matrices(const void* row) {
+__device__ __forceinline__ Piece load_squares(const Piece* piece) {
   Piece p;
   if constexpr (kTransposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(p[0]), "=r"(p[1]), "=r"(p[2]), "=r"(p[3])
-                 : "r"(shared_address(row))
+                 : "r"(shared_address(piece))
                  : "memory");
   } else {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(p[0]), "=r"(p[1]), "=r"(p[2]), "=r"(p[3])
-                 : "r"(shared_address(row))
+                 : "r"(shared_address(piece))
                  : "memory");
   }
   return p;
@@ -136,34 +130,32 @@ __device__ __forceinline__ Piece load_matrices(const void* row) {
 
 // An instruction's name must be a literal, so these two cannot be templates.
 // clang-format off
-#define PYOPS_MMA(SHAPE_AND_TYPES)                                                                \
-  asm("mma.sync.aligned." SHAPE_AND_TYPES ".f32 "                                                 \
+#define PYOPS_MMA(TYPES)                                                                          \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPES ".f32 "                                      \
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                           \
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                            \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
-#define PYOPS_WGMMA(SHAPE_AND_TYPES, OPTIONS)                                                     \
+#define PYOPS_WGMMA(TYPES)                                                                        \
   asm volatile(                                                                                   \
-      "wgmma.mma_async.sync.aligned." SHAPE_AND_TYPES " "                                         \
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32." TYPES " "                                     \
       "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, "    \
       "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "                        \
-      "{%32, %33, %34, %35}, %36, 1, 1, 1" OPTIONS ";"                                            \
+      "{%32, %33, %34, %35}, %36, %37, 1, 1, %38;"                                                \
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]),       \
         "+f"(d[7]), "+f"(d[8]), "+f"(d[9]), "+f"(d[10]), "+f"(d[11]), "+f"(d[12]), "+f"(d[13]),   \
         "+f"(d[14]), "+f"(d[15]), "+f"(d[16]), "+f"(d[17]), "+f"(d[18]), "+f"(d[19]),             \
         "+f"(d[20]), "+f"(d[21]), "+f"(d[22]), "+f"(d[23]), "+f"(d[24]), "+f"(d[25]),             \
         "+f"(d[26]), "+f"(d[27]), "+f"(d[28]), "+f"(d[29]), "+f"(d[30]), "+f"(d[31])              \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(kAdd)), "n"(int(kAlong)))
 // clang-format on
 
 template <class T>
 __device__ __forceinline__ void mma(float* d, Piece a, std::uint32_t b0, std::uint32_t b1) {
-  if constexpr (std::is_same_v<T, float>) {
-    PYOPS_MMA("m16n8k8.row.col.f32.tf32.tf32");
-  } else if constexpr (std::is_same_v<T, BFloat16>) {
-    PYOPS_MMA("m16n8k16.row.col.f32.bf16.bf16");
+  if constexpr (!std::is_same_v<T, Half>) {
+    PYOPS_MMA("bf16.bf16");
   } else if constexpr (kAmpereCode) {
-    PYOPS_MMA("m16n8k16.row.col.f32.f16.f16");
+    PYOPS_MMA("f16.f16");
   } else {
     for (int k = 0; k < 2; ++k) {
       asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
@@ -174,14 +166,12 @@ __device__ __forceinline__ void mma(float* d, Piece a, std::uint32_t b0, std::ui
   }
 }
 
-template <class T>
+template <class T, Along kAlong, bool kAdd>
 __device__ __forceinline__ void wgmma(float* d, Piece a, uint64_t b) {
-  if constexpr (std::is_same_v<T, float>) {
-    PYOPS_WGMMA("m64n64k8.f32.tf32.tf32", "");
-  } else if constexpr (std::is_same_v<T, BFloat16>) {
-    PYOPS_WGMMA("m64n64k16.f32.bf16.bf16", ", 0");
+  if constexpr (std::is_same_v<T, Half>) {
+    PYOPS_WGMMA("f16.f16");
   } else {
-    PYOPS_WGMMA("m64n64k16.f32.f16.f16", ", 0");
+    PYOPS_WGMMA("bf16.bf16");
   }
 }
 
@@ -190,126 +180,149 @@ __device__ __forceinline__ void wgmma(float* d, Piece a, uint64_t b) {
 
 // ---- Products ----
 
-// kPitch is the distance between two pieces of a row of the right operand.
-template <class T, bool kHopper, int kPitch>
+template <class T, bool kHopper, Along kAlong>
 class Product {
  public:
-  // sums[n] += left * (rows 64 * n and up of right). It is complete on return.
-  template <int kTiles>
-  static __device__ __forceinline__ void add(Sums (&sums)[kTiles], Fragment left,
+  // sums[n] += left * (the n-th operand at `right`). It is complete on return. With `tf32`, floats
+  // leave out their three smallest products, and keep 16 bits.
+  template <int kSides>
+  static __device__ __forceinline__ void add(Sums (&sums)[kSides], Fragment<T> left,
                                              const Piece* right, bool tf32) {
-    if constexpr (kIsHalf<T> || !kAmpereCode) {
-      hold(left);
-      for (Sums& tile : sums) hold(tile);
-      begin();
-      for (int n = 0; n < kTiles; ++n) issue(sums[n], left, right + n * kTile);
-      finish();
-      for (Sums& tile : sums) hold(tile);
+    if constexpr (kHopper) {
+      add_by_warpgroup(sums, left, right, tf32);
+    } else if constexpr (kAmpereCode || std::is_same_v<T, Half>) {
+      add_by_warp(sums, left, right, tf32);
     } else {
-      Fragment high, low;
-      for (int k = 0; k < 4; ++k) {
-        const Split terms = split(left.at[k / 2][k % 2], tf32);
-        high.at[k / 2][k % 2] = terms.high, low.at[k / 2][k % 2] = terms.low;
-      }
-      hold(high), hold(low);
+      add_without_tensor_cores(sums, left, right);
+    }
+  }
+
+ private:
+  template <int kSides>
+  static __device__ __forceinline__ void add_by_warpgroup(Sums (&sums)[kSides], Fragment<T>& left,
+                                                          const Piece* right, bool tf32) {
+    // In pieces: the start, the step to the next square along the inner axis, and to the next one
+    // along the columns.
+    const uint64_t operand = (shared_address(right) / sizeof(Piece) & 0x3fff) | kOctet << 16 |
+                             uint64_t{kOctetPieces<T>} << 32;
+    for (auto& term : left.at) hold(term[0].at), hold(term[1].at);
+    if constexpr (kIsHalf<T>) {
+      for (Sums& side : sums) hold(side.at);
+      begin();
+      for (int n = 0; n < kSides; ++n) issue(sums[n], left, 0, operand + n * kOperandPieces<T>, 0);
+      finish();
+      for (Sums& side : sums) hold(side.at);
+    } else {
 #pragma unroll
-      for (int n = 0; n < kTiles; ++n, right += kTile) {
+      for (int n = 0; n < kSides; ++n) {
+        const uint64_t side = operand + n * kOperandPieces<T>;
         Sums slice;
-        hold(slice);
+        for (float& sum : slice.at) asm volatile("" : "=f"(sum));  // the first product overwrites
         if (tf32) {
           begin();
-          issue(slice, high, right);
+          issue<false>(slice, left, 1, side, 0);
+          issue(slice, left, 0, side, 1), issue(slice, left, 0, side, 0);
           finish();
         } else {
           begin();
-          issue(slice, low, right);
-          issue(slice, high, right + kSlicePieces * kPitch);
-          issue(slice, high, right);
+          issue<false>(slice, left, 2, side, 0);
+          issue(slice, left, 0, side, 2), issue(slice, left, 1, side, 1);
+          issue(slice, left, 1, side, 0);
+          issue(slice, left, 0, side, 1), issue(slice, left, 0, side, 0);
           finish();
         }
-        hold(slice);
+        hold(slice.at);
         for (int i = 0; i < Sums::kCount; ++i) sums[n].at[i] += slice.at[i];
       }
     }
   }
 
- private:
-  // The operand of one instruction, which takes two pieces.
-  static __device__ __forceinline__ Piece step(const Fragment& left, int s) {
-    const int i = s / 2, w = s % 2 * 2;
-    return {left.at[0][i][w], left.at[1][i][w], left.at[0][i][w + 1], left.at[1][i][w + 1]};
-  }
-
-  static __device__ __forceinline__ void issue(Sums& sums, const Fragment& left,
-                                               const Piece* right) {
-    if constexpr (kHopper) {
-      // In 16 bytes: the start, the step to the next piece, and that to the next 8 rows.
-      const uint64_t descriptor =
-          (shared_address(right) >> 4 & 0x3fff) | kPitch << 16 | uint64_t{8} << 32;
-#pragma unroll
-      for (int s = 0; s < 4; ++s) wgmma<T>(sums.at, step(left, s), descriptor + 2 * s * kPitch);
-    } else if constexpr (kAmpereCode || std::is_same_v<T, Half>) {
-      right += threadIdx.x % kWarp / 8 * kPitch + threadIdx.x % 8;
-#pragma unroll
-      for (int k = 0; k < 16; ++k) {
-        const int i = k / 8, j = k % 8;
-        const Piece b = load_matrices<false>(right + 4 * i * kPitch + 8 * j);
-        mma<T>(sums.at + 4 * j, step(left, 2 * i), b[0], b[1]);
-        mma<T>(sums.at + 4 * j, step(left, 2 * i + 1), b[2], b[3]);
-      }
-    } else {
-      issue_without_tensor_cores(sums, left, right);
-    }
-  }
-
-  static __device__ __forceinline__ void issue_without_tensor_cores(Sums& sums, Fragment left,
-                                                                    const Piece* right) {
-    using Elements = Pack<T, 4 / sizeof(T)>;
-    Sums slice;
-#pragma unroll 1
-    for (int p = 0; p < kSlicePieces; ++p, right += kPitch) {
-#pragma unroll 1
-      for (int w = 0; w < 4; ++w) {
-        const auto upper = __shfl_sync(kAllLanes, left.at[0][0][0], w, 4);
-        const auto lower = __shfl_sync(kAllLanes, left.at[1][0][0], w, 4);
-#pragma unroll
-        for (int i = 0; i < Sums::kCount; ++i) {
-          const auto a = widen(reinterpret<Elements>(i & 2 ? lower : upper));
-          const auto b = widen(reinterpret<Elements>(right[Sums::column(i)][w]));
-          for (int e = 0; e < 4 / sizeof(T); ++e) slice.at[i] = fmaf(a[e], b[e], slice.at[i]);
-        }
-      }
-      // Registers have no run-time index, so the next piece's word moves to the front.
-      for (auto& row : left.at) {
-        row[0] = {row[0][1], row[0][2], row[0][3], row[1][0]};
-        row[1] = {row[1][1], row[1][2], row[1][3]};
-      }
-    }
-    for (int i = 0; i < Sums::kCount; ++i) sums.at[i] += slice.at[i];
+  template <bool kAdd = true>
+  static __device__ __forceinline__ void issue(Sums& sums, const Fragment<T>& left, int left_term,
+                                               uint64_t right, int right_term) {
+    right += right_term * kSlice;
+    wgmma<T, kAlong, kAdd>(sums.at, left.at[left_term][0], right);
+    wgmma<T, kAlong, true>(sums.at, left.at[left_term][1], right + kSlice / 2);
   }
 
   static __device__ __forceinline__ void begin() {
-    if constexpr (kHopper) asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   }
 
   static __device__ __forceinline__ void finish() {
-    if constexpr (kHopper) {
-      asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::
-                       : "memory");
+    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  }
+
+  // Keeps the compiler from moving work on the registers in between begin() and finish().
+  template <class Register, int kCount>
+  static __device__ __forceinline__ void hold(Register (&registers)[kCount]) {
+    for (Register& value : registers) {
+      if constexpr (std::is_same_v<Register, float>) {
+        asm volatile("" : "+f"(value));
+      } else {
+        asm volatile("" : "+r"(value));
+      }
     }
   }
 
-  // These keep the compiler from moving work on a register in between begin() and finish().
-  static __device__ __forceinline__ void hold(Sums& sums) {
-    if constexpr (kHopper) {
-      for (float& sum : sums.at) asm volatile("" : "+f"(sum));
+  static __device__ __forceinline__ void add_by_warp(Sums (&sums)[1], const Fragment<T>& left,
+                                                     const Piece* right, bool tf32) {
+    right += threadIdx.x % kWarp;
+#pragma unroll
+    for (int n = 0; n < kSide / kOctet; ++n, right += kOctetPieces<T>) {
+      Terms<T> terms;
+      for (int t = 0; t < kTerms<T>; ++t) {
+        terms[t] = load_squares<kAlong == Along::columns>(right + t * kSlice);
+      }
+      const auto multiply = [&](float* to, int left_term, int right_term) {
+        mma<T>(to, left.at[left_term][0], terms[right_term][0], terms[right_term][1]);
+        mma<T>(to, left.at[left_term][1], terms[right_term][2], terms[right_term][3]);
+      };
+      if constexpr (kIsHalf<T>) {
+        multiply(sums[0].at + 4 * n, 0, 0);
+      } else {
+        float slice[4] = {};
+        if (!tf32) multiply(slice, 2, 0), multiply(slice, 0, 2), multiply(slice, 1, 1);
+        multiply(slice, 1, 0), multiply(slice, 0, 1), multiply(slice, 0, 0);
+        for (int i = 0; i < 4; ++i) sums[0].at[4 * n + i] += slice[i];
+      }
     }
   }
 
-  static __device__ __forceinline__ void hold(Fragment& left) {
-    if constexpr (kHopper) {
-      for (int k = 0; k < 16; ++k) asm volatile("" : "+r"(left.at[k / 8][k / 4 % 2][k % 4]));
+  static __device__ __forceinline__ void add_without_tensor_cores(Sums (&sums)[1], Fragment<T> left,
+                                                                  const Piece* right) {
+    constexpr int kLow = kIsHalf<T> ? 0 : 1;  // the term with a float's low bits
+    const auto join = [](std::uint32_t high, std::uint32_t low, int half) {
+      return __uint_as_float(__byte_perm(high, kLow ? low : 0, half ? 0x3276 : 0x1054));
+    };
+    Sums slice;
+#pragma unroll 1
+    for (int square = 0; square < kSlice / kOctet; ++square, right += kOctet) {
+#pragma unroll 1
+      for (int lane = 0; lane < kQuad; ++lane) {
+        std::uint32_t a[2][2];  // [row][term]
+        for (int k = 0; k < 4; ++k) {
+          a[k / 2][k % 2] = __shfl_sync(kAllLanes, left.at[k % 2 * kLow][0][k / 2], lane, kQuad);
+        }
+#pragma unroll
+        for (int k = 0; k < 2 * Sums::kCount; ++k) {
+          const int i = k / 2, inner = k % 2, column = i % 2;
+          constexpr bool kByColumn = kAlong == Along::inner;
+          const Piece* piece = right + i / 4 * kOctetPieces<T> +
+                               (kByColumn ? 2 * quad_lane() + column : 2 * lane + inner);
+          const int word = kByColumn ? lane : quad_lane();
+          const float b =
+              join(piece[0][word], piece[kLow * kSlice][word], kByColumn ? inner : column);
+          slice.at[i] = fmaf(join(a[i / 2 % 2][0], a[i / 2 % 2][1], inner), b, slice.at[i]);
+        }
+      }
+      // Registers have no run-time index, so the next square's move to the front.
+      for (auto& term : left.at) {
+        term[0] = {term[0][2], term[0][3], term[1][0], term[1][1]};
+        term[1] = {term[1][2], term[1][3]};
+      }
     }
+    for (int i = 0; i < Sums::kCount; ++i) sums[0].at[i] += slice.at[i];
   }
 };
 

@@ -1,205 +1,232 @@
-// Samples the columns of a tile from a channels-last image.
+// Samples one slot at a pair of points, from the bordered copy of the input.
 //
-// A warp works out the cells of its 16 points once for each slot, and leaves them in shared memory.
-// Its lanes then read whole 16-byte pieces of the corners. Any eight neighbouring lanes read eight
-// different pieces of a unit, so whichever pixels those are in, the L1 cache's banks do not clash.
+// Each lane finds its own cells, so narrow offset groups cost no more instructions than wide ones.
+// The offsets are requested one step before they are used. A quad reads 64 bytes of a pixel, and
+// two neighbouring quads start with corners of opposite parity, so whichever pixels they sample,
+// the banks of the L1 cache do not clash.
 #pragma once
 
-#include "cuda/deform_conv/cell.cuh"
-#include "cuda/deform_conv/tiling.cuh"
+#include "cuda/deform_conv/passes.hpp"
+#include "cuda/deform_conv/product.cuh"
 
 namespace pyops::cuda::deform {
 
-// The four corners in one plane of a cell.
-struct Corners {
-  int bits;  // the first one's pixel, then a bit for each that is inside
+// What the tiled kernels know of a layer.
+struct Source {
+  Source(const DeformLayer& layer, const Plan& plan, const Buffers& buffers)
+      : plan(plan),
+        buffers(buffers),
+        offset(layer.offset),
+        mask(layer.mask),
+        unit_mask(layer.input.dtype == DType::f16    ? 0x3c00
+                  : layer.input.dtype == DType::bf16 ? 0x3f80
+                                                     : 0x3f800000),
+        groups(layer.groups),
+        points(layer.points()),
+        image_taps(layer.offset_groups * layer.taps()),
+        image_pieces(groups * plan.slabs * plan.area * plan.width),
+        plane(plan.pitch * plan.rows),
+        pixel_bytes(plan.width * sizeof(Piece)),
+        stride(layer.window[0].stride),
+        size{float(layer.input.size[0]), float(layer.input.size[1]), float(layer.input.size[2])},
+        volume(layer.dims == 3),
+        tf32(layer.allow_tf32) {}
 
-  __device__ __forceinline__ int first() const { return bits >> 4; }
-  __device__ __forceinline__ bool inside(int corner) const { return bits >> corner & 1; }
-};
-
-struct alignas(16) Site {
-  Corners corners;
-  float tx, ty, mask;
-};
-
-// What a cell has besides in 3-D.
-struct alignas(8) UpperPlane {
-  Corners corners;
-  float tz;
-};
-
-// One plane of a cell, and its share of the sample.
-struct Plane {
-  Corners corners;
-  float tz, share;
-};
-
-// Where a lane's piece of a unit lies.
-template <class T>
-struct Column {
-  int index;  // within the unit
-  int slot;   // the same
-  bool exists;
-  const T* channel;  // in the first pixel
-};
-
-// The cells of a block, in shared memory: [slot][point], for all its warpgroups.
-struct Sites {
-  // Two more than a tile, so that the slots that neighbouring lanes read are in different banks.
-  static constexpr int kPitch = kTile + 2;
-
-  static PYOPS_INLINE int bytes(const Tiling& tiling, int warpgroups) {
-    const int each = sizeof(Site) + (tiling.volume() ? sizeof(UpperPlane) : 0);
-    return warpgroups * (kTile * sizeof(OutputPoint) + tiling.slots_per_unit * kPitch * each);
+  __device__ __forceinline__ Pair pair(int index) const { return fetch(buffers.pairs + index); }
+  __device__ __forceinline__ Slot slot(int group, int step) const {
+    return fetch(buffers.slots + (group * plan.steps + step) * kQuad + quad_lane());
   }
 
-  __device__ __forceinline__ Sites(const Tiling& tiling, void* memory)
-      : volume(tiling.volume()), points(static_cast<OutputPoint*>(memory)) {
-    const int warpgroups = blockDim.x / kWarpgroup;
-    lower = reinterpret_cast<Site*>(points + warpgroups * kTile);
-    upper = reinterpret_cast<UpperPlane*>(lower + warpgroups * tiling.slots_per_unit * kPitch);
-  }
-
-  __device__ __forceinline__ int planes() const { return volume ? 2 : 1; }
-
-  __device__ __forceinline__ Plane plane(int index, const Site& site, int which) const {
-    if (!volume) return {site.corners, 0, site.mask};
-    const UpperPlane above = upper[index];
-    return {which ? above.corners : site.corners, above.tz,
-            site.mask * side_weight(above.tz, which)};
-  }
-
-  bool volume;
-  OutputPoint* points;
-  Site* lower;
-  UpperPlane* upper;
+  Plan plan;
+  Buffers buffers;
+  Array offset, mask;
+  std::uint32_t unit_mask;  // the bits of 1
+  int groups, points, image_taps, image_pieces, plane, pixel_bytes;
+  float stride, size[3];
+  bool volume, tf32;
 };
 
-// A warp's access to the rows of its warpgroup's tile.
-template <class T>
+// The pixels around a position. Its fractions are NaN if it is undefined.
+struct Cell {
+  int piece;  // of the octet's first pixel
+  int first[3];
+  float fraction[3], mask;
+};
+
+// The two sides of a cell along one axis, starting with the one that has the parity of `lead`.
+struct Sides {
+  __device__ __forceinline__ Sides(const Cell& cell, int axis, int lead)
+      : flip((cell.first[axis] ^ lead) & 1),
+        at{cell.first[axis] + flip, cell.first[axis] + 1 - flip} {
+    const float upper = cell.fraction[axis], lower = 1 - upper;
+    weight[0] = flip ? upper : lower, weight[1] = flip ? lower : upper;
+  }
+
+  int flip, at[2];
+  float weight[2];
+};
+
+// kFlat promises a 2-D layer.
+template <class T, bool kFlat>
 class Sampler {
  public:
-  static constexpr int kCount = kPackCount<T>;
-  using Elements = Pack<T, kCount>;
+  __device__ __forceinline__ explicit Sampler(const Source& source)
+      : mask_{source.unit_mask, source.unit_mask} {}
 
-  __device__ __forceinline__ Sampler(const Tiling& tiling, void* memory)
-      : sites(tiling, memory), tiling_(tiling) {}
-
-  // Which of a unit's slots this lane passes to find_cells.
-  __device__ __forceinline__ int own_slot() const {
-    return threadIdx.x & (tiling_.slots_per_unit - 1);
+  // Starts to load the offsets and the mask, from which `cell` works.
+  __device__ __forceinline__ void request(const Source& source, int image, Pair pair, Slot slot) {
+    piece_ = image * source.image_pieces + slot.piece;
+    const bool both = pair.count() == 2;
+    for (int a = 0; a < 3; ++a) origin_[a] = pair.origin[a] + slot.shift[a];
+    second_origin_ = both ? origin_[0] + source.stride : kNowhere;
+    const int row = (image * source.image_taps + slot.tap) * source.points;
+    const auto load_offsets = [&](const auto* offsets) {
+      offsets += row * dims(source) + pair.index();
+      for (int a = kFlat ? 1 : 2; a >= 0; --a) {
+        if (a >= dims(source)) continue;
+        load(offset_[a], offsets, both);
+        offsets += source.points;
+      }
+    };
+    if (has_float_offsets(source)) {
+      load_offsets(source.offset.as<float>());
+    } else {
+      load_offsets(source.offset.as<T>());
+    }
+    if (source.mask) load(mask_, source.mask.as<T>() + (row + pair.index()), both);
   }
 
-  __device__ __forceinline__ OutputPoint& point(int row) const {
-    return sites.points[warpgroup() * kTile + row];
+  static __device__ __forceinline__ int dims(const Source& source) {
+    return !kFlat && source.volume ? 3 : 2;
   }
 
-  __device__ __forceinline__ int site_index(int slot, int row) const {
-    return (warpgroup() * tiling_.slots_per_unit + slot) * Sites::kPitch + row;
+  __device__ __forceinline__ float mask(int point) const { return decode(mask_[point]); }
+
+  __device__ __forceinline__ Cell cell(const Source& source, int point) const {
+    constexpr float kWhole = 0x1.8p23f;  // a sum with this has a whole number in its low bits
+    Cell cell{.piece = piece_, .mask = mask(point)};
+    bool undefined = false;
+    for (int a = 0; a < 3; ++a) {
+      if (a == dims(source)) break;
+      const std::uint32_t bits = offset_[a][point];
+      const float offset = has_float_offsets(source) ? __uint_as_float(bits) : decode(bits);
+      const float origin = a == 0 && point ? second_origin_ : origin_[a];
+      const float position = clip(offset + origin, float(-kBorder), source.size[a]);
+      const float whole = __fadd_rd(position, kWhole);
+      cell.first[a] = __float_as_int(whole) - __float_as_int(kWhole);
+      cell.fraction[a] = position - (whole - kWhole);
+      undefined |= offset != offset;
+    }
+    if (undefined) cell.fraction[0] = cell.fraction[1] = NAN;
+    return cell;
   }
 
-  static __device__ __forceinline__ int first_row() { return quad_row() & -kWarpRows; }
-
-  // `first` is the place of the tile's first point in Tiling's order.
-  __device__ __forceinline__ void start_tile(int image, int first) {
-    image_ = image;
-    const int row = first_row() + threadIdx.x % kWarpRows;
-    if (threadIdx.x % kWarp < kWarpRows) point(row) = tiling_.point(first + row);
+  static __device__ __forceinline__ bool touches_image(const Source& source, const Cell& cell) {
+    bool touches = true;
+    for (int a = 0; a < (kFlat ? 2 : 3); ++a) {
+      touches &= unsigned(cell.first[a] + 1) <= unsigned(source.size[a]);
+    }
+    return touches;
   }
 
-  __device__ __forceinline__ void find_cells(const Slot& slot) {
-    const DeformLayer& layer = tiling_.layer;
-    const int points = tiling_.points.count, width = layer.input.size[0];
-    const int height = layer.input.size[1];
-    const int64_t tap =
-        int64_t{image_} * (int(layer.offset_groups) * tiling_.taps) + slot.offset_tap;
-    const int64_t first = tap * points;
-    channel_ = slot.channel, count_ = slot.count;
-    __syncwarp();
+  // The quad's number, whose low bit leads along x.
+  static __device__ __forceinline__ int lead() { return threadIdx.x / kQuad; }
+
+  // Calls action(plane, its weight, its first pixel) for each plane of a cell.
+  template <class Action>
+  static __device__ __forceinline__ void for_each_plane(const Source& source, const Cell& cell,
+                                                        const Action& action) {
+    if constexpr (kFlat) {
+      action(0, 1.0f, 0);
+    } else {
 #pragma unroll 1
-    for (int i = threadIdx.x % kWarp; i < kWarpRows * tiling_.slots_per_unit; i += kWarp) {
-      const int row = first_row() + (i << tiling_.run_shift) / kTile;
-      const OutputPoint at = point(row);
-      Site site{};
-      UpperPlane above{};
-      if (at.index >= 0 && slot.count > 0) {
-        const float mask = mask_at<T>(layer, first + at.index);
-        const auto cell =
-            locate<T, int>(layer, first * layer.dims + at.index, points,
-                           {at.origin[0] + slot.shift[0], at.origin[1] + slot.shift[1],
-                            at.origin[2] + slot.shift[2]});
-        const unsigned pixel = (cell.first[2] * height + cell.first[1]) * width + cell.first[0];
-        site = {{int(pixel << 4 | (cell.inside & 15))}, cell.fraction[0], cell.fraction[1], mask};
-        above = {{int((pixel + width * height) << 4 | cell.inside >> 4)}, cell.fraction[2]};
+      for (int z = 0; z < dims(source) - 1; ++z) {
+        const float weight = z ? cell.fraction[2] : 1 - cell.fraction[2];
+        action(z, weight, (cell.first[2] + z) * source.plane);
       }
-      sites.lower[site_index(own_slot(), row)] = site;
-      if (sites.volume) sites.upper[site_index(own_slot(), row)] = above;
-    }
-    __syncwarp();
-  }
-
-  // Odd rows take each two steps in the opposite order: see the head of this file.
-  static __device__ __forceinline__ bool reversed() { return threadIdx.x / 4 % 2; }
-
-  // The piece that this lane takes in step `step` through a unit. A step is a piece for each lane
-  // of a quad. The whole warp calls this.
-  __device__ __forceinline__ Column<T> column(int step) const {
-    const int index = (quad_lane() + 4 * (step ^ reversed())) * kCount;
-    const int slot = index >> tiling_.run_shift, within = index - (slot << tiling_.run_shift);
-    const int channel = __shfl_sync(kAllLanes, channel_, slot) + within;
-    const T* image = static_cast<const T*>(tiling_.image) + image_ * tiling_.image_stride;
-    return {index, slot, within < __shfl_sync(kAllLanes, count_, slot), image + channel};
-  }
-
-  // Zeros stand for the corners outside.
-  __device__ __forceinline__ void load(Elements (&values)[4], const Column<T>& column,
-                                       Corners corners) const {
-    if (!column.exists) corners.bits = 0;
-    const T* first = column.channel + int64_t{corners.first()} * tiling_.pixel_stride;
-    for (int c = 0; c < 4; ++c) {
-      const T* pixel = first + (c & 1) * tiling_.pixel_stride + (c >> 1) * tiling_.row_stride;
-      uint4 bits = {};
-      if (corners.inside(c)) bits = __ldg(reinterpret_cast<const uint4*>(pixel));
-      values[c] = reinterpret<Elements>(bits);
     }
   }
 
-  // A piece of the column matrix in each of this lane's two rows.
-  __device__ __forceinline__ void sample(Piece (&pieces)[2], const Column<T>& column) const {
-    const int index = site_index(column.slot, quad_row());
-    Pack<float, kCount> sums[2] = {};
-#pragma unroll 1
-    for (int p = 0; p < sites.planes(); ++p) {
-      Elements values[2][4];
-      float weights[2][4];
+  static __device__ __forceinline__ Octet read(const Source& source, int piece, int pixel) {
+    const auto part = [&](const uint4* array) {
+      const char* first = reinterpret_cast<const char*>(array + piece);
+      return __ldg(reinterpret_cast<const uint4*>(first + int64_t{pixel} * source.pixel_bytes));
+    };
+    const uint4* image = source.buffers.image;
+    if constexpr (kIsHalf<T>) {
+      return widen(reinterpret<Pack<T, kOctet>>(part(image)));
+    } else {
+      return reinterpret<Octet>(Pack<uint4, 2>{part(image), part(image + source.plan.pieces)});
+    }
+  }
+
+  static __device__ __forceinline__ Terms<T> sample(const Source& source, const Cell& cell) {
+    const Sides x(cell, 0, lead()), y(cell, 1, cell.first[1]);
+    Octet sums = {};
+    for_each_plane(source, cell, [&](int, float share, int first) {
 #pragma unroll
-      for (int h = 0; h < 2; ++h) {
-        const Site site = sites.lower[index + 8 * h];
-        const Plane plane = sites.plane(index + 8 * h, site, p);
-        load(values[h], column, plane.corners);
-        for (int c = 0; c < 4; ++c) {
-          weights[h][c] =
-              side_weight(site.tx, c & 1) * (side_weight(site.ty, c >> 1) * plane.share);
-        }
+      for (int c = 0; c < 4; ++c) {
+        const Octet corner =
+            read(source, cell.piece, first + y.at[c / 2] * source.plan.pitch + x.at[c % 2]);
+        const float weight = x.weight[c % 2] * (y.weight[c / 2] * (share * cell.mask));
+        for (int e = 0; e < kOctet; ++e) sums[e] = fmaf(weight, corner[e], sums[e]);
       }
-#pragma unroll
-      for (int k = 0; k < 8; ++k) {
-        const int h = k / 4, c = k % 4;
-        const auto wide = widen(values[h][c]);
-        for (int e = 0; e < kCount; ++e) sums[h][e] = fmaf(weights[h][c], wide[e], sums[h][e]);
-      }
-    }
-    for (int h = 0; h < 2; ++h) pieces[h] = reinterpret<Piece>(narrow<T>(sums[h]));
+    });
+    return split<T>(sums);
   }
-
-  Sites sites;
 
  private:
-  static __device__ __forceinline__ int warpgroup() { return threadIdx.x / kWarpgroup; }
+  static __device__ __forceinline__ bool has_float_offsets(const Source& source) {
+    return !kIsHalf<T> || source.offset.dtype == DType::f32;
+  }
 
-  const Tiling& tiling_;
-  int image_, channel_, count_;
+  static __device__ __forceinline__ float decode(std::uint32_t bits) {
+    return widen(reinterpret<T>(static_cast<Word<sizeof(T)>>(bits)));
+  }
+
+  // The second keeps its bits unless `both`. Any will do, as that point is nowhere.
+  template <class Element>
+  static __device__ __forceinline__ void load(std::uint32_t (&bits)[2], const Element* first,
+                                              bool both) {
+    if constexpr (kIsHalf<Element>) {
+      asm volatile(
+          "{ .reg .pred both; setp.ne.b32 both, %3, 0;"
+          "  ld.global.nc.u16 %0, [%2]; @both ld.global.nc.u16 %1, [%2 + 2]; }"
+          : "=r"(bits[0]), "+r"(bits[1])
+          : "l"(first), "r"(int{both}));
+    } else {
+      asm volatile(
+          "{ .reg .pred both; setp.ne.b32 both, %3, 0;"
+          "  ld.global.nc.b32 %0, [%2]; @both ld.global.nc.b32 %1, [%2 + 4]; }"
+          : "=r"(bits[0]), "+r"(bits[1])
+          : "l"(first), "r"(int{both}));
+    }
+  }
+
+  std::uint32_t offset_[3][2] = {}, mask_[2];
+  float origin_[3], second_origin_;
+  int piece_;
 };
+
+// Stores the first `count` of two adjacent results.
+template <class To>
+__device__ __forceinline__ void store_two(To* at, float first, float second, int count) {
+  const Pack<To, 2> values = narrow<To>(Pack<float, 2>{first, second});
+  const bool whole = count >= 2 && is_aligned(at, sizeof values);
+  if (whole) store_pack(at, values);
+  if (!whole && count >= 1) at[0] = values[0];
+  if (!whole && count >= 2) at[1] = values[1];
+}
+
+// Calls action(T{}, bool_constant<kHopper>{}, bool_constant<kFlat>{}). Only Hopper has kernels of
+// their own for 2-D layers.
+template <class Action>
+void with_variant(const Context& context, const DeformLayer& layer, Action&& action) {
+  with_type<float, Half, BFloat16>(layer.input.dtype, [&](auto element) {
+    if (!device_of(context).hopper) return action(element, std::false_type{}, std::false_type{});
+    if (layer.dims == 3) return action(element, std::true_type{}, std::false_type{});
+    action(element, std::true_type{}, std::true_type{});
+  });
+}
 
 }  // namespace pyops::cuda::deform

@@ -1,165 +1,143 @@
-// The order in which the tiled kernels visit points and columns. See plan.hpp for the terms.
-//
-// Both orders serve the L1 cache. Points go down strips of the output, so a tile is a compact patch
-// and only an image's last tile has gaps. Columns take 64 channels through all the taps before
-// moving on, so consecutive units read the same pixels.
+// Where the points, channels and taps of a layer are among its tiles and slots. See plan.hpp.
 #pragma once
 
-#include <algorithm>
-
-#include "cuda/deform_conv/passes.hpp"
-#include "cuda/deform_conv/product.cuh"
+#include "cuda/deform_conv/sampler.cuh"
 
 namespace pyops::cuda::deform {
 
-inline constexpr int kStripWidth = 16;  // a sector of half-precision offsets or results
-
-// A table that is walked in bands of 2^shift columns, each from top to bottom.
-class Bands {
- public:
-  Bands(int64_t rows, int64_t columns, int64_t width)
-      : count(rows * columns),
-        shift_(std::countr_zero(uint64_t(width))),
-        full_bands_(columns / width),
-        band_(rows * width),
-        last_width_(std::max<int64_t>(columns % width, 1)) {}
-
-  struct Place {
-    int row, column;
-  };
-
-  __device__ __forceinline__ Place place(int index) const {
-    const auto [band, rest] = band_.divide(index);
-    const int row = band < full_bands_ ? rest >> shift_ : last_width_.quotient(rest);
-    return {row, (band << shift_) + rest - row * width(band)};
-  }
-
-  __device__ __forceinline__ int index(Place place) const {
-    const int band = place.column >> shift_;
-    return band * band_.value + place.row * width(band) + place.column - (band << shift_);
-  }
-
-  int count;
-
- private:
-  __device__ __forceinline__ int width(int band) const {
-    return band < full_bands_ ? 1 << shift_ : last_width_.value;
-  }
-
-  int shift_, full_bands_;
-  Divisor<int> band_, last_width_;
-};
-
-struct alignas(16) OutputPoint {
-  int index;      // in row-major order, or -1 past the end of the image
-  int origin[3];  // the position of its first tap
-};
-
-struct alignas(8) Slot {
-  int channel;     // the span's first, among all padded channels
-  int count;       // of padded channels: 0 past the end of the group
-  int start;       // the span's first channel within its segment
-  int segment;     // counted through all groups
-  int span;        // the same
-  int tap;         // of the kernel
-  int offset_tap;  // among the taps of all offset groups
-  int shift[3];    // from the position of a point's first tap
+// Consecutive channels of one group.
+struct Channels {
+  int first, count;
 };
 
 struct Tiling {
-  Tiling(const DeformLayer& layer, const TiledLayer& tiled)
+  Tiling(const DeformLayer& layer, const Plan& plan)
       : layer(layer),
-        plan(tiled.plan),
-        image(tiled.image),
-        image_stride(tiled.image_stride),
-        pixel_stride(tiled.pixel_stride),
-        row_stride(pixel_stride * layer.input.size[0]),
-        run_shift(std::countr_zero(uint64_t(plan.run))),
-        slots_per_unit(plan.slots_per_unit()),
-        band_spans(std::min<int>(slots_per_unit, std::bit_ceil(uint64_t(plan.spans)))),
+        plan(plan),
+        group_channels(layer.input.channels / layer.groups),
         taps(layer.taps()),
-        points(layer.size[1] * layer.size[2], layer.size[0], kStripWidth),
-        slots(taps, plan.spans, slots_per_unit),
-        width(layer.input.size[0]),
-        height(layer.size[1]),
-        kernel_width(layer.window[0].kernel),
-        kernel_height(layer.window[1].kernel),
-        spans_per_segment(plan.spans_per_segment),
-        spans_per_offset_group(plan.spans_per_offset_group) {}
+        groups(layer.groups),
+        slabs(plan.slabs),
+        segment(plan.segment),
+        segment_octets(plan.segment_octets),
+        group_segments(group_channels.value / plan.segment),
+        width_shift(std::countr_zero(unsigned(plan.width))),
+        offset_segments_(layer.input.channels / layer.offset_groups / plan.segment),
+        slab_slots_(plan.slab_steps * kQuad),
+        last_width_(plan.last_width),
 
-  __device__ __forceinline__ OutputPoint point(int index) const {
-    const auto [row, x] = points.place(index);
-    const auto [z, y] = height.divide(row);
-    const auto origin = [&](int a, int at) {
-      return at * int(layer.window[a].stride) - int(layer.window[a].padding);
-    };
-    if (index >= points.count) return {-1};
-    return {row * int(layer.size[0]) + x, {origin(0, x), origin(1, y), origin(2, z)}};
+        kernel_{layer.window[0].kernel, layer.window[1].kernel},
+        box_{plan.box[0] / 2, plan.box[1]},
+        boxes_{plan.boxes[0], plan.boxes[1]} {}
+
+  // Tiles go down the image first, so that a block that walks over them keeps its pixels in L1.
+  __device__ __forceinline__ Pair pair(int index) const {
+    const auto [strip, tile_y] = boxes_[1].divide(index / kTilePairs);
+    const auto [tile_z, tile_x] = boxes_[0].divide(strip);
+    const auto [row, u] = box_[0].divide(index % kTilePairs);
+    const auto [w, v] = box_[1].divide(row);
+    const int at[3] = {tile_x * plan.box[0] + 2 * u, tile_y * plan.box[1] + v,
+                       tile_z * plan.box[2] + w};
+    const int size[3] = {int(layer.size[0]), int(layer.size[1]), int(layer.size[2])};
+    if (w >= plan.box[2] || at[0] >= size[0] || at[1] >= size[1] || at[2] >= size[2]) {
+      return {0, {kNowhere}};
+    }
+    Pair pair{4 * ((at[2] * size[1] + at[1]) * size[0] + at[0]) + min(size[0] - at[0], 2)};
+    for (int a = 0; a < 3; ++a) {
+      pair.origin[a] = at[a] * int(layer.window[a].stride) - int(layer.window[a].padding);
+    }
+    return pair;
   }
 
-  __device__ __forceinline__ Slot slot(int group, int index) const {
-    if (index >= slots.count) return {};
-    const auto [tap, column] = slots.place(index);
-    const int span = group * int(plan.spans) + column;
-    const auto [segment, part] = spans_per_segment.divide(span);
-    const auto [tap_row, x] = kernel_width.divide(tap);
-    const auto [z, y] = kernel_height.divide(tap_row);
-    const int start = part << run_shift, padded = plan.padded_segment;
-    const auto shift = [&](int a, int at) { return at * int(layer.window[a].dilation); };
-    return {.channel = segment * padded + start,
-            .count = min(int(plan.run), padded - start),
-            .start = start,
-            .segment = segment,
-            .span = span,
-            .tap = tap,
-            .offset_tap = spans_per_offset_group.quotient(span) * taps + tap,
-            .shift = {shift(0, x), shift(1, y), shift(2, z)}};
+  // Of a group. An octet past the last stands for padding.
+  struct Column {
+    int octet, tap;
+  };
+
+  __device__ __forceinline__ Column column(int slot) const {
+    const auto [slab, within] = slab_slots_.divide(slot);
+    const int tap = slab == plan.slabs - 1 ? last_width_.quotient(within) : within >> width_shift;
+    if (tap >= taps.value) return {plan.octets, 0};
+    return {slab * plan.width + within - tap * width_of(slab), tap};
   }
 
-  // The index of a column's weight within a filter, or -1 if the column is padding.
-  __device__ __forceinline__ int weight_index(int column) const {
-    const Slot at = slot(0, column >> run_shift);
-    const int channel = at.start + (column & (int(plan.run) - 1));
-    if (at.count == 0 || channel >= plan.segment) return -1;
-    return (at.segment * int(plan.segment) + channel) * taps + at.tap;
+  __device__ __forceinline__ int slot_index(Column column) const {
+    const int slab = column.octet >> width_shift;
+    return slab * slab_slots_.value + column.tap * width_of(slab) + column.octet -
+           slab * plan.width;
   }
 
-  __host__ __device__ __forceinline__ bool volume() const { return layer.dims == 3; }
+  __device__ __forceinline__ Channels channels(int octet) const {
+    const auto [index, within] = segment_octets.divide(octet);
+    const int count = min(kOctet, plan.segment - within * kOctet);
+    return {index * plan.segment + within * kOctet, octet < plan.octets ? count : 0};
+  }
+
+  // In the copy of one image.
+  __device__ __forceinline__ int first_piece(int group, int octet) const {
+    const int slab = group * plan.slabs + (octet >> width_shift);
+    return (slab * plan.area + plan.lead) * plan.width + (octet & (plan.width - 1));
+  }
+
+  __device__ __forceinline__ Slot slot(int group, Column column) const {
+    const bool padding = column.octet >= plan.octets;
+    if (padding) column.octet = 0;
+    const auto [index, within] = segment_octets.divide(column.octet);
+    const auto [offset_group, before] = offset_segments_.divide(group * group_segments + index);
+    const auto [row, x] = kernel_[0].divide(column.tap);
+    const auto [z, y] = kernel_[1].divide(row);
+    const auto shift = [&](int a, int at) { return float(at * int(layer.window[a].dilation)); };
+    return {first_piece(group, column.octet),
+            offset_group * taps.value + column.tap,
+            {padding ? kNowhere : shift(0, x), shift(1, y), shift(2, z)},
+            padding ? -1 : (before * plan.segment_octets + within) >> (__ffs(plan.sharing) - 1)};
+  }
 
   DeformLayer layer;
   Plan plan;
-  const void* image;
-  int64_t image_stride;
-  int pixel_stride;
-  int64_t row_stride;
-  int run_shift, slots_per_unit;
-  int band_spans;  // a power of two that covers the spans in one band of slots
-  int taps;
-  Bands points;         // rows of the output, by x
-  Bands slots;          // taps, by the spans of a group
-  Divisor<int> width;   // of the input
-  Divisor<int> height;  // of the output
-  Divisor<int> kernel_width, kernel_height, spans_per_segment, spans_per_offset_group;
+  Divisor<int> group_channels, taps, groups, slabs, segment, segment_octets;
+  int group_segments, width_shift;
+
+ private:
+  __device__ __forceinline__ int width_of(int slab) const {
+    return slab == plan.slabs - 1 ? plan.last_width : plan.width;
+  }
+
+  Divisor<int> offset_segments_, slab_slots_, last_width_;
+  Divisor<int> kernel_[2], box_[2], boxes_[2];
 };
 
-// A piece of the upstream gradient: consecutive filters of one point, and zeros after `count`.
-template <class T>
-__device__ __forceinline__ Pack<T, kPackCount<T>> load_filters(const T* first, int64_t stride,
-                                                               int count) {
-  constexpr int kCount = kPackCount<T>;
-  if (stride == 1 && count >= kCount && is_aligned(first)) return fetch_pack<kCount>(first);
-  Pack<T, kCount> filters;
-  for (int f = 0; f < kCount; ++f) filters[f] = f < count ? fetch(first + f * stride) : T{};
-  return filters;
-}
+// One launch does several jobs that are too short to be worth one each. Each has its own blocks.
+template <int kCount>
+class Jobs {
+ public:
+  static constexpr int kThreads = 256;
 
-// Calls action(T{}, bool_constant<kHopper>{}).
-template <class Action>
-void with_tiled_types(const Context& context, DType dtype, Action&& action) {
-  with_type<float, Half, BFloat16>(dtype, [&](auto element) {
-    if (device_of(context).hopper) return action(element, std::true_type{});
-    action(element, std::false_type{});
-  });
-}
+  explicit Jobs(const int64_t (&threads)[kCount]) {
+    for (int job = 0; job < kCount; ++job) {
+      threads_[job] = threads[job];
+      first_block_[job + 1] = first_block_[job] + divide_up(threads[job], kThreads);
+    }
+  }
+
+  Grid grid() const { return {first_block_[kCount], kThreads}; }
+
+  // Takes a function for each job, and calls this thread's with its index in that job.
+  template <class... Actions>
+  __device__ __forceinline__ void run(const Actions&... actions) const {
+    static_assert(sizeof...(actions) == kCount);
+    int job = 0;
+    const auto attempt = [&](const auto& action) {
+      if (blockIdx.x >= first_block_[++job]) return false;
+      const int index = (blockIdx.x - first_block_[job - 1]) * kThreads + threadIdx.x;
+      if (index < threads_[job - 1]) action(index);
+      return true;
+    };
+    (attempt(actions) || ...);
+  }
+
+ private:
+  int threads_[kCount], first_block_[kCount + 1] = {};
+};
 
 }  // namespace pyops::cuda::deform

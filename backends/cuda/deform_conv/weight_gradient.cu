@@ -1,224 +1,155 @@
 // The weight's gradient on tensor cores: columns^T times the upstream gradient, with the columns
 // sampled again.
 //
-// A warpgroup owns one unit of columns and walks over a part of the tiles. The warpgroups of a
-// block take neighbouring taps, so they share both the upstream gradient and the pixels in L1.
-// The parts are added in a fixed order, so the result is always reproducible.
+// A warpgroup owns two steps of columns, and walks over a part of the points, a slice at a time.
+// Each warp samples one step at half of the slice, and they transpose the samples through shared
+// memory. The warpgroups of a block take neighbouring taps, so they share both the upstream
+// gradient and the pixels in L1. The parts are added in a fixed order, so the result is always
+// reproducible.
 
+#include "cuda/deform_conv/ring.cuh"
 #include "cuda/deform_conv/sampler.cuh"
-#include "runtime/workspace.hpp"
 
 namespace pyops::cuda::deform {
 namespace {
 
-constexpr int kMostWarpgroups = 3;  // a row of the usual kernel
-// Tensor cores truncate as they add. Over this many tiles, that stays far below a half's rounding.
-constexpr int kMostTilesPerPart = 1024;
-constexpr int kColumnPitch = kTile + 8;  // the transposing reads then touch every bank once
+template <class T, bool kHopper, int kSides>
+using UpstreamRing = Ring<kHopper, kSides * kOperandPieces<T>, kIsHalf<T> ? 4 : 3>;
 
 struct WeightGradient {
-  Image upstream;
-  float* parts;  // [part][filter][column]
-  Divisor<int> unit_blocks, filter_blocks, tiles_per_image;
-  int tiles;
+  Divisor<int> filter_blocks, round_blocks, image_slices;
+  int slices;
 };
 
-// The block's shared memory before its Sites.
-template <class T, int kTiles>
-struct Stage {
-  // One more than the rows, so that the points of a filter are stored to different banks.
-  static constexpr int kPitch = kTiles * kTile + 1;
-  static constexpr int kOperand = kTerms<T> * kSlicePieces * kPitch;
+// A warpgroup's samples in shared memory: [slice, of two][term][slot][point].
+template <class T>
+class Transposer {
+  static constexpr int kPitch = kSlice + 2;  // two quads then store to all the banks
+  static constexpr int kTermPieces = 2 * kQuad * kPitch;
 
-  static PYOPS_INLINE int bytes(int warpgroups) {
-    return kSlicesPerTile<T> * kOperand * sizeof(Piece) +
-           warpgroups * kTile * kColumnPitch * sizeof(T);
+ public:
+  static constexpr int kPieces = 2 * kTerms<T> * kTermPieces;
+
+  __device__ __forceinline__ Transposer(Piece* memory, int slice)
+      : pieces_(memory + warpgroup() * kPieces + slice % 2 * (kPieces / 2)) {}
+
+  // Which of the two steps this lane samples, and at which pair of the slice.
+  static __device__ __forceinline__ int step() { return warp() / 2; }
+  static __device__ __forceinline__ int pair() { return threadIdx.x % (2 * kWarp) / kQuad; }
+
+  __device__ __forceinline__ void store(int point, const Terms<T>& terms) const {
+    Piece* at = pieces_ + (step() * kQuad + quad_lane()) * kPitch + quad_row() % kSlice + 8 * point;
+    for (int t = 0; t < kTerms<T>; ++t) store_pack(at[t * kTermPieces].at, terms[t]);
   }
 
-  __device__ __forceinline__ Stage()
-      : upstream(shared_memory<Piece>()),
-        columns(reinterpret_cast<T*>(upstream + kSlicesPerTile<T> * kOperand) +
-                threadIdx.x / kWarpgroup * kTile * kColumnPitch) {}
-
-  // Makes a tile of the upstream gradient into right operands, with a row for each filter. `first`
-  // is the first filter at this thread's point, and `count` is 0 if there is no such point.
-  __device__ __forceinline__ void store_upstream(const T* first, int64_t stride, int count,
-                                                 bool tf32) const {
-    constexpr int kCount = kPackCount<T>, kBatch = 3;
-    const int point = threadIdx.x % kTile, piece = point / kCount;
-    Piece* const row = upstream + piece / kSlicePieces * kOperand + piece % kSlicePieces * kPitch;
-    const int step = blockDim.x / kTile * kCount;
-#pragma unroll 1
-    for (int start = threadIdx.x / kTile * kCount; start < kTiles * kTile; start += kBatch * step) {
-      Pack<T, kCount> values[kBatch];
-#pragma unroll
-      for (int b = 0; b < kBatch; ++b) {
-        const int f = start + b * step;
-        values[b] = load_filters(first + f * stride, stride, min(count, kTiles * kTile) - f);
-      }
-#pragma unroll
-      for (int b = 0; b < kBatch; ++b) {
-        const int f = start + b * step;
-        if (f >= kTiles * kTile) break;
-        if constexpr (kIsHalf<T>) {
-          for (int e = 0; e < kCount; ++e)
-            reinterpret_cast<T*>(row + f + e)[point % kCount] = values[b][e];
-        } else {
-          const Split terms = split(reinterpret<Piece>(values[b]), tf32);
-          for (int e = 0; e < kCount; ++e) {
-            row[f + e][point % kCount] = terms.high[e];
-            row[f + e + kSlicePieces * kPitch][point % kCount] = terms.low[e];
-          }
-        }
-      }
-    }
-  }
-
-  // The left operand: a row for each column, over one slice of the points.
-  __device__ __forceinline__ Fragment transposed_columns(int slice) const {
-    Fragment fragment;
-    for (int k = 0; k < 4; ++k) {
-      const int h = k / 2, i = k % 2;
-      if constexpr (kIsHalf<T>) {
-        const int point = i * kWarp + threadIdx.x % kWarp, column = Sampler<T>::first_row() + 8 * h;
-        fragment.at[h][i] = load_matrices<true>(columns + point * kColumnPitch + column);
-      } else {
-        for (int w = 0; w < 4; ++w) {
-          const int point = slice * kSliceDepth<T> + 16 * i + 4 * w + quad_lane();
-          fragment.at[h][i][w] =
-              __float_as_uint(columns[point * kColumnPitch + quad_row() + 8 * h]);
-        }
+  // Waits for the warpgroup's samples, and returns them with a row for each column.
+  __device__ __forceinline__ Fragment<T> transposed() const {
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup()), "n"(kWarpgroup) : "memory");
+    const int square = threadIdx.x % kWarp / 8;
+    const Piece* at =
+        pieces_ + (2 * warp() + square % 2) * kPitch + square / 2 * 8 + threadIdx.x % 8;
+    Fragment<T> fragment;
+    for (int t = 0; t < kTerms<T>; ++t) {
+      for (int half = 0; half < 2; ++half) {
+        fragment.at[t][half] = load_squares<true>(at + t * kTermPieces + half * kSlice / 2);
       }
     }
     return fragment;
   }
 
-  Piece* upstream;
-  T* columns;  // this warpgroup's [point][column]
+ private:
+  static __device__ __forceinline__ int warpgroup() { return threadIdx.x / kWarpgroup; }
+  static __device__ __forceinline__ int warp() { return threadIdx.x % kWarpgroup / kWarp; }
+
+  Piece* pieces_;
 };
 
-template <class T, int kTiles>
-constexpr int kResidentBlocks = kIsHalf<T> && kTiles == 1 ? 2 : 1;
-
-template <class T, bool kHopper, int kTiles>
-__global__ void __launch_bounds__(kMostWarpgroups* kWarpgroup, kResidentBlocks<T, kTiles>)
-    multiply_tiles(const __grid_constant__ Tiling tiling,
+template <class T, bool kHopper, bool kFlat, int kSides>
+__global__ void __launch_bounds__(kWeightWarpgroups* kWarpgroup,
+                                  kFlat&& kIsHalf<T>&& kSides == 1 ? 2 : 1)
+    multiply_tiles(const __grid_constant__ Source source,
                    const __grid_constant__ WeightGradient op) {
   if constexpr (kHopperCode || !kHopper) {
-    using Shared = Stage<T, kTiles>;
-    const int warpgroups = blockDim.x / kWarpgroup;
+    using Upstream = UpstreamRing<T, kHopper, kSides>;
+    constexpr int kOctets = kSides * kSide / kOctet;
+    const Plan& plan = source.plan;
     const auto [rest, filter_block] = op.filter_blocks.divide(blockIdx.x);
-    const auto [group, unit_block] = op.unit_blocks.divide(rest);
-    const int unit = unit_block * warpgroups + threadIdx.x / kWarpgroup;
-    const int filter = group * int(tiling.plan.filters) + filter_block * kTiles * kTile;
-    const int count = int(tiling.plan.filters) - filter_block * kTiles * kTile;
-    const bool tf32 = tiling.layer.allow_tf32;
+    const auto [group, round_block] = op.round_blocks.divide(rest);
+    const int round = round_block * plan.weight_warpgroups + threadIdx.x / kWarpgroup;
+    const int first = int64_t{op.slices} * blockIdx.y / gridDim.y;
+    const int slices = int64_t{op.slices} * (blockIdx.y + 1) / gridDim.y - first;
 
-    const Shared stage;
-    Sampler<T> sampler(tiling, shared_memory<char>() + Shared::bytes(warpgroups));
-    const Slot slot = tiling.slot(group, unit * tiling.slots_per_unit + sampler.own_slot());
-    Sums sums[kTiles];
-    const int end = int64_t{op.tiles} * (blockIdx.y + 1) / gridDim.y;
-#pragma unroll 1
-    for (int tile = int64_t{op.tiles} * blockIdx.y / gridDim.y; tile < end; ++tile) {
-      const auto [image, place] = op.tiles_per_image.divide(tile);
-      sampler.start_tile(image, place * kTile);
-      sampler.find_cells(slot);
-      __syncthreads();  // the last tile's products are done with the stage
+    const int step = 2 * round + Transposer<T>::step();
+    const Slot slot = source.slot(group, min(step, plan.steps - 1));  // surplus sums are not read
+    const auto place = [&](int slice) {
+      return op.image_slices.divide(first + min(slice, slices - 1));
+    };
+    const auto pair_of = [&](int slice) {
+      return source.pair(place(slice).remainder * (kSlice / 2) + Transposer<T>::pair());
+    };
+    Sampler<T, kFlat> sampler(source);
+    sampler.request(source, place(0).quotient, pair_of(0), slot);
+    Pair pair = pair_of(1);
 
-      const Image& upstream = op.upstream;
-      const int point = sampler.point(threadIdx.x % kTile).index;
-      stage.store_upstream(upstream.as<T>() + image * upstream.batch_stride +
-                               filter * upstream.channel_stride + point * upstream.stride[0],
-                           upstream.channel_stride, point < 0 ? 0 : count, tf32);
+    const int stride = plan.filter_octets() * kOctetPieces<T>;
+    const int octets = min(kOctets, plan.filter_octets() - filter_block * kOctets);
+    const Upstream upstream(shared_memory<Piece>(),
+                            source.buffers.upstream + int64_t{group * op.slices + first} * stride +
+                                filter_block * kOctets * kOctetPieces<T>,
+                            stride, octets * kOctetPieces<T>, slices);
+
+    Sums sums[kSides];
 #pragma unroll 1
-      for (int step = 0; step < 2 * kSlicesPerTile<T>; ++step) {
-        const Column<T> column = sampler.column(step);
-        Piece pieces[2];
-        sampler.sample(pieces, column);
-        for (int h = 0; h < 2; ++h) {
-          T* to = stage.columns + (quad_row() + 8 * h) * kColumnPitch + column.index;
-          store_pack(reinterpret_cast<std::uint32_t*>(to), pieces[h]);
-        }
-      }
-      publish_operand<kHopper>();
-#pragma unroll 1
-      for (int slice = 0; slice < kSlicesPerTile<T>; ++slice) {
-        Product<T, kHopper, Shared::kPitch>::add(sums, stage.transposed_columns(slice),
-                                                 stage.upstream + slice * Shared::kOperand, tf32);
-      }
+    for (int slice = 0; slice < slices; ++slice) {
+      const Cell cells[2] = {sampler.cell(source, 0), sampler.cell(source, 1)};
+      sampler.request(source, place(slice + 1).quotient, pair, slot);
+      pair = pair_of(slice + 2);
+      const Transposer<T> columns(shared_memory<Piece>() + Upstream::kPieces, slice);
+#pragma unroll
+      for (int p = 0; p < 2; ++p) columns.store(p, sampler.sample(source, cells[p]));
+      const Piece* right = upstream.take(slice);
+      Product<T, kHopper, Along::columns>::add(sums, columns.transposed(), right, source.tf32);
+      upstream.release(slice);
     }
 
-    if (unit >= tiling.plan.units) return;
-    const int columns = int(tiling.plan.units) * kTile;
-    float* parts = op.parts + (blockIdx.y * tiling.layer.filters + filter) * columns + unit * kTile;
+    if (round >= plan.rounds()) return;
+    const int columns = plan.rounds() * kSide, filter = filter_block * kSides * kSide;
+    float* const parts = source.buffers.parts + round * kSide +
+                         int64_t{blockIdx.y * source.groups + group} * plan.filters * columns;
 #pragma unroll
-    for (int k = 0; k < kTiles * Sums::kCount; ++k) {
-      const int n = k / Sums::kCount, i = k % Sums::kCount, f = n * kTile + Sums::column(i);
-      if (f < count) parts[f * columns + Sums::row(i)] = sums[n].at[i];
+    for (int k = 0; k < kSides * Sums::kCount; ++k) {
+      const int n = k / Sums::kCount, i = k % Sums::kCount;
+      const int f = filter + n * kSide + Sums::column(i);
+      if (f < plan.filters) parts[f * columns + Sums::row(i)] = sums[n].at[i];
     }
   }
 }
 
-// Adds up the parts, and puts the columns back in the weight's order.
-__global__ void unpack_weights(const __grid_constant__ Tiling tiling, const float* parts, int count,
-                               Divisor<int> taps, Divisor<int> channels, Divisor<int> segment,
-                               float* gradient) {
-  const auto [rest, tap] = taps.divide(thread_index());
-  const auto [filter, channel] = channels.divide(rest);
-  if (filter >= tiling.layer.filters) return;
-  const auto [index, within] = segment.divide(channel);
-  const int span = index * tiling.spans_per_segment.value + (within >> tiling.run_shift);
-  const int run = tiling.plan.run;
-  const int64_t columns = tiling.plan.units * kTile, part_size = tiling.layer.filters * columns;
-  parts += filter * columns + tiling.slots.index({tap, span}) * run + (within & (run - 1));
-  float sum = 0;
-#pragma unroll 8
-  for (int part = 0; part < count; ++part) sum += fetch(parts + part * part_size);
-  gradient[thread_index()] = sum;
-}
-
-template <class T, bool kHopper, int kTiles>
-void multiply(const Context& context, const DeformConvBackward& op, const Tiling& tiling) {
-  const Plan& plan = tiling.plan;
-  const Device& device = device_of(context);
-  const auto bytes = [&](int warpgroups) {
-    return Stage<T, kTiles>::bytes(warpgroups) + Sites::bytes(tiling, warpgroups);
-  };
-  int warpgroups = std::min<int64_t>(kMostWarpgroups, plan.units);
-  while (warpgroups > 1 && bytes(warpgroups) > device.shared_bytes) --warpgroups;
-
-  const int64_t unit_blocks = divide_up(plan.units, warpgroups);
-  const int64_t filter_blocks = divide_up(plan.filters, kTiles * kTile);
-  const int64_t tiles_per_image = divide_up(op.points(), kTile);
-  const int tiles = op.input.batch * tiles_per_image;
-  Grid grid{op.groups * unit_blocks * filter_blocks, warpgroups * kWarpgroup, bytes(warpgroups)};
-  const int64_t room = kResidentBlocks<T, kTiles> * device.multiprocessors / grid.blocks;
-  grid.blocks_y = std::max(std::min<int64_t>(room, tiles), divide_up(tiles, kMostTilesPerPart));
-
-  const Workspace<float> parts(context, grid.blocks_y * op.filters * plan.units * kTile);
-  launch(context, multiply_tiles<T, kHopper, kTiles>, grid, tiling,
-         {op.grad_output, parts.get(), unit_blocks, filter_blocks, tiles_per_image, tiles});
-  const int64_t channels = op.input.channels / op.groups;
-  launch(context, unpack_weights, cover(op.filters * channels * op.taps()), tiling, parts.get(),
-         grid.blocks_y, op.taps(), channels, plan.segment, op.grad_weight.as<float>());
+template <class T, bool kHopper, bool kFlat, int kSides>
+void multiply(const Context& context, const DeformConvBackward& op, const Source& source) {
+  const Plan& plan = source.plan;
+  const int64_t round_blocks = divide_up(plan.rounds(), plan.weight_warpgroups);
+  const int pieces =
+      UpstreamRing<T, kHopper, kSides>::kPieces + plan.weight_warpgroups * Transposer<T>::kPieces;
+  const Grid grid{op.groups * round_blocks * plan.filter_blocks,
+                  plan.weight_warpgroups * kWarpgroup, pieces * kPackBytes, plan.weight_parts};
+  const int slices = op.input.batch * plan.point_slices();
+  launch(context, multiply_tiles<T, kHopper, kFlat, kSides>, grid, source,
+         {plan.filter_blocks, round_blocks, plan.point_slices(), slices});
 }
 
 }  // namespace
 
-void tiled_weight_gradient(const Context& context, const DeformConvBackward& op,
-                           const TiledLayer& layer) {
-  const Tiling tiling(op, layer);
-  with_tiled_types(context, op.input.dtype,
-                   [&]<class T, bool kHopper>(T, std::bool_constant<kHopper>) {
-                     // Twice the filters for each sample, where registers and shared memory allow
-                     // it.
-                     if constexpr (kHopper) {
-                       if (layer.plan.filters > kTile)
-                         return multiply<T, kHopper, 2>(context, op, tiling);
-                     }
-                     multiply<T, kHopper, 1>(context, op, tiling);
-                   });
+void tiled_weight_gradient(const Context& context, const DeformConvBackward& op, const Plan& plan,
+                           const Buffers& buffers) {
+  const Source source(op, plan, buffers);
+  with_variant(context, op, [&]<class T>(T, auto hopper, auto flat) {
+    constexpr bool kHopper = decltype(hopper)::value, kFlat = decltype(flat)::value;
+    if constexpr (kFlat) {
+      if (plan.filter_sides == 2) return multiply<T, kHopper, kFlat, 2>(context, op, source);
+    }
+    multiply<T, kHopper, kFlat, 1>(context, op, source);
+  });
 }
 
 }  // namespace pyops::cuda::deform

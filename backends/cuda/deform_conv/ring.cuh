@@ -1,0 +1,122 @@
+// Streams right operands through shared memory, ahead of the products that use them.
+//
+// On Hopper one thread has the copy engine fetch them, and each stage has barriers of its own, so
+// that warpgroups drift apart: some sample while others multiply. Other cards keep two stages, and
+// the block meets at each.
+#pragma once
+
+#include "cuda/deform_conv/product.cuh"
+
+namespace pyops::cuda::deform {
+
+template <bool kHopper, int kStagePieces, int kHopperStages>
+class Ring {
+  static constexpr int kStages = kHopper ? kHopperStages : 2, kAhead = kStages / 2;
+
+ public:
+  // Of shared memory. Each stage has two barriers of 8 bytes.
+  static constexpr int kPieces = kStages * (kStagePieces + 1);
+
+  // For `count` operands that are `stride` apart, and of which only the first `pieces` matter.
+  // All the block's threads construct the ring, and then take and release each operand in turn.
+  __device__ __forceinline__ Ring(Piece* memory, const uint4* source, int stride, int pieces,
+                                  int count)
+      : stages_(memory), source_(source), stride_(stride), pieces_(pieces), count_(count) {
+    if constexpr (kHopper) {
+      if (threadIdx.x == 0) {
+        for (int s = 0; s < kStages; ++s) {
+          asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(filled(s)));
+          asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(emptied(s)),
+                       "r"(blockDim.x / kWarp));
+        }
+        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#pragma unroll 1
+        for (int i = 0; i < min(kAhead, count); ++i) request(i);
+      }
+      __syncthreads();
+    } else {
+      request(0);
+    }
+  }
+
+  __device__ __forceinline__ const Piece* take(unsigned i) const {
+    const unsigned next = i + kAhead;
+    if constexpr (kHopper) {
+      if (threadIdx.x == 0 && next < count_) {
+        if (next >= kStages) wait(emptied(next % kStages), next / kStages - 1);
+        request(next);
+      }
+      wait(filled(i % kStages), i / kStages);
+      __syncwarp();
+    } else {
+      if constexpr (kAmpereCode) asm volatile("cp.async.wait_all;" ::: "memory");
+      __syncthreads();
+      if (next < count_) request(next);
+    }
+    return stages_ + i % kStages * kStagePieces;
+  }
+
+  __device__ __forceinline__ void release(unsigned i) const {
+    if constexpr (kHopper) {
+      if (threadIdx.x % kWarp == 0) {
+        asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(emptied(i % kStages)) : "memory");
+      }
+    }
+  }
+
+  // Waits for the block, which may then make another ring in the same memory.
+  __device__ __forceinline__ void close() const {
+    __syncthreads();
+    if constexpr (kHopper) {
+      for (int s = 0; s < kStages && threadIdx.x == 0; ++s) {
+        asm volatile("mbarrier.inval.shared.b64 [%0];" ::"r"(filled(s)) : "memory");
+        asm volatile("mbarrier.inval.shared.b64 [%0];" ::"r"(emptied(s)) : "memory");
+      }
+    }
+  }
+
+ private:
+  __device__ __forceinline__ unsigned filled(int stage) const {
+    return shared_address(stages_ + kStages * kStagePieces + stage);
+  }
+  __device__ __forceinline__ unsigned emptied(int stage) const { return filled(stage) + 8; }
+
+  static __device__ __forceinline__ void wait(unsigned barrier, unsigned phase) {
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
+        "  @!done bra again; }" ::"r"(barrier),
+        "r"(phase % 2)
+        : "memory");
+  }
+
+  __device__ __forceinline__ void request(unsigned i) const {
+    Piece* const to = stages_ + i % kStages * kStagePieces;
+    const uint4* const from = source_ + int64_t{i} * stride_;
+    if constexpr (kHopper) {
+      const unsigned barrier = filled(i % kStages), bytes = pieces_ * sizeof(Piece);
+      asm volatile(
+          "mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;"
+          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, "
+          "[%3];" ::"r"(shared_address(to)),
+          "l"(from), "r"(bytes), "r"(barrier)
+          : "memory");
+    } else {
+#pragma unroll 1
+      for (int p = threadIdx.x; p < pieces_; p += blockDim.x) {
+        if constexpr (kAmpereCode) {
+          asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to + p)),
+                       "l"(from + p)
+                       : "memory");
+        } else {
+          to[p] = reinterpret<Piece>(__ldg(from + p));
+        }
+      }
+    }
+  }
+
+  Piece* stages_;
+  const uint4* source_;
+  int stride_, pieces_, count_;
+};
+
+}  // namespace pyops::cuda::deform

@@ -1,0 +1,78 @@
+// The sums of the input's gradient in global memory.
+//
+// By default they are floats. A deterministic call adds in fixed point, where order does not
+// matter. Each pixel of each group has a scale of its own, from a bound on its terms, so a faint
+// region keeps its precision next to a strong one. Infinities and NaN are left out of the bounds,
+// and are added as floats: their order never matters.
+#pragma once
+
+#include <cfloat>
+
+#include "cuda/deform_conv/product.cuh"
+#include "cuda/scatter.cuh"
+
+namespace pyops::cuda::deform {
+
+template <class T>
+__device__ __forceinline__ float finite_magnitude(T value) {
+  const float magnitude = fabsf(widen(value));
+  return magnitude <= FLT_MAX ? magnitude : 0;
+}
+
+// `piece` is an octet's place in the copy of the input, and `pixel` its place in Buffers::bounds.
+class Totals {
+ public:
+  // A term that a patch has rounded may be up to twice as large.
+  Totals(const DeformLayer& layer, const Plan& plan, const Buffers& buffers)
+      : sums_(buffers.sums),
+        limbs_(buffers.limbs),
+        bounds_(buffers.bounds),
+        pieces_(plan.pieces),
+        fixed_(2 * layer.points() * layer.taps()) {}
+
+  __device__ __forceinline__ void add(int piece, int pixel, const Octet& terms, bool hopper) const {
+    if (!limbs_) {
+      const auto halves = reinterpret<Pack<Pack<float, 4>, 2>>(terms);
+      for (int h = 0; h < 2; ++h) atomic_add(half(piece, h), halves[h], hopper);
+      return;
+    }
+    const unsigned bound = bound_of(pixel);
+#pragma unroll
+    for (int e = 0; e < kOctet; ++e) {
+      if (isfinite(terms[e])) {
+        atomicAdd(limbs_ + e * pieces_ + piece, fixed_.encode(terms[e], bound)[0]);
+      } else {
+        atomicAdd(half(piece, e / 4) + e % 4, terms[e]);
+      }
+    }
+  }
+
+  __device__ __forceinline__ Octet read(int piece, int pixel) const {
+    Octet totals = reinterpret<Octet>(
+        Pack<Pack<float, 4>, 2>{fetch_pack<4>(half(piece, 0)), fetch_pack<4>(half(piece, 1))});
+    if (!limbs_) return totals;
+    const unsigned bound = bound_of(pixel);
+    for (int e = 0; e < kOctet; ++e) {
+      const long long limb = fetch(limbs_ + e * pieces_ + piece);
+      totals[e] += fixed_.decode({limb}, bound);
+    }
+    return totals;
+  }
+
+ private:
+  __device__ __forceinline__ float* half(int piece, int which) const {
+    return sums_ + 4 * (which * pieces_ + piece);
+  }
+
+  __device__ __forceinline__ unsigned bound_of(int pixel) const {
+    return min(fetch(bounds_ + pixel), __float_as_uint(FLT_MAX));
+  }
+
+  float* sums_;
+  unsigned long long* limbs_;
+  const unsigned* bounds_;
+  int64_t pieces_;
+  FixedPoint<float> fixed_;
+};
+
+}  // namespace pyops::cuda::deform
