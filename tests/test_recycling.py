@@ -36,10 +36,16 @@ def test_a_view_keeps_its_memory(refer):
     assert (np.asarray(view) == 1).all()
 
 
+def test_sizes_in_turn_each_keep_their_block():
+    addresses = [filled(1, rows).ctypes.data for rows in (1024, 2048, 1024, 2048)]
+    assert addresses[:2] == addresses[2:]
+    assert len(recycling._spares) == 2
+
+
 def test_spares_do_not_pile_up():
-    for rows in range(1024, 4096, 256):
-        size = filled(1, rows).nbytes
-        assert [len(block) for block in recycling._spares] == [size]
+    for size in range(32 << 20, 256 << 20, 8 << 20):
+        recycling.lease(size)
+        assert recycling._spare_bytes() <= recycling._KEPT_BYTES + size
 
 
 def test_a_size_that_cannot_be_had_is_a_memory_error():

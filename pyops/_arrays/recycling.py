@@ -1,9 +1,9 @@
 """Memory for large NumPy results, which is used again once a result is gone.
 
 The system clears fresh memory page by page, which takes longer than most operators do. So the
-block under a dead result is kept for the next one of its size. Spare blocks are offered to the
-system, which takes their pages whenever it runs short, and they make way for any new block: results
-and spares together never exceed the most that results have taken at one time.
+block under a dead result is kept for the next one of about its size. Spare blocks are offered to
+the system, which takes their pages whenever it runs short, and they make way for new blocks:
+results and spares together exceed the most that results have taken at one time by 256 MB at most.
 
 There is no lock, since blocks come back from finalizers and across forks. Each list operation is
 atomic, and whoever removes a block from the list owns it.
@@ -20,6 +20,8 @@ from pyops._arrays.view import Array
 
 _HUGE_PAGE = 2 << 20
 _MOST_SPARE_BYTES = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 8
+# So much may stay spare beside a new block, or calls of a few sizes in turn would never reuse any.
+_KEPT_BYTES = 256 << 20
 
 _spares: list[mmap.mmap] = []  # the oldest first
 
@@ -40,9 +42,13 @@ def drop_spares(size: int = _MOST_SPARE_BYTES) -> None:
             size -= len(_spares.pop(0))
 
 
+def _spare_bytes() -> int:
+    return sum(map(len, _spares[:]))
+
+
 def _take_spare(length: int) -> mmap.mmap | None:
     for block in _spares[::-1]:
-        if len(block) == length:
+        if length <= len(block) <= length * 9 // 8:
             with suppress(ValueError):  # Another thread was faster.
                 _spares.remove(block)
                 return block
@@ -50,7 +56,7 @@ def _take_spare(length: int) -> mmap.mmap | None:
 
 
 def _new_block(length: int) -> mmap.mmap:
-    drop_spares(length)
+    drop_spares(min(length, _spare_bytes() - _KEPT_BYTES))
     try:
         block = mmap.mmap(-1, length, mmap.MAP_PRIVATE)
     except (OSError, OverflowError):
@@ -66,7 +72,7 @@ def _keep(block: mmap.mmap) -> None:
     if len(block) <= _MOST_SPARE_BYTES:
         _advise(block, "MADV_FREE")
         _spares.append(block)
-        drop_spares(sum(map(len, _spares[:])) - _MOST_SPARE_BYTES)
+        drop_spares(_spare_bytes() - _MOST_SPARE_BYTES)
 
 
 def _advise(block: mmap.mmap, advice: str) -> None:
