@@ -4,7 +4,8 @@
 // for both of its products. Where components lie far apart, a vector holds one component. Where
 // they alternate, data stays in its order: each lane finds the two other components of its vector
 // at fixed distances before or after it, so shifted loads and blends replace any shuffle, whatever
-// the length of the inner axis. An operand with other strides is packed, one tile at a time.
+// the length of the inner axis. An operand with other strides is packed, one tile at a time. A
+// large result is streamed from a tile of its own.
 #include <cstring>
 #include <span>
 
@@ -12,6 +13,7 @@
 #include "cpu/prefetch.hpp"
 #include "cpu/range.hpp"
 #include "cpu/simd.hpp"
+#include "cpu/stream.hpp"
 #include "runtime/threads.hpp"
 
 namespace pyops::cpu {
@@ -92,7 +94,10 @@ class Kernel {
   };
 
  public:
-  explicit Kernel(const Products& call) : call_(call), alternating_(call.inner <= kShortRow) {}
+  explicit Kernel(const Products& call)
+      : call_(call),
+        alternating_(call.inner <= kShortRow),
+        streamed_(3 * call.outer * call.inner * int64_t{sizeof(T)} >= kStreamedBytes) {}
 
   void run() const {
     const int64_t outer = call_.outer, inner = call_.inner;
@@ -106,6 +111,7 @@ class Kernel {
  private:
   void compute(const Tile& tile) const {
     T packed[kMostOperands][kMargin + 3 * kTile + kMargin];
+    alignas(kCacheLine) T staged[3 * kTile];
     View views[kMostOperands];
     for (std::size_t i = 0; i < call_.operands.size(); ++i) {
       const Vectors& operand = call_.operands[i];
@@ -117,10 +123,17 @@ class Kernel {
       if (!product.result) continue;
       const View left = views[product.left], right = views[product.right];
       const int64_t count = tile.outer.size() * tile.inner.size() * kParts;
-      if (alternating_)
-        multiply_alternating(product, left, right, in_place(product.result, tile), 3 * count);
-      else
-        multiply_rows(product, left, right, in_place(product.result, tile), count);
+      const View result = in_place(product.result, tile);
+      const View target = streamed_ ? View(staged, kTile) : result;
+      if (alternating_) {
+        multiply_alternating(product, left, right, target, 3 * count);
+      } else {
+        multiply_rows(product, left, right, target, count);
+      }
+      const int runs = alternating_ ? 1 : 3;
+      for (int c = 0; streamed_ && c < runs; ++c) {
+        write_bytes(result[c], target[c], 3 / runs * count * sizeof(Part), true);
+      }
     }
   }
 
@@ -208,7 +221,7 @@ class Kernel {
   }
 
   const Products& call_;
-  bool alternating_;
+  bool alternating_, streamed_;
 };
 
 // Integers wrap, as unsigned ones do.

@@ -12,7 +12,7 @@ constexpr int kNarrowTileRows = 8;
 // Few enough lines that the core does not run out of room for its misses.
 constexpr int kLookaheadBytes = 12 * kCacheLine;
 
-void advance(Lookahead& next) {
+[[gnu::noinline]] void advance(Lookahead& next) {
   const int64_t bytes = next.row_bytes + kCacheLine;  // A row need not be aligned.
   for (int64_t asked = 0; next.rows > 0 && asked < kLookaheadBytes; asked += bytes) {
     for (int64_t i = 0; i < bytes; i += kCacheLine) prefetch(next.base, next.offset + i);
@@ -26,11 +26,13 @@ template <bool kLanewise, int kRows, int kVectors, class T>
   Matrix<const T> a = product.a.from(row, 0), b = product.b.from(0, vector);
   const int64_t b_stride = kLanewise ? b.column_stride : kLanes<T>;
   V sums[kRows][kVectors];
-  unroll<kRows * kVectors>([&](int i) { sums[i / kVectors][i % kVectors] = T(0); });
+#pragma GCC unroll 32
+  for (int i = 0; i < kRows * kVectors; ++i) sums[i / kVectors][i % kVectors] = T(0);
   int64_t steps = product.depth;
   do {
     V right[kVectors];
-    unroll<kVectors>([&](int v) { right[v] = V::load(b.data + v * b_stride); });
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) right[v] = V::load(b.data + v * b_stride);
 #pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r) {
       const V left = kLanewise ? V::load(a.at(r, 0)) : V(*a.at(r, 0));
@@ -57,7 +59,9 @@ void multiply_rows(const Product<T>& product, int64_t row, int64_t vector) {
     multiply_tile<kLanewise, kRows, kVectors>(product, row, vector);
   }
   if constexpr (kRows > 1) {
-    multiply_rows<kLanewise, std::bit_floor(kRows - 1u), kVectors>(product, row, vector);
+    // float64 is rare, and does not repay the time to compile every height.
+    constexpr int kLower = sizeof(T) == 8 ? 1 : std::bit_floor(kRows - 1u);
+    multiply_rows<kLanewise, kLower, kVectors>(product, row, vector);
   }
 }
 

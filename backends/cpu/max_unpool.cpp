@@ -9,7 +9,9 @@
 #include "cpu/operators.hpp"
 #include "cpu/planes.hpp"
 #include "cpu/prefetch.hpp"
+#include "cpu/stream.hpp"
 #include "runtime/threads.hpp"
+#include "runtime/workspace.hpp"
 
 namespace pyops::cpu {
 namespace {
@@ -22,24 +24,44 @@ constexpr int64_t kBandPerHalo = 4;
 constexpr int kGroup = 8, kAhead = 256;
 
 // Prefetches the large image's next band in step with the work on this one. Its accesses are too
-// irregular for the processor to foresee.
+// irregular for the processor to foresee. Several streams at once come faster than one.
 struct NextBand {
   // Past this, most lines are not touched at all.
   static constexpr int64_t kMostBytesPerGroup = 8 * kCacheLine;
+  static constexpr int kStreams = 4;
 
   const char* base = nullptr;
-  int64_t bytes_per_group = 0, done = 0, due = 0;
+  int64_t bytes_per_group = 0, stream_bytes = 0, done = 0, due = 0;
 
   NextBand() = default;
   template <class T>
-  NextBand(const T* start, int64_t large_pixels, int64_t small_pixels)
+  NextBand(const T* start, int64_t count, int64_t large_pixels, int64_t small_pixels)
       : base(reinterpret_cast<const char*>(start)),
-        bytes_per_group(kGroup * sizeof(T) * large_pixels / small_pixels) {
-    if (bytes_per_group > kMostBytesPerGroup) bytes_per_group = 0;
+        bytes_per_group(kGroup * sizeof(T) * large_pixels / small_pixels),
+        stream_bytes(count * sizeof(T) / kStreams) {
+    const bool fits = kStreams * stream_bytes <= kStagedBytes;
+    if (bytes_per_group > kMostBytesPerGroup || !fits) bytes_per_group = 0;
   }
 
   PYOPS_INLINE void advance() {
-    for (due += bytes_per_group; done < due; done += kCacheLine) prefetch(base, done);
+    for (due += bytes_per_group; kStreams * done < due; done += kCacheLine) {
+      unroll<kStreams>([&](int s) { prefetch(base, s * stream_bytes + done); });
+    }
+  }
+};
+
+// Tests the indices that the loops do not expect.
+struct Checker {
+  Range whole;
+  bool reports;
+  mutable BadIndex bad;
+
+  [[gnu::cold, gnu::noinline]] bool accepts(int64_t index) const {
+    if (reports && !whole.contains(index)) bad.report(index);
+    return whole.contains(index);
+  }
+  void finish() const {
+    if (bad) fail_outside_plane(bad.value(), whole.end);
   }
 };
 
@@ -73,6 +95,7 @@ struct Pooled {
 #pragma GCC unroll 8
         for (int k = 0; k < kGroup; ++k) step(i + k);
       }
+#pragma GCC unroll 1
       for (; i < count; ++i) step(i);
     };
     if (channels == 1) {
@@ -85,16 +108,20 @@ struct Pooled {
     }
   }
 
-  // Writes the values whose indices are `owned`. Calls missed(index) for the others.
-  template <class Missed>
-  PYOPS_INLINE void scatter(Range pixels, T* plane, Range owned, NextBand next,
-                            Missed missed) const {
-    for_each(pixels, channels, next, [=](T value, int64_t index, uint64_t offset) {
-      if (owned.contains(index)) [[likely]]
-        plane[offset] = value;
-      else
-        missed(index);
+  // Writes the values whose indices are `owned`, which `band` holds. Any other index must be one
+  // that is `expected` elsewhere, or else be bad. Returns whether that held.
+  [[gnu::noinline]] bool scatter(Range pixels, T* band, Range owned, Range expected, NextBand next,
+                                 const Checker& checker) const {
+    const uint64_t first = owned.begin * channels;
+    bool held = true;
+    for_each(pixels, channels, next, [=, &held, &checker](T value, int64_t index, uint64_t offset) {
+      if (owned.contains(index)) [[likely]] {
+        band[offset - first] = value;
+      } else if (!expected.contains(index) && checker.accepts(index)) {
+        held = false;
+      }
     });
+    return held;
   }
 };
 
@@ -114,6 +141,12 @@ class Bands {
   }
 
   int64_t count() const { return count_; }
+
+  int64_t most_pixels() const {
+    int64_t most = 0;
+    for (int64_t band = 0; band < count_; ++band) most = std::max(most, owned(band).size());
+    return most;
+  }
 
   // The pixels of the result. Bands start where a window does.
   Range owned(int64_t band) const { return {start(band), start(band + 1)}; }
@@ -138,55 +171,52 @@ class Bands {
 };
 
 template <class T, class Index>
-void unpool(const MaxUnpool& request) {
+void unpool(const Context& context, const MaxUnpool& request) {
   const Image &input = request.input, &output = request.output;
   const Planes planes(output, input);
   const Bands bands(request, planes.channels * sizeof(T));
   const Range whole{0, output.pixels()};
   const int64_t tasks = planes.count * bands.count();
   const int team = team_size(tasks, input.elements() + output.elements() / 8);
-  BadIndex bad;
+  const Checker checker{whole, request.check_indices};
   std::atomic<bool> strays = false;
 
-  parallel_for(team, tasks, [&](int64_t task, int) {
+  const int64_t room = round_up(bands.most_pixels() * planes.channels, kCacheLine);
+  const bool staged = is_streamed(output) && room * int64_t{sizeof(T)} <= kStagedBytes;
+  const Workspace<T> scratch(context, staged ? team * room : 0);
+
+  parallel_for(team, tasks, [&](int64_t task, int thread) {
     const int64_t plane = task / bands.count(), band = task % bands.count();
     const Pooled<T, Index> pooled(planes, plane, input, request.indices);
-    T* const result = planes.start<T>(output, plane);
     const Range owned = bands.owned(band);
-    std::memset(result + owned.begin * planes.channels, 0,
-                owned.size() * planes.channels * sizeof(T));
-    if (strays.load(std::memory_order_relaxed)) return;
+    const int64_t count = owned.size() * planes.channels;
+    T* const result = planes.start<T>(output, plane) + owned.begin * planes.channels;
+    if (strays.load(std::memory_order_relaxed))
+      return void(std::memset(result, 0, count * sizeof(T)));
+    T* const target = staged ? scratch.get() + thread * room : result;
+    std::memset(target, 0, count * sizeof(T));
 
-    // An index that is not owned must be one that another band writes, or else be bad.
-    const NextBand next(result + owned.end * planes.channels, output.pixels(), input.pixels());
-    const auto scatter = [&](Range pixels, Range expected, NextBand next)
-                             __attribute__((noinline)) {
-                               bool stray = false;
-                               pooled.scatter(pixels, result, owned, next, [&](int64_t index) {
-                                 if (!whole.contains(index)) {
-                                   if (request.check_indices) bad.report(index);
-                                 } else if (!expected.contains(index)) {
-                                   stray = true;
-                                 }
-                               });
-                               if (stray) strays = true;
-                             };
-    const Range overhang = bands.overhang(band);
+    const NextBand next =
+        staged ? NextBand() : NextBand(result + count, count, output.pixels(), input.pixels());
+    const auto scatter = [&](Range pixels, Range expected, NextBand next) {
+      if (pixels.size() > 0 && !pooled.scatter(pixels, target, owned, expected, next, checker)) {
+        strays = true;
+      }
+    };
     if (band > 0) scatter(bands.overhang(band - 1), whole, {});
     scatter(bands.inner(band), owned, next);
-    if (overhang.size() > 0) scatter(overhang, bands.owned(band + 1), {});
+    scatter(bands.overhang(band), bands.owned(band + 1), {});
+    if (staged) write_bytes(result, target, count * sizeof(T), true);
   });
 
   if (strays) {
     parallel_for(team_size(planes.count, input.elements()), planes.count, [&](int64_t plane, int) {
       const Pooled<T, Index> pooled(planes, plane, input, request.indices);
-      pooled.scatter({0, input.pixels()}, planes.start<T>(output, plane), whole, {},
-                     [&](int64_t index) {
-                       if (request.check_indices) bad.report(index);
-                     });
+      pooled.scatter({0, input.pixels()}, planes.start<T>(output, plane), whole, whole, {},
+                     checker);
     });
   }
-  if (bad) fail_outside_plane(bad.value(), output.pixels());
+  checker.finish();
 }
 
 template <class T, class Index>
@@ -201,25 +231,26 @@ void gather(const MaxUnpoolBackward& request) {
   const int64_t fitting = static_cast<int64_t>(kBandBytes / (ratio * planes.channels * sizeof(T)));
   const int64_t length = round_up(std::max<int64_t>(1, fitting), slab);
   const int64_t bands = divide_up(pixels, length), tasks = planes.count * bands;
-  BadIndex bad;
+  const Checker checker{whole, request.check_indices};
 
   parallel_for(team_size(tasks, small.elements()), tasks, [&](int64_t task, int) {
     const Pooled<T, Index> pooled(planes, task / bands, small, request.indices);
     const T* const source = planes.start<T>(large, task / bands);
     const Range band = piece(task % bands, length, pixels);
     const int64_t likely_end = std::min(whole.end - 1, static_cast<int64_t>(band.end * ratio));
-    const NextBand next(source + likely_end * pitch, whole.end, pixels);
+    const NextBand next(source + likely_end * pitch,
+                        static_cast<int64_t>(band.size() * ratio) * pitch, whole.end, pixels);
     pooled.for_each(band, pitch, next,
                     [&, source, whole](T& value, int64_t index, uint64_t offset) {
                       if (whole.contains(index)) [[likely]] {
                         value = source[static_cast<int64_t>(offset)];
                       } else {
                         value = 0;
-                        if (request.check_indices) bad.report(index);
+                        checker.accepts(index);
                       }
                     });
   });
-  if (bad) fail_outside_plane(bad.value(), whole.end);
+  checker.finish();
 }
 
 template <class Action>
@@ -231,9 +262,9 @@ void with_types(DType data, DType index, const Action& action) {
 
 }  // namespace
 
-void run(const Context&, const MaxUnpool& request) {
+void run(const Context& context, const MaxUnpool& request) {
   with_types(request.input.dtype, request.indices.dtype,
-             [&]<class T, class Index>(T, Index) { unpool<T, Index>(request); });
+             [&]<class T, class Index>(T, Index) { unpool<T, Index>(context, request); });
 }
 
 void run(const Context&, const MaxUnpoolBackward& request) {

@@ -20,8 +20,9 @@ constexpr std::size_t kHugePage = std::size_t{2} << 20;
 constexpr std::size_t kLargestBlock = std::size_t{1} << 60;
 
 // Cached blocks have 2^order bytes. malloc reuses smaller ones by itself, and larger ones would
-// hold on to too much: these come to less than 128 MB.
-constexpr int kFirstOrder = 17, kLastOrder = 25, kSlotsPerOrder = 2;
+// hold on to too much: these come to less than 128 MB, as from kLentOrder on the system may take
+// the pages back.
+constexpr int kFirstOrder = 17, kLentOrder = 26, kLastOrder = 27, kSlotsPerOrder = 2;
 
 // Stands in front of the memory that is handed out, and keeps it aligned to a cache line.
 struct alignas(64) Header {
@@ -72,6 +73,12 @@ void run(const Context&, const Allocate& request) {
 void run(const Context&, const Release& request) {
   if (!request.memory) return;
   Header* block = static_cast<Header*>(request.memory) - 1;
+#ifdef MADV_FREE
+  if (block->order >= kLentOrder) {  // The page with the header stays.
+    madvise(reinterpret_cast<char*>(block) + kHugePage,
+            (std::size_t{1} << block->order) - kHugePage, MADV_FREE);
+  }
+#endif
   for (Slot& slot : slots_of(block->order)) {
     Header* empty = nullptr;
     if (slot.compare_exchange_strong(empty, block)) return;

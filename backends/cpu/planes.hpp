@@ -12,6 +12,10 @@
 
 namespace pyops::cpu {
 
+// A band of a large result is made in scratch memory and streamed from there, if it fits the L2
+// cache.
+inline constexpr int64_t kStagedBytes = 768 << 10;
+
 struct Planes {
   int64_t count, per_image, channels;
 
@@ -23,10 +27,12 @@ struct Planes {
     count = a.batch * per_image;
   }
 
+  PYOPS_INLINE int64_t offset(const Image& image, int64_t plane) const {
+    return plane / per_image * image.batch_stride + plane % per_image * image.channel_stride;
+  }
   template <class T>
   PYOPS_INLINE T* start(const Image& image, int64_t plane) const {
-    return image.as<T>() + plane / per_image * image.batch_stride +
-           plane % per_image * image.channel_stride;
+    return image.as<T>() + offset(image, plane);
   }
 
   // From one pixel of a flat image to the next.

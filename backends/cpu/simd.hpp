@@ -105,8 +105,7 @@ struct Vec {
   PYOPS_INLINE void store(S* destination, int count) const {
     isa::store_first(reinterpret_cast<Bits<S>*>(destination), encode<S>(), count);
   }
-  // Bypasses the caches. `destination` is aligned to the kSize elements, and the thread calls
-  // fence_streams() before another one reads them.
+  // Bypasses the caches. `destination` is aligned to the kSize elements.
   template <class S>
   PYOPS_INLINE void stream(S* destination) const {
     isa::stream(destination, encode<S>());
@@ -210,8 +209,6 @@ struct Vec {
     return {isa::compare<kRelation>(a.raw, b.raw)};
   }
 };
-
-using isa::fence_streams;
 
 // The same values, or the same bits, in another type of the same size.
 template <class To, class From>

@@ -369,6 +369,19 @@ ROWS = {
             GridSample(batch=1, channels=2, size=(4, 4, 4), out=(1, 10007, 1)),
         ]
     ),
+    # Scattered points copy a large image channels-last first, as quads or as whole vectors.
+    "scattered-points-of-a-large-image": _mixed(
+        [
+            *GridSample(batch=1, size=(300, 301), out=(1, 40001)).vary(channels=(3, 4)),
+            GridSample(batch=1, channels=12, size=(29, 30, 31), out=(1, 1, 9001)),
+        ],
+        pattern=("inside",),
+    ),
+    # Each half of a vector of float64 coordinates has its own pieces.
+    "seams-everywhere": [
+        base.but(padding_mode="wrap", grid_dtype="float64", mode="bicubic", size=size, out=out)
+        for base, size, out in ((PLANE, (5, 6), (23, 29)), (VOLUME, (5, 4, 6), (3, 13, 17)))
+    ],
     "long-axes": [
         GridSample(batch=1, size=(2, 70001), out=(1, 3000), coords="pixel"),
         GridSample(batch=1, size=(70001, 2), out=(3000, 1), coords="pixel"),

@@ -1,13 +1,15 @@
-// Reads blocks from one plane, with a point in each lane.
+// Reads the blocks of a group with plain loads, as the gather instruction is slow on many
+// processors.
 //
-// The slots of a row are adjacent in memory, so one load fetches them all, and a few shuffles sort
-// the slots of a vector of points into vectors. That is a half or a quarter of the loads of a
-// gather, and avoids the gather instruction, which is slow on many processors.
+// In a plane the slots of a row are adjacent, so one load fetches them all, and a few shuffles sort
+// them into vectors with a point in each lane. In a channels-last image with few channels, one load
+// fetches a pixel as a *quad* of four lanes.
 #pragma once
 
 #include <algorithm>
 
 #include "cpu/grid_sample/locate.hpp"
+#include "cpu/prefetch.hpp"
 
 namespace pyops::cpu::grid {
 
@@ -80,42 +82,105 @@ PYOPS_INLINE Vec<float> unpack(Vec<float> word, int index) {
   }
 }
 
-inline bool has_adjacent_slots(const Footprint& footprint, int side) {
-  return footprint.stride[0] == 1 && footprint.slot[0][side - 1] == side - 1;
+// Hides from the compiler that these are the same for every row. They would not fit the registers,
+// and loading them again is cheaper than any spill.
+template <class Real>
+PYOPS_INLINE const int64_t* origins_of(const Group<Real>& group) {
+  const int64_t* origin = group.origin;
+  asm volatile("" : "+r"(origin));
+  return origin;
 }
 
-// Fetches rows y and y + 1 of slice z of a group's blocks.
-template <bool kAdjacent, class G, class T>
-PYOPS_INLINE void fetch_rows(const T* plane, const Footprint& footprint, const G& group, int z,
-                             int y, typename G::V (&values)[2][G::kSide]) {
-  using V = typename G::V;
-  constexpr int kSide = G::kSide;
-  if constexpr (G::kDims == 3) plane += footprint.slot[2][z];
-  const Pair rows{plane + footprint.slot[1][y], plane + footprint.slot[1][y + 1]};
-  if constexpr (!kAdjacent) {
-    constexpr int kBytes = sizeof(T);
-#pragma GCC unroll 1
-    for (int x = 0; x < kSide; ++x) {
-      const int64_t slot = footprint.slot[0][x];
-      V words[2][1];
-      load_words<kBytes>(Pair{rows.upper + slot, rows.lower + slot}, group.origin, words);
-      for (int r = 0; r < 2; ++r) {
-        if constexpr (kBytes < 4)
-          values[r][x] = unpack<T>(words[r][0], 0);
-        else
-          values[r][x] = words[r][0];
-      }
-    }
-  } else if constexpr (sizeof(T) >= 4) {
-    load_words<kSide * sizeof(T)>(rows, group.origin, values);
+inline bool has_adjacent_slots(const Footprint& footprint) {
+  return footprint.stride[0] == 1 && footprint.slot[0][footprint.side - 1] == footprint.side - 1;
+}
+
+// Fetches the row of adjacent slots that starts with `tap`, and the next row.
+template <int kSide, class T, class Real>
+PYOPS_INLINE void fetch_rows(const T* plane, const Footprint::Tap* tap, const Group<Real>& group,
+                             Vec<Real> (&values)[2][kSide]) {
+  const Pair rows{plane + tap[0].offset, plane + tap[kSide].offset};
+  const int64_t* origin = origins_of(group);
+  if constexpr (sizeof(T) >= 4) {
+    load_words<kSide * sizeof(T)>(rows, origin, values);
   } else {
     constexpr int kPerWord = 4 / sizeof(T);
-    V words[2][divide_up(kSide, kPerWord)];
-    load_words<kSide * sizeof(T)>(rows, group.origin, words);
+    Vec<Real> words[2][divide_up(kSide, kPerWord)];
+    load_words<kSide * sizeof(T)>(rows, origin, words);
     unroll<2 * kSide>([&](int i) __attribute__((always_inline)) {
       const int r = i / kSide, x = i % kSide;
       values[r][x] = unpack<T>(words[r][x / kPerWord], x % kPerWord);
     });
+  }
+}
+
+// Fetches a tap and the next one, whatever the strides.
+template <class T, class Real>
+PYOPS_INLINE Pair<Vec<Real>> fetch_taps(const T* plane, const Footprint::Tap* tap,
+                                        const Group<Real>& group) {
+  Vec<Real> words[2][1];
+  load_words<sizeof(T)>(Pair{plane + tap[0].offset, plane + tap[1].offset}, origins_of(group),
+                        words);
+  if constexpr (sizeof(T) < 4) {
+    return {unpack<T>(words[0][0], 0), unpack<T>(words[1][0], 0)};
+  } else {
+    return {words[0][0], words[1][0]};
+  }
+}
+
+// ---- Quads ----
+
+// A group's points fill kQuad vectors.
+inline constexpr int kQuad = 4, kQuadsPerVector = kLanes<float> / kQuad;
+
+// Fetches a tap and the next one at some consecutive origins. It reads kQuad elements of each
+// pixel.
+template <class T>
+PYOPS_INLINE Pair<Vec<float>> fetch_quads(const T* image, const Footprint::Tap* tap,
+                                          const int64_t* origin) {
+  using V = Vec<float>;
+  const Pair taps{image + tap[0].offset, image + tap[1].offset};
+  if constexpr (sizeof(T) == 4) {
+    const auto quads = load_pieces<kVectorBytes, 16, 1>(taps, origin);
+    return {quads.upper, quads.lower};
+  } else {
+    using Piece = std::conditional_t<sizeof(T) == 2, double, int32_t>;
+    const auto load = [&]<int... kI>(const T* base, std::integer_sequence<int, kI...>) {
+      const auto piece = [&](int i) {
+        Piece value;
+        std::memcpy(&value, base + origin[i], sizeof value);
+        return value;
+      };
+      return V::decode<T>(V::Stored<T>(isa::Raw<Piece, kQuadsPerVector>{piece(kI)...}));
+    };
+    const std::make_integer_sequence<int, kQuadsPerVector> quads;
+    return {load(taps.upper, quads), load(taps.lower, quads)};
+  }
+}
+
+// From a value for each point of a group to the quads of its vector with that number.
+template <int kVector, class T>
+PYOPS_INLINE Vec<T> spread_over_quads(Vec<T> points) {
+  return shuffle(points, points, [](int i) { return kVector * kQuadsPerVector + i / kQuad; });
+}
+
+// The other way: each point gets the sum of its quad. Overwrites `v`.
+PYOPS_INLINE Vec<float> reduce_quads(Vec<float> (&v)[kQuad]) {
+  exchange<2>(v[0], v[2]), exchange<2>(v[1], v[3]);
+  v[0] += v[2], v[1] += v[3];
+  exchange<1>(v[0], v[1]);
+  v[0] += v[1];
+  return shuffle(v[0], v[0],
+                 [](int i) { return i % kQuadsPerVector * kQuad + i / kQuadsPerVector; });
+}
+
+// ---- Prefetching ----
+
+// Asks for the lines at a distance from every kStep-th origin of a group.
+template <int kStep, class T, class Real>
+PYOPS_INLINE void prefetch_blocks(const T* image, const Group<Real>& group, int64_t ahead) {
+  for (int p = 0; p < kLanes<Real>; p += kStep) {
+    prefetch<2>(image, group.origin[p] + ahead);
   }
 }
 

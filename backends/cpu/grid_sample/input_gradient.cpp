@@ -2,12 +2,11 @@
 //
 // A task takes some channels of a band of consecutive pixels of one image. It sums them
 // channels-last in a buffer that stays in the cache, so that a tap is one vector operation, and
-// then writes its part of the result once. It visits only the tiles of points that reach its band,
-// which a first pass over the grid finds. Every pixel gets its terms in the order of the points, so
-// the bits do not depend on how the work is split, and the split is free to suit the team.
-#include <cstdlib>
-#include <numeric>
-#include <span>
+// then writes its part of the result once. It visits only the tiles of points that reach its band.
+// The order of a pixel's terms follows from the points alone, so the bits do not depend on how the
+// work is split, and the split is free to suit the cache and the team.
+#include <cmath>
+
 #include "cpu/grid_sample/gradients.hpp"
 #include "cpu/grid_sample/locate.hpp"
 #include "cpu/grid_sample/pixels.hpp"
@@ -16,106 +15,81 @@
 
 namespace pyops::cpu::grid {
 namespace {
-int knob(const char* n, int d) {
-  const char* v = getenv(n);
-  return v ? atoi(v) : d;
-}
 
-// Points of a tile. Their upstream gradient stays in L1, and on a smooth field they span few rows.
-constexpr int kTile = 256;
-// Channels are added in units of 1, 4 or this many, and a task has at most kMostChannels.
-constexpr int kWideUnit = 16, kMostChannels = 64;
-// A band's share of the L3 cache.
-constexpr int64_t kBandBytes = 4 << 20;
+// Channels are added in units of 1, kNarrowUnit or kWideUnit, and a task has at most kMostChannels.
+constexpr int kNarrowUnit = 4, kWideUnit = 16, kMostChannels = 64;
+// Of the upstream gradient at a time: few enough for their prefetches not to queue.
+constexpr int kRunValues = 256;
+// A band's share of the L2 cache. It should be this many blocks long, or its margins would matter.
+constexpr int64_t kBandBytes = 512 << 10, kFewestSpans = 8;
+// Locating a point and reading its gradient, next to adding it. Another band must save 5%.
+constexpr double kVisitCost = 0.3, kWorthwhile = 0.95;
+// Each band looks at the reach of every tile, which must stay a small part of the work.
+constexpr int64_t kMostBands = 512;
 // Scratch that a thread may have whatever the size of the call.
 constexpr int64_t kFreeBytes = 6 << 20;
-// Bands grow beyond the cache when a tile would otherwise reach more than this many on average.
-constexpr int64_t kMostVisits = 4;
-
-// Pixels of an image, both ends included.
-struct Range {
-  int64_t low, high;
-};
 
 // How the result is split into tasks.
-struct Split {
+class Split {
+ public:
+  Split(const GridSampleBackward& request, const Footprint& footprint)
+      : image_(request.grad_input), span_(footprint.span), size_(size_of(sum_dtype(image_.dtype))) {
+    const int64_t points = request.input.batch * request.points(), channels = image_.channels;
+    team = team_size(image_.elements(), points * channels * footprint.taps + image_.elements() / 4);
+    const int narrow = image_.channels_last() ? kNarrowUnit : 2 * kNarrowUnit;
+    unit = pitch = channels == 1 ? 1 : channels <= narrow ? kNarrowUnit : kWideUnit;
+    // Wider tasks locate less often, and move whole pixels of a channels-last image.
+    while (unit == kWideUnit && pitch < std::min<int64_t>(channels, kMostChannels) &&
+           (image_.channels_last() ||
+            (bytes(pitch + kWideUnit) <= kBandBytes && image_.batch >= team))) {
+      pitch += kWideUnit;
+    }
+    cut_bands(0);
+  }
+
+  // An average tile reaches `reach` pixels. Bands fit the cache, unless such a tile would then meet
+  // more than two. There are a few more of them if that lets the team finish sooner.
+  void cut_bands(double reach) {
+    const int64_t pixels = image_.pixels();
+    const double shortest = std::max<double>(reach, kFewestSpans * span_) + 1;
+    const int64_t least = std::min({divide_up(bytes(pitch), kBandBytes), kMostBands,
+                                    static_cast<int64_t>(std::ceil(pixels / shortest))});
+    const auto time = [&](int64_t count) {
+      const double share = 1.0 / count + double(span_) / pixels;
+      return divide_up(parts() * count, team) *
+             (std::min(share, 1.0) + kVisitCost * std::min(share + reach / pixels, 1.0));
+    };
+    bands = least;
+    for (int64_t count = least + 1; count < least + team; ++count) {
+      if (time(count) < kWorthwhile * time(bands)) bands = count;
+    }
+  }
+
+  int64_t chunks() const { return divide_up(image_.channels, pitch); }
+  int64_t parts() const { return image_.batch * chunks(); }
+  int64_t band_pixels() const { return divide_up(image_.pixels(), bands); }
+  // Blocks that reach into a band are added whole, so its buffer has a margin on either side.
+  int64_t buffer_pixels() const { return std::min(band_pixels() + 2 * span_, image_.pixels()); }
+
   int unit, pitch;  // in channels; the pitch is a task's
-  int64_t parts;    // tasks in one band of every image
   int64_t bands;
   int team;
 
-  int64_t band_pixels(const Image& image) const { return divide_up(image.pixels(), bands); }
-  // Blocks that reach into a band are added whole, so its buffer has a margin on either side.
-  int64_t buffer_pixels(const Image& image, int64_t span) const {
-    return std::min(band_pixels(image) + 2 * span, image.pixels());
-  }
-  // The fewest bands, from `least` on, that give every thread as much work.
-  int64_t even_bands(int64_t least) const {
-    return parts * least >= 8 * team ? least
-                                     : round_up(least, team / std::gcd<int64_t>(team, parts));
-  }
+ private:
+  int64_t bytes(int channels) const { return image_.pixels() * channels * size_; }
+
+  const Image& image_;
+  int64_t span_, size_;
 };
 
-Split choose_split(const GridSampleBackward& request, int64_t span, int taps) {
-  const Image& image = request.grad_input;
-  const int64_t size = size_of(sum_dtype(image.dtype));
-  const int64_t points = request.input.batch * request.points();
-  Split split{.unit = image.channels == 1 ? 1 : image.channels <= 8 ? 4 : kWideUnit};
-  split.pitch = split.unit;
-  split.team = team_size(image.elements(), points * image.channels * taps + image.elements() / 4);
-  // Wider tasks locate less often, and move whole pixels of a channels-last image.
-  while (split.unit == kWideUnit &&
-         split.pitch < std::min<int64_t>(image.channels, kMostChannels) &&
-         (image.channels_last() ||
-          (image.pixels() * (split.pitch + kWideUnit) * size <= knob("K_BAND", kBandBytes) &&
-           image.batch >= split.team))) {
-    split.pitch += kWideUnit;
-  }
-  split.parts = image.batch * divide_up(image.channels, split.pitch);
-  // Shorter bands would be mostly margin.
-  const int64_t most = divide_up(image.pixels(), 2 * span + 1);
-  const int64_t cached = divide_up(image.pixels() * split.pitch * size, knob("K_BAND", kBandBytes));
-  split.bands = std::min(split.even_bands(std::min(cached, most)), most);
-  return split;
-}
-
-// The origins of each tile of each grid.
-template <class G>
-void find_ranges(const Locator& locator, int team, G* groups, std::span<Range> ranges) {
-  using Offsets = Vec<int64_t>;
-  const int64_t points = locator.sampler.points(), tiles = divide_up(points, kTile);
-  const int64_t capacity = locator.capacity<G>(std::min<int64_t>(points, kTile));
-  parallel_for(team, ranges.size(), [&](int64_t task, int thread) {
-    const int64_t first = task % tiles * kTile;
-    const Tile tile{task / tiles, first,
-                    static_cast<int>(std::min<int64_t>(kTile, points - first))};
-    G* own = groups + thread * capacity;
-    Offsets low = INT64_MAX, high = 0;
-    for (const G& group : std::span(own, locator.locate(tile, own))) {
-      for (int p = 0; p < G::kPoints; p += Offsets::kSize) {
-        const Offsets origin = Offsets::load(group.origin + p);
-        low = min(low, origin), high = max(high, origin);
-      }
-    }
-    ranges[task] = {reduce_min(low), reduce_max(high)};
-  });
-}
-
-// Whether tiles are so scattered that `band_pixels` makes each of them be visited too often.
-bool too_many_visits(std::span<const Range> ranges, int64_t band_pixels) {
-  double reach = 0;
-  for (const Range& range : ranges) reach += range.high - range.low;
-  return reach > double(kMostVisits) * band_pixels * ranges.size();
-}
-
 // The points of a group whose origins are in `range`, as bits.
-template <class G>
-PYOPS_INLINE unsigned points_within(const G& group, Range range) {
+template <class Real>
+PYOPS_INLINE unsigned points_within(const Group<Real>& group, Range range) {
   using Offsets = Vec<int64_t>;
   unsigned points = 0;
-  for (int p = 0; p < G::kPoints; p += Offsets::kSize) {
+  for (int p = 0; p < kLanes<Real>; p += Offsets::kSize) {
     const Offsets origin = Offsets::load(group.origin + p);
-    points |= ((origin >= range.low) & (origin <= range.high)).bits() << p;
+    points |= ((origin >= range.begin) & (origin < range.end)).bits() << p;
   }
   return points & ((1u << group.count) - 1);
 }
@@ -128,8 +102,9 @@ class Unit {
 
  public:
   PYOPS_INLINE explicit Unit(const Real* gradient) {
-    for (int i = 0; i < kUnit / kWidth; ++i)
+    for (int i = 0; i < kUnit / kWidth; ++i) {
       gradient_[i] = reinterpret_cast<const Raw*>(gradient)[i];
+    }
   }
   PYOPS_INLINE void add_to(Real* sums, Real weight) const {
     for (int i = 0; i < kUnit / kWidth; ++i) {
@@ -147,127 +122,156 @@ template <class Real>
 struct Band {
   Real* sums;
   int64_t first;  // the pixel at which `sums` starts
-  int pitch;
+  int channels, pitch;
   Range origins;  // of the blocks that reach the band
 };
 
-template <class G, int kUnit>
-void scatter(std::span<const G> groups, const Footprint& footprint,
-             const typename G::Real* upstream, const Band<typename G::Real> band) {
-  using Real = typename G::Real;
+// Adds some `points` of a group. Those that touch all their taps go a batch of taps at a time.
+template <int kUnit, class Real>
+PYOPS_INLINE void scatter_group(const Group<Real>& group, unsigned points,
+                                const Footprint& footprint, const Real* gradients,
+                                const Band<Real>& band) {
   const int64_t pitch = kUnit == kWideUnit ? band.pitch : kUnit;
-  int64_t taps[G::kTaps];
-  for (int t = 0; t < G::kTaps; ++t) taps[t] = footprint.tap[t] * pitch;
-  alignas(kVectorBytes) Real weights[G::kTaps][G::kPoints];
-
-  for (const G& group : groups) {
-    unsigned points = points_within(group, band.origins);
-    if (!points) continue;
-    group.multiply_weights(weights);
-    const Real* gradients = upstream + group.first * pitch;
-    const auto add = [&](int p, const auto& touched) __attribute__((always_inline)) {
-      Real* block = band.sums + (group.origin[p] - band.first) * pitch;
-      for (int c = 0; c < pitch; c += kUnit) {
-        const Unit<Real, kUnit> gradient(gradients + p * pitch + c);
-#pragma GCC unroll 16
-        for (int t = 0; t < G::kTaps; ++t) {
-          if (touched(t)) gradient.add_to(block + taps[t] + c, weights[t][p]);
+  const unsigned plain = footprint.taps < kTapBatch ? 0 : points & (group.flags == 0).bits();
+  for (int t = 0; plain && t < footprint.taps; t += kTapBatch) {
+    alignas(kVectorBytes) Real weights[kTapBatch][kLanes<Real>];
+    int64_t taps[kTapBatch];  // from the first one
+    unroll<kTapBatch>([&](int k) {
+      const Vec<Real> weight = group.tap_weight(footprint, t + k);
+      (kUnit == 1 ? weight * Vec<Real>::load(gradients) : weight).store(weights[k]);
+      taps[k] = k ? (footprint.tap[t + k].offset - footprint.tap[t].offset) * pitch : 0;
+    });
+    const int64_t first = band.first - footprint.tap[t].offset;
+    const auto add = [&](int64_t p) __attribute__((always_inline)) {
+      Real* block = band.sums + (group.origin[p] - first) * pitch;
+      asm("" : "+r"(block));  // Or the compiler works out each tap's address from the start.
+      if constexpr (kUnit == 1) {
+        unroll<kTapBatch>([&](int k) { block[taps[k]] += weights[k][p]; });
+      } else {
+        for (int64_t c = 0; c < pitch; c += kUnit) {
+          const Unit<Real, kUnit> gradient(gradients + p * pitch + c);
+          unroll<kTapBatch>([&](int k) { gradient.add_to(block + c + taps[k], weights[k][p]); });
         }
       }
     };
-    for (; points; points &= points - 1) {
-      const int p = std::countr_zero(points);
-      const auto flags = group.flags[p];
-      if (flags == G::kAllTouched) [[likely]]
-        add(p, [](int) { return true; });
-      else
-        add(p, [&](int t) { return !(~flags & G::tap_flags(t)); });
+    if (kUnit < kWideUnit && plain == (1u << kLanes<Real>)-1) {
+      unroll<kLanes<Real>>(add);
+    } else {
+      for (uint64_t left = plain; left; left &= left - 1) add(std::countr_zero(left));
+    }
+  }
+  for (int t = 0; points != plain && t < footprint.taps; ++t) {
+    const Footprint::Tap tap = footprint.tap[t];
+    const Vec<Real> weight = group.tap_weight(footprint, t);
+    unsigned left = points & ~plain & ((group.flags & tap.flags) == 0).bits();
+    for (; left; left &= left - 1) {
+      const int p = std::countr_zero(left);
+      Real* pixel = band.sums + (group.origin[p] + tap.offset - band.first) * pitch;
+      for (int64_t c = 0; c < pitch; c += kUnit) {
+        Unit<Real, kUnit>(gradients + p * pitch + c).add_to(pixel + c, weight[p]);
+      }
     }
   }
 }
 
-template <class G>
-void sum_bands(const Context& context, const GridSampleBackward& request) {
-  using Real = typename G::Real;
+template <int kUnit, class Real>
+void scatter(const Located<Real>& tile, const Footprint& footprint, const Strip& upstream,
+             const Band<Real> band) {
+  constexpr int kRun = std::max(kRunValues / kUnit, kLanes<float>);
+  alignas(kCacheLine) Real buffer[kRun * (kUnit == kWideUnit ? kMostChannels : kUnit) + kWideUnit];
+  tile.for_each_run(kRun, [&](auto groups, Range run) {
+    bool read = false;
+    for (const Group<Real>& group : groups) {
+      const unsigned points = points_within(group, band.origins);
+      if (!points) continue;
+      if (!std::exchange(read, true)) {
+        read_pixels(upstream.from(0, run.begin),
+                    Pixels<Real>{buffer, band.channels, band.pitch, run.size()});
+      }
+      scatter_group<kUnit>(group, points, footprint,
+                           buffer + (group.first - run.begin) * band.pitch, band);
+    }
+  });
+}
+
+// Fills in the reaches unless they are known, and returns their average length.
+template <class Real>
+double measure_reaches(const Context& context, const Locator& locator, int team, Reaches reaches) {
+  const Tiling tiling(locator.sampler);
+  const int64_t tiles = locator.sampler.input.batch * tiling.per_grid;
+  if (!reaches.found) {
+    const int64_t capacity = locator.capacity<Real>(tiling.tile_points);
+    const Workspace<Group<Real>> groups(context, team * capacity);
+    parallel_for(team, tiles, [&](int64_t task, int thread) {
+      const Tile tile = tiling(task / tiling.per_grid, task % tiling.per_grid);
+      reaches.tiles[task] = locator.locate(tile, groups.get() + thread * capacity).origins;
+    });
+  }
+  double total = 0;
+  for (const Range& reach : std::span(reaches.tiles, tiles)) total += reach.size();
+  return total / tiles;
+}
+
+template <class Real>
+void sum_bands(const Context& context, const GridSampleBackward& request, Reaches reaches) {
   const Image& result = request.grad_input;
   Image flat = result;  // Offsets count pixels.
   flat.stride[0] = 1, flat.stride[1] = flat.size[0], flat.stride[2] = flat.size[0] * flat.size[1];
   const Locator locator(request, flat, false);
+  const Tiling tiling(request);
   const int64_t span = locator.footprint.span, pixels = result.pixels();
-  const int64_t points = request.points(), tiles = divide_up(points, kTile);
-
-  Split split = choose_split(request, span, G::kTaps);
-  const int64_t capacity = locator.capacity<G>(std::min<int64_t>(points, kTile));
-  const Workspace<G> groups(context, split.team * capacity);
-  const int64_t grids = request.grid_batch_stride ? request.input.batch : 1;
-  const int64_t range_count = split.bands > 1 ? grids * tiles : 0;
-  const Workspace<Range> range_table(context, range_count);
-  const std::span<Range> ranges(range_table.get(), range_count);
-  if (split.bands > 1) {
-    find_ranges(locator, split.team, groups.get(), ranges);
-    while (split.even_bands(divide_up(split.bands, 2)) < split.bands &&
-           too_many_visits(ranges, split.band_pixels(result))) {
-      split.bands = split.even_bands(divide_up(split.bands, 2));
-    }
-  }
+  Split split(request, locator.footprint);
+  const bool banded = split.bands > 1;
+  if (banded) split.cut_bands(measure_reaches<Real>(context, locator, split.team, reaches));
 
   const int pitch = split.pitch;
-  const int64_t band_pixels = split.band_pixels(result), bands = divide_up(pixels, band_pixels);
-  const int64_t staged =
-      round_up((std::min<int64_t>(points, kTile) + kWideUnit) * pitch, kWideUnit);
-  const int64_t scratch =
-      staged + round_up(split.buffer_pixels(result, span) * pitch + kWideUnit, kWideUnit);
+  const int64_t band_pixels = split.band_pixels(), bands = divide_up(pixels, band_pixels);
+  const int64_t scratch = round_up(split.buffer_pixels() * pitch + kWideUnit, kWideUnit);
   // Together the buffers stay within the size of the image and its gradient.
   const int64_t excess = scratch - kFreeBytes / int64_t{sizeof(Real)};
   const int64_t affordable =
       excess > 0 ? std::max<int64_t>(2 * result.elements() / excess, 1) : split.team;
-  const int team =
-      static_cast<int>(std::min({int64_t{split.team}, affordable, split.parts * bands}));
+  const int64_t tasks = split.parts() * bands, chunks = split.chunks();
+  const int team = static_cast<int>(std::min({int64_t{split.team}, affordable, tasks}));
+  const int64_t capacity = locator.capacity<Real>(tiling.tile_points);
+  const Workspace<Group<Real>> groups(context, team * capacity);
   const Workspace<Real> buffers(context, team * scratch);
-  const auto kernel = split.unit == 1   ? scatter<G, 1>
-                      : split.unit == 4 ? scatter<G, 4>
-                                        : scatter<G, kWideUnit>;
-  const int64_t chunks = split.parts / result.batch, sharers = request.input.batch / result.batch;
+  const auto kernel = split.unit == 1             ? scatter<1, Real>
+                      : split.unit == kNarrowUnit ? scatter<kNarrowUnit, Real>
+                                                  : scatter<kWideUnit, Real>;
+  const int64_t sharers = request.input.batch / result.batch;
 
-  parallel_for(team, split.parts * bands, [&](int64_t task, int thread) {
-    const int64_t first = task % bands * band_pixels, end = std::min(first + band_pixels, pixels);
-    const int64_t channel = task / bands % chunks * pitch, image = task / bands / chunks;
-    const int channels = static_cast<int>(std::min<int64_t>(pitch, result.channels - channel));
-    Real* upstream = buffers.get() + thread * scratch;
-    const Band<Real> band{
-        upstream + staged, std::max<int64_t>(first - span, 0), pitch, {first - span, end - 1}};
-    std::fill_n(band.sums, (std::min(end + span, pixels) - band.first) * pitch, Real(0));
+  parallel_for(team, tasks, [&](int64_t task, int thread) {
+    const Range own = piece(task % bands, band_pixels, pixels);
+    const Range channels = piece(task / bands % chunks, pitch, result.channels);
+    const int64_t image = task / bands / chunks;
+    const Band<Real> band{buffers.get() + thread * scratch,
+                          std::max<int64_t>(own.begin - span, 0),
+                          static_cast<int>(channels.size()),
+                          pitch,
+                          {own.begin - span, own.end}};
+    std::fill_n(band.sums, (std::min(own.end + span, pixels) - band.first) * pitch, Real(0));
 
-    G* own = groups.get() + thread * capacity;
     for (int64_t n = image * sharers; n < (image + 1) * sharers; ++n) {
-      for (int64_t t = 0; t < tiles; ++t) {
-        if (bands > 1) {
-          const Range& range = ranges[(grids > 1 ? n : 0) * tiles + t];
-          if (range.high < band.origins.low || range.low > band.origins.high) continue;
-        }
-        const Tile tile{n, t * kTile,
-                        static_cast<int>(std::min<int64_t>(kTile, points - t * kTile))};
-        const int count = locator.locate(tile, own);
-        read_pixels(strip_of(request.grad_output, n, channel, tile.first),
-                    Pixels<Real>{upstream, channels, pitch, tile.count});
-        kernel(std::span<const G>(own, count), locator.footprint, upstream, band);
+      const Range* reach = reaches.tiles + n * tiling.per_grid;
+      for (int64_t t = 0; t < tiling.per_grid; ++t) {
+        if (banded && (reach[t].end <= band.origins.begin || reach[t].begin >= own.end)) continue;
+        const Tile tile = tiling(n, t);
+        kernel(locator.locate(tile, groups.get() + thread * capacity), locator.footprint,
+               strip_of(request.grad_output, n, tile.first).from(channels.begin, 0), band);
       }
     }
-    write_pixels(
-        Pixels<Real>{band.sums + (first - band.first) * pitch, channels, pitch, end - first},
-        strip_of(result, image, channel, first));
+    write_pixels(Pixels<Real>{band.sums + (own.begin - band.first) * pitch, band.channels, pitch,
+                              own.size()},
+                 strip_of(result, image, own.begin).from(channels.begin, 0));
   });
 }
 
 }  // namespace
 
-void input_gradient(const Context& context, const GridSampleBackward& request) {
-  const auto sum = [&]<class G>(std::type_identity<G>) { sum_bands<G>(context, request); };
-  if (request.input.dtype == DType::f64) {
-    with_group<double, Mode::nearest, Mode::linear, Mode::cubic>(request, sum);
-  } else {
-    with_group<float, Mode::nearest, Mode::linear, Mode::cubic>(request, sum);
-  }
+void input_gradient(const Context& context, const GridSampleBackward& request, Reaches reaches) {
+  with_type<float, double>(sum_dtype(request.input.dtype),
+                           [&]<class Real>(Real) { sum_bands<Real>(context, request, reaches); });
 }
 
 }  // namespace pyops::cpu::grid

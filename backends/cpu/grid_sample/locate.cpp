@@ -5,122 +5,152 @@
 #include <algorithm>
 
 #include "cpu/grid_sample/pixels.hpp"
+#include "cpu/prefetch.hpp"
 
 namespace pyops::cpu::grid {
 namespace {
 
+// A call with much work in few points has smaller tiles, down to a cache line of each plane, until
+// there are enough for a large team.
+constexpr int64_t kWantedTiles = 64, kSmallestTile = 16, kLeastTileValues = 8192;
+// About what the memory system delivers to a core in the time of one miss.
+constexpr int64_t kPrefetchBytes = 2048;
+
 // Counts through the pixels of the output, which are the origins of displacements.
-template <class Coord, int kDims>
+template <class Coord>
 class Cursor {
   using V = Vec<Coord>;
 
  public:
   Cursor(const int64_t* size, int64_t point) : size_(size) {
-    for (int a = 0; a < kDims && point; point /= size[a++]) at_[a] = point % size[a];
+    for (int a = 0; a < 3 && point; point /= size[a++]) at_[a] = point % size[a];
   }
 
-  PYOPS_INLINE void next(V (&position)[kDims]) {
+  PYOPS_INLINE void next(V (&position)[3]) {
     if (at_[0] + V::kSize < size_[0]) {
-      for (int a = 0; a < kDims; ++a) position[a] = V(Coord(at_[a]));
+      for (int a = 0; a < 3; ++a) position[a] = V(Coord(at_[a]));
       position[0] += V::iota();
       at_[0] += V::kSize;
       return;
     }
     for (int lane = 0; lane < V::kSize;) {
       const int run = static_cast<int>(std::min<int64_t>(V::kSize - lane, size_[0] - at_[0]));
-      for (int a = 0; a < kDims; ++a) {
+      for (int a = 0; a < 3; ++a) {
         const V value = a ? V(Coord(at_[a])) : V(Coord(at_[0] - lane)) + V::iota();
         position[a] = select(V::first(lane), position[a], value);
       }
       lane += run, at_[0] += run;
-      for (int a = 0; a + 1 < kDims && at_[a] == size_[a]; ++a) at_[a] = 0, ++at_[a + 1];
+      for (int a = 0; a < 2 && at_[a] == size_[a]; ++a) at_[a] = 0, ++at_[a + 1];
     }
   }
 
  private:
   const int64_t* size_;
-  int64_t at_[kDims] = {};
+  int64_t at_[3] = {};
 };
 
 // Locates one vector of coordinates. If they are wider than the sums, that is half a group.
-template <class G, class Coord>
+template <class Real, class Coord, Mode kMode>
 class VectorLocator {
+  using G = Group<Real>;
   using V = Vec<Coord>;
   using Index = typename V::Index;
   using Offset = typename Index::Lane;
-  using AxisTaps = Taps<G::kMode, V>;
-  static constexpr int kDims = G::kDims, kSide = G::kSide;
+  using AxisTaps = Taps<kMode, V>;
+  static constexpr int kSide = taps_of(kMode);
 
  public:
   struct Input {
-    V coordinate[kDims], origin[kDims];
+    V coordinate[3], origin[3];
   };
 
-  explicit VectorLocator(const Locator& locator) : locator_(locator), slopes_(locator.slopes) {
-    const Padding padding = locator.sampler.padding;
+  // The least and the greatest origin in each lane.
+  struct Extent {
+    Index low = std::numeric_limits<Offset>::max(), high = std::numeric_limits<Offset>::min();
+
+    PYOPS_INLINE void include(Index origin) { low = min(low, origin), high = max(high, origin); }
+  };
+
+  explicit VectorLocator(const Locator& locator)
+      : sampler_(locator.sampler),
+        axes_(std::get<std::array<Axis<Coord>, 3>>(locator.axes)),
+        dims_(sampler_.dims),
+        slopes_(locator.slopes) {
+    const Padding padding = sampler_.padding;
     // Exactly on the first pixel, the paddings that clip have no slope.
     lowest_ = slopes_ && (padding == Padding::border || padding == Padding::reflection);
-    for (int a = 0; a < kDims; ++a) {
-      axes_[a] = std::get<std::array<Axis<Coord>, 3>>(locator.axes)[a];
+    for (int a = 0; a < 3; ++a) {
+      highest_[a] = static_cast<Offset>(sampler_.input.size[a] - kSide);
       strides_[a] = static_cast<Offset>(locator.footprint.stride[a]);
     }
   }
 
   // Succeeds if no tap is beyond an edge.
-  PYOPS_INLINE bool place_interior(const Input& input, G& group, int lane) const {
+  PYOPS_INLINE bool place_interior(const Input& input, G& group, int lane, Extent& extent) const {
     Index origin = 0;
     typename V::Mask interior;
-    unroll<kDims>([&](auto a) __attribute__((always_inline)) {
+    unroll<3>([&](auto a) __attribute__((always_inline)) {
+      if (a == 2 && dims_ == 2) return;
       Axis<Coord> plain = axes_[a];
       plain.padding = Padding::constant;
       AxisTaps taps;
       taps.locate(plain, input.coordinate[a], input.origin[a]);
       // An undefined point has been clipped to beyond the low edge.
-      const auto inside =
-          (taps.index[0] >= lowest_) & (taps.index[0] <= Offset(plain.size) - kSide);
+      const auto inside = (taps.index[0] >= lowest_) & (taps.index[0] <= highest_[a]);
       interior = a == 0 ? inside : interior & inside;
       origin += taps.index[0] * strides_[a];
       store_axis(taps.weight, taps.slope, group, a, lane);
+      if (slopes_) store(V(0), group.background_slope[a], lane);
     });
+    if (!all(interior)) return false;
+    extent.include(origin);
     origin.store(group.origin + lane);
-    Index(G::kAllTouched).store(group.flags + lane);
-    V(0).store(group.background + lane);
-    for (int a = 0; a < kDims && slopes_; ++a) V(0).store(group.background_slope[a] + lane);
-    return all(interior);
+    store(Index(0), group.flags, lane);
+    store(V(0), group.background, lane);
+    return true;
   }
 
   // Appends the pieces beyond a seam at `end`, and returns the new end.
-  [[gnu::noinline]] G* place_anywhere(Input input, G& group, int lane, G* end) const {
-    Point<kDims, G::kMode, V> point;
-    Slots slots[2][kDims];  // before and after the seam
+  [[gnu::noinline]] G* place_anywhere(Input input, G& group, int lane, G* end,
+                                      Extent& extent) const {
+    Point<3, kMode, V> point;
+    Slots slots[2][3];  // before and after the seam
     int seams = 0;
-    for (int a = 0; a < kDims; ++a) {
+#pragma GCC unroll 1
+    for (int a = 0; a < dims_; ++a) {
       AxisTaps& taps = point.axis[a];
       taps.locate(axes_[a], input.coordinate[a], input.origin[a]);
       const bool wraps = axes_[a].padding == Padding::wrap;
       Index least = taps.index[0];
       for (int k = 1; k < kSide; ++k) least = min(least, taps.index[k]);
-      const Index start = max(min(wraps ? taps.index[0] : least, Offset(axes_[a].size) - kSide), 0);
-      slots[0][a] = fill_slots(taps, a, start, start + kSide);
+      const Index start = max(min(wraps ? taps.index[0] : least, highest_[a]), 0);
+      fill_slots(taps, a, start, start + kSide, slots[0][a]);
       if (wraps && any(least < start)) {
-        slots[1][a] = fill_slots(taps, a, 0, start);
+        fill_slots(taps, a, 0, start, slots[1][a]);
         seams |= 1 << a;
       }
     }
+    if (dims_ == 2) {  // A third axis that is inside everywhere changes nothing.
+      AxisTaps& taps = point.axis[2];
+      taps.undefined = V::first(0);
+      for (int k = 0; k < kSide; ++k) taps.inside[k] = !taps.undefined, taps.weight[k] = 0;
+    }
 
-    const GridSampler& sampler = locator_.sampler;
-    const Coord fill = static_cast<Coord>(sampler.fill);
+    const Coord fill = static_cast<Coord>(sampler_.fill);
+    const int sloped = slopes_ ? dims_ : 0;
     group.whole = false;
-    store_piece(slots, 0, select(point.undefined(), Index(G::kUndefined), Index(0)), group, lane);
-    point.background(fill, static_cast<Coord>(sampler.nan)).store(group.background + lane);
-    for (int a = 0; a < kDims && slopes_; ++a) {
-      point.background_slope(a, fill).store(group.background_slope[a] + lane);
+    store(point.background(fill, static_cast<Coord>(sampler_.nan)), group.background, lane);
+#pragma GCC unroll 1
+    for (int a = 0; a < sloped; ++a) {
+      store(point.background_slope(a, fill), group.background_slope[a], lane);
     }
-    for (int piece = seams; piece; piece = (piece - 1) & seams) {
-      *end = G{.first = group.first, .count = group.count, .adds = true};
-      store_piece(slots, piece, 0, *end++, lane);
+    const Index undefined = select(point.undefined(), Index(kUndefined), Index(0));
+    for (int piece = 0;;) {
+      G& target = piece ? start_piece(group, *end++) : group;
+      extent.include(store_piece(slots, piece, undefined, target, lane));
+      if (piece && V::kSize < G::kPoints) extent.include(0);
+      if (!(piece = (piece - seams) & seams)) return end;
     }
-    return end;
   }
 
  private:
@@ -131,109 +161,162 @@ class VectorLocator {
   };
 
   // Takes the taps from `start` up to `stop`. Padding can send several of them to one slot.
-  PYOPS_INLINE Slots fill_slots(const AxisTaps& taps, int axis, Index start, Index stop) const {
-    Slots slots{start, 0};
+  PYOPS_INLINE void fill_slots(const AxisTaps& taps, int axis, Index start, Index stop,
+                               Slots& slots) const {
+    Index slot[kSide], flags = 0;
     for (int k = 0; k < kSide; ++k) {
-      const Index slot = select(taps.inside[k] & (taps.index[k] < stop), taps.index[k] - start, -1);
-      for (int s = 0; s < kSide; ++s) {
-        const auto here = slot == s;
-        slots.flags = select(here, slots.flags | G::flag(axis, s), slots.flags);
-        slots.weight[s] = select(here, slots.weight[s] + taps.weight[k], slots.weight[s]);
-        slots.slope[s] = select(here, slots.slope[s] + taps.slope[k], slots.slope[s]);
-      }
+      slot[k] = select(taps.inside[k] & (taps.index[k] < stop), taps.index[k] - start, -1);
     }
-    return slots;
+    for (int s = 0; s < kSide; ++s) {
+      Index flag = untouched(axis, s);
+      V weight = 0, slope = 0;
+      for (int k = 0; k < kSide; ++k) {
+        const auto here = slot[k] == s;
+        flag = select(here, 0, flag);
+        weight = select(here, weight + taps.weight[k], weight);
+        slope = select(here, slope + taps.slope[k], slope);
+      }
+      flags = flags | flag, slots.weight[s] = weight, slots.slope[s] = slope;
+    }
+    slots.start = start, slots.flags = flags;
   }
 
-  // Bit a of `piece` chooses the side of the seam on axis a.
-  PYOPS_INLINE void store_piece(const Slots (&slots)[2][kDims], int piece, Index flags, G& group,
-                                int lane) const {
+  static G& start_piece(const G& group, G& piece) {
+    // Of half a group, the other half touches nothing.
+    if constexpr (V::kSize < G::kPoints) piece = G{.flags = kUndefined - 1};
+    piece.first = group.first, piece.count = group.count, piece.whole = false, piece.adds = true;
+    return piece;
+  }
+
+  // Bit a of `piece` chooses the side of the seam on axis a. Returns the origins.
+  PYOPS_INLINE Index store_piece(const Slots (&slots)[2][3], int piece, Index flags, G& group,
+                                 int lane) const {
     Index origin = 0;
-    for (int a = 0; a < kDims; ++a) {
+#pragma GCC unroll 1
+    for (int a = 0; a < dims_; ++a) {
       const Slots& chosen = slots[piece >> a & 1][a];
       origin += chosen.start * strides_[a];
       flags = flags | chosen.flags;
       store_axis(chosen.weight, chosen.slope, group, a, lane);
     }
     origin.store(group.origin + lane);
-    flags.store(group.flags + lane);
+    store(flags, group.flags, lane);
+    return origin;
   }
 
   PYOPS_INLINE void store_axis(const V (&weight)[kSide], const V (&slope)[kSide], G& group,
                                int axis, int lane) const {
-    for (int k = 0; k < kSide; ++k) weight[k].store(group.weight[axis][k] + lane);
-    for (int k = 0; k < kSide && slopes_; ++k) slope[k].store(group.slope[axis][k] + lane);
+    for (int k = 0; k < kSide; ++k) store(weight[k], group.weight[axis][k], lane);
+    for (int k = 0; k < kSide && slopes_; ++k) store(slope[k], group.slope[axis][k], lane);
   }
 
-  const Locator& locator_;
-  bool slopes_;
-  Offset lowest_, strides_[kDims];
-  Axis<Coord> axes_[kDims];
+  template <class From, class To>
+  static PYOPS_INLINE void store(Vec<From> value, Vec<To>& member, int lane) {
+    value.store(reinterpret_cast<To*>(&member.raw) + lane);
+  }
+
+  const GridSampler& sampler_;
+  const std::array<Axis<Coord>, 3> axes_;
+  const int dims_;
+  const bool slopes_;
+  Offset lowest_, highest_[3], strides_[3];
 };
 
-template <class G, class Coord>
-G* locate_in(const Locator& locator, const Tile& tile, G* end) {
-  using V = Vec<Coord>;
-  constexpr int kDims = G::kDims;
-  const GridSampler& sampler = locator.sampler;
-  const int64_t offset = tile.batch * sampler.grid_batch_stride + tile.first * kDims;
-  const int values = tile.count * kDims;
+template <int kDims, class Coord>
+PYOPS_INLINE void load_points(const Coord* grid, Vec<Coord> (&coordinates)[3]) {
+  Vec<Coord> values[kDims];
+  unroll<kDims>([&](int a) {
+    if (a * kVectorBytes % kCacheLine == 0) {
+      prefetch(grid + a * kLanes<Coord>, kPrefetchBytes / sizeof(Coord));
+    }
+    values[a] = Vec<Coord>::load(grid + a * kLanes<Coord>);
+  });
+  deinterleave(values);
+  unroll<kDims>([&](int a) { coordinates[a] = values[a]; });
+}
 
-  alignas(kVectorBytes) Coord widened[kLargestTile * kDims];
+template <class Real, class Coord, Mode kMode>
+Located<Real> locate_in(const Locator& locator, const Tile& tile, Group<Real>* const groups) {
+  using Vector = VectorLocator<Real, Coord, kMode>;
+  constexpr int kPoints = kLanes<Real>;
+  const GridSampler& sampler = locator.sampler;
+  const int dims = sampler.dims, count = tile.count;
+  const int64_t offset = tile.batch * sampler.grid_batch_stride + tile.first * dims;
+
+  alignas(kVectorBytes) Coord widened[kLargestTile * 3], last[kPoints * 3];
   const Coord* grid = widened;
   if (sampler.grid.dtype == dtype_of<Coord>()) {
     grid = sampler.grid.as<Coord>() + offset;
   } else {
-    read_pixels(Strip{sampler.grid, 1, 1}.from(offset), Pixels<Coord>{widened, 1, 1, values});
+    read_pixels(Strip{sampler.grid, 1, 1}.from(offset), Pixels<Coord>{widened, 1, 1, count * dims});
   }
-
-  const VectorLocator<G, Coord> vector(locator);
-  const bool displacement = sampler.displacement;
-  Cursor<Coord, kDims> cursor(sampler.size, displacement ? tile.first : 0);
-  typename VectorLocator<G, Coord>::Input input{};
-  for (int first = 0, count = tile.count; first < count; first += G::kPoints) {
-    G& group = *end++;
-    group.first = first, group.count = std::min(G::kPoints, count - first);
-    group.whole = true, group.adds = false;
-    for (int lane = 0; lane < G::kPoints; lane += V::kSize) {
-      const int at = (first + lane) * kDims;
-      if (at + V::kSize * kDims <= values) [[likely]] {
-        for (int a = 0; a < kDims; ++a) input.coordinate[a] = V::load(grid + at + a * V::kSize);
-        deinterleave(input.coordinate);
-      } else {
-        for (int a = 0; a < kDims; ++a) {
-          const int from = std::min(at + a * V::kSize, values);
-          input.coordinate[a] = V::load(grid + from, std::min(values - from, V::kSize));
-        }
-        deinterleave(input.coordinate);
-        // Spare lanes repeat the last point, so that they reach no other pixel and no edge.
-        for (int a = 0; a < kDims; ++a) {
-          const V last = grid[values - kDims + a];
-          input.coordinate[a] = select(V::first(count - first - lane), input.coordinate[a], last);
-        }
-      }
-      if (displacement) cursor.next(input.origin);
-      if (!vector.place_interior(input, group, lane))
-        end = vector.place_anywhere(input, group, lane, end);
+  // Spare lanes repeat the last point, so that they reach no other pixel and no edge.
+  if (const int rest = count % kPoints) {
+    std::copy_n(grid + (count - rest) * dims, rest * dims, last);
+    for (int a = 0; a < dims; ++a) {
+      for (int p = rest; p < kPoints; ++p) last[p * dims + a] = grid[(count - 1) * dims + a];
     }
   }
-  return end;
+
+  const Vector vector(locator);
+  const bool displacement = sampler.displacement;
+  Cursor<Coord> cursor(sampler.size, displacement ? tile.first : 0);
+  typename Vector::Input input{};
+  typename Vector::Extent extent, edges;
+  Group<Real>* end = groups;
+  for (int first = 0; first < count; first += kPoints) {
+    Group<Real>& group = *end++;
+    group.first = first, group.count = std::min(kPoints, count - first);
+    group.whole = true, group.adds = false;
+    const Coord* points = first + kPoints <= count ? grid + first * dims : last;
+#pragma GCC unroll 1
+    for (int lane = 0; lane < kPoints; lane += kLanes<Coord>) {
+      dims == 2 ? load_points<2>(points + 2 * lane, input.coordinate)
+                : load_points<3>(points + 3 * lane, input.coordinate);
+      if (displacement) cursor.next(input.origin);
+      if (!vector.place_interior(input, group, lane, extent)) [[unlikely]] {
+        end = vector.place_anywhere(input, group, lane, end, edges);
+      }
+    }
+  }
+  const int64_t low = reduce_min(min(extent.low, edges.low));
+  return {tile, {groups, end}, {low, reduce_max(max(extent.high, edges.high)) + int64_t{1}}};
+}
+
+template <class Real, class Coord>
+auto* locate_function(Mode mode) {
+  return mode == Mode::linear  ? locate_in<Real, Coord, Mode::linear>
+         : mode == Mode::cubic ? locate_in<Real, Coord, Mode::cubic>
+                               : locate_in<Real, Coord, Mode::nearest>;
 }
 
 }  // namespace
 
-Footprint::Footprint(const Image& image, int dims, int side) {
+Footprint::Footprint(const Image& image, int dims, int side)
+    : dims(dims), side(side), taps(0), span(0) {
   for (int a = 0; a < 3; ++a) {
     stride[a] = image.size[a] > 1 ? image.stride[a] : 0;
     for (int k = 0; k < 4; ++k) slot[a][k] = std::min<int64_t>(k, image.size[a] - 1) * stride[a];
   }
-  int taps = 0;
-  for (int z = 0; z < (dims == 3 ? side : 1); ++z) {
-    for (int y = 0; y < side; ++y) {
-      for (int x = 0; x < side; ++x) tap[taps++] = slot[0][x] + slot[1][y] + slot[2][z];
+  for (std::uint8_t z = 0; z < (dims == 3 ? side : 1); ++z) {
+    for (std::uint8_t y = 0; y < side; ++y) {
+      for (std::uint8_t x = 0; x < side; ++x) {
+        const int64_t offset = slot[0][x] + slot[1][y] + slot[2][z];
+        tap[taps++] = {offset, untouched(0, x) | untouched(1, y) | untouched(2, z), {x, y, z}};
+        span = std::max(span, offset);
+      }
     }
   }
-  span = *std::max_element(tap, tap + taps);
+}
+
+Tiling::Tiling(const GridSampler& sampler) : points(sampler.points()), tile_points(kLargestTile) {
+  const Image& input = sampler.input;
+  while (tile_points > kSmallestTile && tile_points * input.channels >= 2 * kLeastTileValues &&
+         input.batch * divide_up(points, tile_points) < kWantedTiles) {
+    tile_points /= 2;
+  }
+  per_grid = divide_up(points, tile_points);
+  tile_points = std::min(tile_points, points);
 }
 
 Locator::Locator(const GridSampler& sampler, const Image& image, bool slopes)
@@ -244,23 +327,15 @@ Locator::Locator(const GridSampler& sampler, const Image& image, bool slopes)
   }
 }
 
-template <class G>
-int Locator::locate(const Tile& tile, G* groups) const {
-  if (sampler.coordinate == DType::f64) return locate_in<G, double>(*this, tile, groups) - groups;
-  return locate_in<G, typename G::Real>(*this, tile, groups) - groups;
+template <class Real>
+Located<Real> Locator::locate(const Tile& tile, Group<Real>* groups) const {
+  const auto function = sampler.coordinate == DType::f64
+                            ? locate_function<Real, double>(sampler.mode)
+                            : locate_function<Real, Real>(sampler.mode);
+  return function(*this, tile, groups);
 }
 
-template int Locator::locate(const Tile&, Group<float, 2, Mode::nearest>*) const;
-template int Locator::locate(const Tile&, Group<float, 2, Mode::linear>*) const;
-template int Locator::locate(const Tile&, Group<float, 2, Mode::cubic>*) const;
-template int Locator::locate(const Tile&, Group<float, 3, Mode::nearest>*) const;
-template int Locator::locate(const Tile&, Group<float, 3, Mode::linear>*) const;
-template int Locator::locate(const Tile&, Group<float, 3, Mode::cubic>*) const;
-template int Locator::locate(const Tile&, Group<double, 2, Mode::nearest>*) const;
-template int Locator::locate(const Tile&, Group<double, 2, Mode::linear>*) const;
-template int Locator::locate(const Tile&, Group<double, 2, Mode::cubic>*) const;
-template int Locator::locate(const Tile&, Group<double, 3, Mode::nearest>*) const;
-template int Locator::locate(const Tile&, Group<double, 3, Mode::linear>*) const;
-template int Locator::locate(const Tile&, Group<double, 3, Mode::cubic>*) const;
+template Located<float> Locator::locate(const Tile&, Group<float>*) const;
+template Located<double> Locator::locate(const Tile&, Group<double>*) const;
 
 }  // namespace pyops::cpu::grid

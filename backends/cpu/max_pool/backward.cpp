@@ -11,6 +11,7 @@
 #include "cpu/planes.hpp"
 #include "cpu/prefetch.hpp"
 #include "cpu/simd.hpp"
+#include "cpu/stream.hpp"
 #include "runtime/threads.hpp"
 #include "runtime/workspace.hpp"
 
@@ -21,8 +22,8 @@ namespace {
 constexpr int64_t kBandBytes = 16384;
 // With overlapping windows, a band is this many times the slabs that its neighbour reads too.
 constexpr int64_t kBandPerOverlap = 8;
-// Outputs between a prefetch and its use.
-constexpr int64_t kAhead = 256;
+// Outputs between a prefetch and its use, and those that are checked at a time.
+constexpr int64_t kAhead = 256, kRun = 256;
 
 using Positions = Vec<int64_t>;
 using Distances = Vec<uint64_t>;
@@ -62,57 +63,93 @@ struct RowWindows {
   }
 };
 
-template <class T, class Index>
-class Backward {
-  using Total = decltype(widen(T{}));
-  static constexpr int kWidth = Positions::kSize;
+// Where a run of outputs adds: output i goes to totals[pixels[i] * pitch + i * step], or nowhere if
+// its pixel is negative.
+struct Targets {
+  const int64_t* pixels;
+  int64_t count, pitch, step;
+};
 
+// All that depends on the type of the data.
+struct Arithmetic {
+  int64_t total_bytes;
+  void (*add)(const void* values, Targets targets, void* totals);
+  void (*round)(const void* totals, int64_t count, void* results);  // null if they are one type
+
+  template <class T>
+  explicit Arithmetic(T) : total_bytes(sizeof(widen(T{}))), round(nullptr) {
+    add = [](const void* values, Targets targets, void* totals) {
+      for (int64_t i = 0; i < targets.count; ++i) {
+        if (targets.pixels[i] < 0) continue;
+        static_cast<decltype(widen(T{}))*>(
+            totals)[targets.pixels[i] * targets.pitch + i * targets.step] +=
+            widen(static_cast<const T*>(values)[i]);
+      }
+    };
+    if constexpr (kIsHalf<T>) {
+      round = [](const void* totals, int64_t count, void* results) {
+        for_each_vector<kLanes<float>>(count, [&](int64_t i, auto... tail) {
+          Vec<float>::load(static_cast<const float*>(totals) + i, tail...)
+              .store(static_cast<T*>(results) + i, tail...);
+        });
+      };
+    }
+  }
+};
+
+class Backward {
   // The pixels that a task owns, and their sums.
   struct Band {
     Range owned;
-    Total* totals;
+    char* totals;
   };
 
  public:
-  explicit Backward(const MaxPoolBackward& request)
+  Backward(const MaxPoolBackward& request, Arithmetic arithmetic)
       : request_(request),
+        arithmetic_(arithmetic),
         planes_(request.grad_input, request.grad_output),
         axis_(slab_axis(request.grad_input)) {}
 
-  void run(const Context& context) {
+  [[gnu::noinline]] void run(const Context& context) {
     const Image& result = request_.grad_input;
     const Window& window = request_.window[axis_];
     const int64_t slabs = result.size[axis_], slab = result.pixels() / slabs;
-    const int64_t fitting = kBandBytes / int64_t{sizeof(Total)} / planes_.channels / slab;
+    const int64_t slab_bytes = slab * planes_.channels * arithmetic_.total_bytes;
     const int64_t overlap = std::min(slabs, window.span() - window.stride);
-    const int64_t wanted = std::max({int64_t{1}, fitting, kBandPerOverlap * overlap});
+    const int64_t wanted =
+        std::max({int64_t{1}, kBandBytes / slab_bytes, kBandPerOverlap * overlap});
     const int64_t length = std::min(slabs, round_up(wanted, window.stride));
     const int64_t bands = divide_up(slabs, length), tasks = planes_.count * bands;
     const int team = team_size(tasks, request_.grad_output.elements() + result.elements() / 8);
-    const int64_t room = round_up(length * slab * planes_.channels, kCacheLine);
-    const Workspace<Total> scratch(context, kIsHalf<T> ? team * room : 0);
+    const int64_t room = round_up(length * slab_bytes, kCacheLine);
+    const bool streamed = is_streamed(result) && room <= kStagedBytes;
+    const bool staged = streamed || arithmetic_.round;
+    const Workspace<char> scratch(context, staged ? team * room : 0);
 
     parallel_for(team, tasks, [&](int64_t task, int thread) {
       const Range own = piece(task % bands, length, slabs);
       const int64_t plane = task / bands, count = own.size() * slab * planes_.channels;
-      T* const destination = planes_.start<T>(result, plane) + own.begin * slab * planes_.channels;
-      Band band{{own.begin * slab, own.end * slab}};
-      if constexpr (kIsHalf<T>)
-        band.totals = scratch.get() + thread * room;
-      else
-        band.totals = destination;
-      std::memset(band.totals, 0, count * sizeof(Total));
+      char* const destination = address(result, plane, own.begin * slab);
+      const Band band{{own.begin * slab, own.end * slab},
+                      staged ? scratch.get() + thread * room : destination};
+      std::memset(band.totals, 0, own.size() * slab_bytes);
       add_outputs(plane, own, band);
-      if constexpr (kIsHalf<T>) {
-        for_each_vector<kLanes<float>>(count, [&](int64_t i, auto... tail) {
-          Vec<float>::load(band.totals + i, tail...).store(destination + i, tail...);
-        });
+      if (arithmetic_.round) {
+        arithmetic_.round(band.totals, count, destination);
+      } else if (staged) {
+        write_bytes(destination, band.totals, own.size() * slab_bytes, true);
       }
     });
     if (bad_) fail_outside_window(bad_.value());
   }
 
  private:
+  char* address(const Image& image, int64_t plane, int64_t pixel) const {
+    return image.as<char>() +
+           (planes_.offset(image, plane) + pixel * planes_.pitch(image)) * size_of(image.dtype);
+  }
+
   void add_outputs(int64_t plane, Range slabs, const Band& band) {
     const Image &grad = request_.grad_output, &indices = request_.indices;
     const Window& window = request_.window[axis_];
@@ -122,63 +159,64 @@ class Backward {
         gap > 0 ? divide_up(gap, window.stride) : 0,
         std::min(grad.size[axis_], divide_up(slabs.end + window.padding, window.stride))};
 
-    const T* const values = planes_.start<T>(grad, plane);
-    const Index* const places = planes_.start<Index>(indices, plane);
-    const int64_t value_pitch = planes_.pitch(grad), index_pitch = planes_.pitch(indices);
+    const char *values = address(grad, plane, 0), *places = address(indices, plane, 0);
+    const int64_t value_pitch = planes_.pitch(grad) * size_of(grad.dtype);
+    const int64_t index_pitch = planes_.pitch(indices) * size_of(indices.dtype);
+    const auto add =
+        indices.dtype == DType::i64 ? &Backward::add_run<int64_t> : &Backward::add_run<int32_t>;
+    // A run is the channels of one output, or else a row of outputs.
     const Range columns = outputs[0];
+    const int64_t count = planes_.channels > 1 ? planes_.channels : columns.size();
+    const int64_t step = planes_.channels > 1 ? 1 : columns.size();
     for (int64_t z = outputs[2].begin; z < outputs[2].end; ++z) {
       for (int64_t y = outputs[1].begin; y < outputs[1].end; ++y) {
         const RowWindows windows{WindowRows(request_.window, request_.grad_input.size, y, z),
                                  request_.window[0], request_.grad_input.size[0]};
-        const int64_t row = (z * grad.size[1] + y) * grad.size[0];
-        if (planes_.channels == 1) {
-          const int64_t p = row + columns.begin;
-          add_run<false>(values + p, places + p, columns.size(), columns.begin, windows, band);
-          continue;
-        }
-        for (int64_t x = columns.begin; x < columns.end; ++x) {
-          add_run<true>(values + (row + x) * value_pitch, places + (row + x) * index_pitch,
-                        planes_.channels, x, windows, band);
+        for (int64_t x = columns.begin; x < columns.end; x += step) {
+          const int64_t p = (z * grad.size[1] + y) * grad.size[0] + x;
+          (this->*add)(values + p * value_pitch, places + p * index_pitch, count, x, windows, band);
         }
       }
     }
   }
 
-  // Adds the channels of output `x`, or else the outputs from `x` on.
-  template <bool kChannels>
-  PYOPS_INLINE void add_run(const T* values, const Index* indices, int64_t count, int64_t x,
-                            const RowWindows& windows, const Band band) {
-    const int64_t step = kChannels ? 0 : windows.window.stride;
+  template <class Index>
+  void add_run(const char* values, const void* places, int64_t count, int64_t x,
+               const RowWindows& windows, const Band& band) {
+    constexpr int kWidth = Positions::kSize;
+    const int64_t along_channels = planes_.channels > 1,
+                  bytes = size_of(request_.grad_output.dtype);
+    const int64_t step = along_channels ? 0 : windows.window.stride;
+    const Range owned = band.owned;
     Positions left = Positions::iota() * Positions(step) + Positions(windows.window.position(x, 0));
-    for_each_vector<kWidth>(count, [&](int64_t i, auto... tail) __attribute__((always_inline)) {
-      prefetch(indices + i, kAhead), prefetch(values + i, kAhead);
-      const int lanes = std::min({kWidth, tail...});
-      const Positions index = Positions::load(indices + i, tail...);
-      const auto held = windows.hold(index, left);
-      const auto owned =
-          distance(Positions(band.owned.begin), index) < Distances(band.owned.size());
-      left += Positions(kWidth * step);
-      const auto add = [&](int64_t e) __attribute__((always_inline)) {
-        const int64_t pixel = indices[e] - band.owned.begin;
-        band.totals[kChannels ? pixel * count + e : pixel] += widen(values[e]);
-      };
-      const unsigned present = (1u << lanes) - 1;
-      unsigned wanted = (held & owned).bits() & present;
-      if (wanted == present) {
-        for (int lane = 0; lane < lanes; ++lane) add(i + lane);
-        return;
+    alignas(kVectorBytes) int64_t pixels[kRun];
+    for (int64_t first = 0; first < count; first += kRun) {
+      const Index* indices = static_cast<const Index*>(places) + first;
+      const int64_t length = std::min(kRun, count - first);
+      for (int64_t i = 0; i < length; i += kWidth, left += Positions(kWidth * step)) {
+        prefetch(indices + i, kAhead), prefetch(values, (first + i + kAhead) * bytes);
+        const int lanes = static_cast<int>(std::min<int64_t>(kWidth, length - i));
+        const Positions index =
+            lanes == kWidth ? Positions::load(indices + i) : Positions::load(indices + i, lanes);
+        const auto held = windows.hold(index, left);
+        const Distances pixel = distance(Positions(owned.begin), index);
+        select(held & (pixel < Distances(owned.size())), reinterpret<int64_t>(pixel), Positions(-1))
+            .store(pixels + i);
+        if (const unsigned bad = ~held.bits() & ((1u << lanes) - 1)) report(indices + i, bad);
       }
-      for (; wanted; wanted &= wanted - 1) add(i + std::countr_zero(wanted));
-      if (const unsigned bad = ~held.bits() & present) report(indices + i, bad);
-    });
+      arithmetic_.add(values + first * bytes, {pixels, length, planes_.channels, along_channels},
+                      band.totals + first * along_channels * arithmetic_.total_bytes);
+    }
   }
 
+  template <class Index>
   [[gnu::cold, gnu::noinline]] void report(const Index* indices, unsigned lanes) {
     if (!request_.check_indices) return;
     for (; lanes; lanes &= lanes - 1) bad_.report(indices[std::countr_zero(lanes)]);
   }
 
   const MaxPoolBackward& request_;
+  Arithmetic arithmetic_;
   Planes planes_;
   int axis_;
   BadIndex bad_;
@@ -190,11 +228,8 @@ void run(const Context& context, const MaxPoolBackward& request) {
   // Integers wrap, as unsigned ones do.
   const DType dtype = request.grad_output.dtype;
   with_type<float, double, Half, BFloat16, std::uint32_t, uint64_t>(
-      is_floating(dtype) ? dtype : bits_dtype(dtype), [&]<class T>(T) {
-        with_type<int32_t, int64_t>(request.indices.dtype, [&]<class Index>(Index) {
-          Backward<T, Index>(request).run(context);
-        });
-      });
+      is_floating(dtype) ? dtype : bits_dtype(dtype),
+      [&](auto type) { Backward(request, Arithmetic(type)).run(context); });
 }
 
 }  // namespace pyops::cpu

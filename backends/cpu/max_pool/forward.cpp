@@ -61,6 +61,9 @@ class Pool {
   static constexpr int kWidth = V::kSize;
   // Independent scans, which hide the latency of a comparison and a blend.
   static constexpr int kUnroll = 4;
+  // Integers and huge planes are rare, and make do with the general loops.
+  static constexpr bool kCommon =
+      std::is_floating_point_v<Lane> && std::is_same_v<SumType<T>, Lane>;
 
   // A run of outputs within one row.
   struct Row {
@@ -112,9 +115,9 @@ class Pool {
       if (planes_.channels > 1)
         across_channels(row);
       else if (stride == 1)
-        across_columns<1>(row);
+        across_columns<kCommon ? 1 : 0>(row);
       else if (stride == 2)
-        across_columns<2>(row);
+        across_columns<kCommon ? 2 : 0>(row);
       else
         across_columns<0>(row);
     }
@@ -123,7 +126,8 @@ class Pool {
   void across_channels(const Row row) const {
     const Window window = request_.window[0];
     const int64_t channels = planes_.channels, pitch = planes_.pitch(request_.input);
-    const int64_t bulk = channels - channels % (kUnroll * kWidth), ahead = next_row() * pitch;
+    const int64_t bulk = kCommon ? channels - channels % (kUnroll * kWidth) : 0;
+    const int64_t ahead = next_row() * pitch;
     for (int64_t x = row.columns.begin; x < row.columns.end; ++x) {
       const Range taps = taps_inside(window, x, request_.input.size[0]);
       const int64_t left = window.position(x, taps.begin), at = (x - row.columns.begin) * channels;
@@ -144,7 +148,9 @@ class Pool {
           best[i].store(row.values, row.indices, at + c + i * kWidth, tail...);
         });
       };
-      for (int64_t c = 0; c < bulk; c += kUnroll * kWidth) scan.template operator()<kUnroll>(c);
+      if constexpr (kCommon) {
+        for (int64_t c = 0; c < bulk; c += kUnroll * kWidth) scan.template operator()<kUnroll>(c);
+      }
       for_each_vector<kWidth>(channels - bulk,
                               [&](int64_t c, auto... tail) __attribute__((always_inline)) {
                                 scan.template operator()<1>(bulk + c, tail...);
@@ -154,7 +160,7 @@ class Pool {
 
   // A kStride of 0 stands for any.
   template <int kStride>
-  void across_columns(const Row row) const {
+  [[gnu::noinline]] void across_columns(const Row row) const {
     const Window window = request_.window[0];
     const int64_t width = request_.input.size[0], ahead = next_row();
     const Index steps = Index::iota() * Index(window.stride);

@@ -12,8 +12,10 @@
 
 #if defined(__aarch64__)
 #include <arm_neon.h>
-#elif defined(__SSE2__)
+#elif defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__SSE2__)
+#include <emmintrin.h>
 #endif
 
 namespace pyops::cpu::isa {
@@ -202,8 +204,14 @@ PYOPS_INLINE auto from_half(R half) {
 }
 template <class R>
 PYOPS_INLINE auto to_half(R value) {
-  return generate<Raw<std::uint16_t, kCountOf<R>>>(
-      [&](int i) { return narrow<Half>(value[i]).bits; });
+  using I = Raw<int32_t, kCountOf<R>>;
+  // The three cases of narrow(), with no branch.
+  const R size = magnitude(value);
+  const I normal = (I(size) - 0x38000000 + 0xfff + (I(size) >> 13 & 1)) >> 13;
+  const I subnormal = I(size + 0.5f) - 0x3f000000, special = 0x7c00 | (I(value != value) & 0x200);
+  const I finite = blend(I(size) < 0x38800000, subnormal, normal);
+  const I half = blend(I(size) < 0x47800000, finite, special) | (I(value) >> 16 & 0x8000);
+  return shorten<std::uint16_t>(half);
 }
 
 // ---- 128-bit instructions that every processor of an architecture has ----
@@ -218,12 +226,11 @@ PYOPS_INLINE D2 multiply_add(D2 a, D2 b, D2 c) { return vfmaq_f64(c, a, b); }
 PYOPS_INLINE F4 minimum(F4 a, F4 b) { return _mm_min_ps(a, b); }
 PYOPS_INLINE F4 maximum(F4 a, F4 b) { return _mm_max_ps(a, b); }
 PYOPS_INLINE unsigned bits(Raw<int32_t, 4> mask) { return _mm_movemask_ps(F4(mask)); }
-#endif
-
-PYOPS_INLINE void fence_streams() {
-#ifdef __SSE2__
-  _mm_sfence();
-#endif
+template <class T, class R>
+  requires(sizeof(R) == 16)
+PYOPS_INLINE void stream(T* destination, R value) {
+  _mm_stream_si128(reinterpret_cast<__m128i*>(destination), __m128i(value));
 }
+#endif
 
 }  // namespace pyops::cpu::isa

@@ -176,6 +176,7 @@ class Task {
         depth_(tile.z.targets.size()),
         lines_per_slice_(before_.targets.size()),
         ring_mask_(2 * tile.columns.batch() - 1),
+        target_rows_(plan.target, tile.x.targets.size() * plan.channels),
         rows_left_(rows.size()) {
     slice_ = rows.begin / height_, y_ = rows.begin % height_;
     const int64_t last = rows.end - 1;
@@ -240,7 +241,7 @@ class Task {
 
   // Writes the rows that need no more than the task's first `done` lines.
   [[gnu::noinline]] void write_rows(int64_t done) {
-    const int64_t length = tile_.x.targets.size() * plan_.channels;
+    const TargetRows<T> rows = target_rows_;
     const int64_t pitch = plan_.target.size[0] * plan_.channels;
     const Lines<Real> ring = tile_.resized;
     const Terms<Real>* const table = after_.terms;
@@ -253,7 +254,7 @@ class Task {
       for (T* row = target_ + y * pitch; y < end && origin + table[y].end() <= done;
            ++y, row += pitch) {
         const int64_t line = origin + table[y].first;
-        blend_lines(table[y], ring[line & mask], ring[(line + 1) & mask], row, length);
+        rows.blend(table[y], ring[line & mask], ring[(line + 1) & mask], row);
       }
       rows_left_ -= y - std::exchange(y_, y);
       if (y < end) return;
@@ -264,6 +265,7 @@ class Task {
   const Tile<Real>& tile_;
   const Band<Real>&before_, &after_;  // from rows of the source to lines, and on to the result
   const int64_t height_, depth_, lines_per_slice_, ring_mask_;
+  const TargetRows<T> target_rows_;
   Range lines_;
   RowShape shape_;
   int64_t lines_ahead_, rows_ahead_;  // of the prefetches; the second is an estimate

@@ -3,6 +3,7 @@
 
 #include "cpu/prefetch.hpp"
 #include "cpu/simd.hpp"
+#include "cpu/stream.hpp"
 #include "cpu/upsample/band.hpp"
 
 namespace pyops::cpu::upsample {
@@ -73,32 +74,56 @@ struct SourceRows {
   }
 };
 
-// Writes value(x), the vector from x on, to a row. The last vector overlaps the one before it,
-// since masked stores are slow on many processors.
-template <class T, class Value>
-PYOPS_INLINE void write_row(T* row, int64_t length, const Value& value) {
-  constexpr int kWidth = kLanes<SumType<T>>;
-  const int64_t last = length - kWidth;
-  if (last < 0) return value(0).store(row, static_cast<int>(length));
-  for (int64_t x = 0; x < last; x += kWidth) value(x).store(row + x);
-  value(last).store(row + last);
-}
-
-// Writes a row of the result from at most two lines.
-template <class T, class Real>
-PYOPS_INLINE void blend_lines(const Terms<Real>& terms, const Real* first, const Real* second,
-                              T* row, int64_t length) {
+// Writes the rows of the result.
+template <class T>
+class TargetRows {
+  using Real = SumType<T>;
   using V = Vec<Real>;
-  if (terms.count == 2) {
-    const V a = terms.weights[0], b = terms.weights[1];
-    write_row(row, length,
-              [&](int64_t x) { return fma(b, V::load(second + x), a * V::load(first + x)); });
-  } else if (terms.count == 1) {
-    const V a = terms.weights[0];
-    write_row(row, length, [&](int64_t x) { return a * V::load(first + x); });
-  } else {
-    std::fill_n(row, length, T{});
+  // A shorter row that does not fill whole cache lines has too few of them to stream.
+  static constexpr int64_t kLongRowBytes = 1024;
+  static constexpr int64_t kPrefetchBytes = 4096;
+
+ public:
+  TargetRows(const Image& image, int64_t length) : length_(length), large_(is_streamed(image)) {
+    const int64_t bytes = length * sizeof(T);
+    const bool aligned = (reinterpret_cast<std::uintptr_t>(image.data) | bytes) % kCacheLine == 0;
+    streamed_ = large_ && (aligned || bytes >= kLongRowBytes);
   }
-}
+
+  // A row is made from at most two lines.
+  PYOPS_INLINE void blend(const Terms<Real>& terms, const Real* first, const Real* second,
+                          T* row) const {
+    if (terms.count == 2) {
+      const V a = terms.weights[0], b = terms.weights[1];
+      write(row, [&](int64_t x, auto...) {
+        return fma(b, V::load(second + x), a * V::load(first + x));
+      });
+    } else if (terms.count == 1) {
+      const V a = terms.weights[0];
+      write(row, [&](int64_t x, auto...) { return a * V::load(first + x); });
+    } else {
+      std::fill_n(row, length_, T{});
+    }
+  }
+
+ private:
+  // value(x) is the vector from x on. Unless it streams, the last vector overlaps the one before
+  // it, since masked stores are slow on many processors.
+  template <class Value>
+  PYOPS_INLINE void write(T* row, const Value& value) const {
+    if (streamed_) return stream_run<V>(row, length_, value);
+    const int64_t last = length_ - V::kSize;
+    if (last < 0) return value(0).store(row, static_cast<int>(length_));
+    for (int64_t x = 0; x < last; x += V::kSize) {
+      if (large_) prefetch(row + x, kPrefetchBytes / sizeof(T));
+      value(x).store(row + x);
+    }
+    if (large_) prefetch(row + last, kPrefetchBytes / sizeof(T));
+    value(last).store(row + last);
+  }
+
+  int64_t length_;
+  bool large_, streamed_;
+};
 
 }  // namespace pyops::cpu::upsample

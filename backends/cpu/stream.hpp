@@ -1,0 +1,62 @@
+// Writing results that are too large to stay in the cache.
+//
+// An ordinary store first reads its line from memory. A streaming store of the whole line does not,
+// and is two to three times as fast. The locked instructions that end a parallel region publish it.
+#pragma once
+
+#include "cpu/prefetch.hpp"
+#include "cpu/range.hpp"
+#include "cpu/simd.hpp"
+#include "runtime/image.hpp"
+
+namespace pyops::cpu {
+
+// Whoever reads a smaller result next may still find it in the cache.
+inline constexpr int64_t kStreamedBytes = 8 << 20;
+
+inline bool is_streamed(const Image& result) {
+  return result.elements() * size_of(result.dtype) >= kStreamedBytes;
+}
+
+// Writes `count` elements. value(i) is the vector from i on, and value(i, lanes) its first lanes.
+// Lines that the run shares with its neighbours take ordinary stores.
+template <class V, class T, class Value>
+PYOPS_INLINE void stream_run(T* run, int64_t count, const Value& value) {
+  constexpr int64_t kLine = kCacheLine / sizeof(T);
+  const auto store = [&](int64_t i, int64_t end) __attribute__((always_inline)) {
+    for (; i < end; i += V::kSize) {
+      const int lanes = static_cast<int>(std::min<int64_t>(V::kSize, end - i));
+      value(i, lanes).store(run + i, lanes);
+    }
+  };
+  const int64_t head =
+      std::min<int64_t>(count, -reinterpret_cast<std::uintptr_t>(run) % kCacheLine / sizeof(T));
+  constexpr int64_t kUnit = std::max<int64_t>(kLine, V::kSize);
+  const int64_t end = count - (count - head) % kUnit;
+  // A miss holds up all later stores. The next run is likely to follow, and to be as long.
+  if (end < count) prefetch(run, 2 * count);
+  store(0, head);
+  for (int64_t i = head; i < end; i += V::kSize) value(i).stream(run + i);
+  store(end, count);
+}
+
+// A memcpy that may stream.
+[[gnu::noinline]] inline void write_bytes(void* destination, const void* source, int64_t bytes,
+                                          bool streamed) {
+  if (!streamed) return void(std::memcpy(destination, source, bytes));
+  using V = Vec<std::uint32_t>;
+  char* to = static_cast<char*>(destination);
+  const char* from = static_cast<const char*>(source);
+  const int64_t head = std::min<int64_t>(bytes, -reinterpret_cast<std::uintptr_t>(to) % kCacheLine);
+  const int64_t end = bytes - (bytes - head) % kCacheLine;
+  if (end < bytes) prefetch(to, 2 * bytes);
+  if (head > 0) std::memcpy(to, from, head);
+  for (int64_t i = head; i < end; i += kVectorBytes) {
+    V::Raw line;
+    std::memcpy(&line, from + i, sizeof line);
+    isa::stream(to + i, line);
+  }
+  if (end < bytes) std::memcpy(to + end, from + end, bytes - end);
+}
+
+}  // namespace pyops::cpu
