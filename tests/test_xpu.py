@@ -6,6 +6,7 @@ The operators' values are tested on it with everything else, by the shared table
 import gc
 import itertools
 import json
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,7 @@ import pyops
 from tests.backends import peer
 from tests.cases import one_call_of_each_function
 from tests.checks import refused
+from tests.processes import run_silently
 from tests.reference.deform_conv import deform_conv
 
 CALLS = one_call_of_each_function()
@@ -303,6 +305,26 @@ class TestSettings:
         monkeypatch.setenv("PYOPS_XPU_MEMORY", "1024")
         with refused(MemoryError, "deform_conv2d", "1024 free"):
             pyops.deform_conv2d(**arguments)
+
+
+def emulate_a_resnet_layer():
+    def peak_of_process():
+        status = Path("/proc/self/status").read_text()
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+
+    shapes = {"input": (2, 128), "offset": (2, 18), "mask": (2, 9)}
+    before = peak_of_process()
+    arrays = {name: normal(*shape, 100, 152) for name, shape in shapes.items()}
+    arrays["weight"] = normal(128, 128, 3, 3)
+    with pyops.xpu.device() as card:
+        pyops.deform_conv2d(**arrays, padding=1)
+    allowed = 2 * card.report().peak_bytes + sum(array.nbytes for array in arrays.values())
+    assert peak_of_process() - before <= allowed
+
+
+@pytest.mark.plain_malloc
+def test_the_host_needs_at_most_twice_the_cards_memory():
+    run_silently(emulate_a_resnet_layer)
 
 
 def test_example(tmp_path):

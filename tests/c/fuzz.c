@@ -216,19 +216,21 @@ static void fuzz_memory(pyops_context context) {
 int main(int argc, char** argv) {
   const int64_t rounds = argc > 1 ? atoll(argv[1]) : DEFAULT_ROUNDS;
   const int64_t first = argc > 2 ? atoll(argv[2]) : 0;
-  pyops_context contexts[3];
-  const int count = cpu_contexts(contexts);
+  pyops_context contexts[4];
+  int count = cpu_contexts(contexts);
+  contexts[count++] = (pyops_context){sizeof *contexts, PYOPS_BACKEND_XPU};
   for (int64_t seed = first; seed < first + rounds; ++seed) {
     state = ~(uint64_t)seed;
     next_random(&state);
     recipe r = {.op = seed % OPERATORS, .seed = seed, .scale = 1};
-    r.dtype = DTYPES[between(0, 3)];
+    const pyops_context context = contexts[seed / OPERATORS % count];
+    r.dtype = context.backend == PYOPS_BACKEND_XPU ? FLOAT32 : DTYPES[between(0, 3)];
     r.order = between(0, LAYOUTS - 1);
     problem p;
     make_problem(&p, r);
-    fuzz_operator(&p, contexts[seed / OPERATORS % count]);
+    fuzz_operator(&p, context);
     free_problem(&p);
-    if (one_in(20)) fuzz_memory(contexts[0]);
+    if (one_in(20)) fuzz_memory(context);
   }
   for (int status = 0; status <= PYOPS_ERROR_BACKEND; ++status) {
     printf("status %d: %lld calls\n", status, (long long)statuses[status]);
