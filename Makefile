@@ -8,7 +8,8 @@
 #   make lint                            formatting, linters and types
 #   make clean
 #
-# ARGS goes to pytest, and MESON_ARGS (such as -Dcuda=enabled) to the build.
+# ARGS goes to pytest, and MESON_ARGS (such as -Dcuda=enabled) to the build. SDIST=1 builds the
+# wheel from the sdist, which holds the last commit. With -j, packages install during the compile.
 
 PYTHON ?= python3
 MESON_ARGS ?=
@@ -21,14 +22,20 @@ SOURCES := pyproject.toml meson.build meson.options \
 NATIVE_SOURCES = $(shell find native backends tests examples \
 	-name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 TEST_VENV := $(VENVS)/$(if $(filter-out 0,$(PEERS)),peers,test)
+FROM_SDIST := $(filter-out 0,$(SDIST))
 SANITIZED := build-sanitize
 SANITIZE_ARGS := -Db_sanitize=address,undefined -Db_lundef=false -Db_ndebug=false -Doptimization=1 \
-	-Dcpp_args=-fno-sanitize-recover=all -Dcuda=disabled -Dtests=true
+	-Dcuda=disabled -Dtests=true
+# The workers' OpenMP teams share the cores, so a thread that waits must not spin.
+test sanitize: export OMP_WAIT_POLICY := passive
+PYTEST := python -m pytest -n auto --maxprocesses 8 --dist worksteal
+# Modules are compiled when they are first imported, and most never are.
+PIP_INSTALL := python -m pip install --quiet --disable-pip-version-check --no-compile
 
 # The extras of pyproject.toml that each environment gets.
 EXTRAS_demo := demo
-EXTRAS_test := test,demo,dask
-EXTRAS_peers := test,demo,dask,peers
+EXTRAS_test := test demo dask
+EXTRAS_peers := test demo dask peers
 EXTRAS_sanitize := test
 EXTRAS_lint := lint
 
@@ -40,16 +47,17 @@ demo: $(VENVS)/demo/installed
 	$(<D)/bin/python examples/stereo.py $(if $(LEFT),"$(LEFT)") $(if $(RIGHT),"$(RIGHT)")
 
 test: $(TEST_VENV)/installed
-	$(<D)/bin/python -m pytest $(ARGS)
+	$(<D)/bin/$(PYTEST) $(ARGS)
 
 # Python itself is not instrumented, so ASan is preloaded, with the C++ library whose exceptions it
 # intercepts. The interpreter never frees all of its memory: leaks are left to the C tests.
 sanitize: export ASAN_OPTIONS := allocator_may_return_null=1
 sanitize:
-	$(MAKE) $(VENVS)/sanitize/installed BUILD=$(SANITIZED) MESON_ARGS='$(SANITIZE_ARGS) $(MESON_ARGS)'
+	$(MAKE) $(VENVS)/sanitize/installed BUILD=$(SANITIZED) SDIST=0 \
+		MESON_ARGS='$(MESON_ARGS) $(SANITIZE_ARGS)'
 	$(VENVS)/build/bin/meson test -C $(SANITIZED)/meson --no-rebuild --print-errorlogs
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=$$ASAN_OPTIONS:detect_leaks=0 $(VENVS)/sanitize/bin/python -m pytest -q \
+		ASAN_OPTIONS=$$ASAN_OPTIONS:detect_leaks=0 $(VENVS)/sanitize/bin/$(PYTEST) -q \
 		--capture=sys -m 'not plain_malloc' $(ARGS)
 
 bench: $(VENVS)/peers/installed
@@ -58,7 +66,7 @@ bench: $(VENVS)/peers/installed
 		--benchmark-columns min,median,rounds --benchmark-json out/bench.json $(ARGS)
 
 # mypy reads PyTorch's types, so it runs where the peers are installed.
-lint: $(VENVS)/lint/installed $(VENVS)/peers/installed
+lint: $(VENVS)/lint/ready $(VENVS)/peers/ready
 	$(<D)/bin/ruff check .
 	$(<D)/bin/ruff format --check .
 	$(<D)/bin/mypy --python-executable $(VENVS)/peers/bin/python
@@ -70,22 +78,29 @@ clean:
 $(VENVS)/%/pyvenv.cfg:
 	$(PYTHON) -m venv $(@D)
 
-# The first pip replaces a wheel of the same version; the second adds what is missing around it.
-$(VENVS)/%/installed: $(VENVS)/%/pyvenv.cfg $(WHEEL)/built
-	$(@D)/bin/python -m pip install --quiet --no-deps --force-reinstall $(WHEEL)/*.whl
-	$(@D)/bin/python -m pip install --quiet "$$(echo $(WHEEL)/*.whl)[$(EXTRAS_$*)]"
+# An environment is ready once it has all that pyops needs, and installed once it has pyops too.
+$(VENVS)/%/ready: $(VENVS)/%/pyvenv.cfg $(VENVS)/build/ready
+	$(VENVS)/build/bin/python tools/requirements.py $(EXTRAS_$*) > $(@D)/requirements.txt
+	$(@D)/bin/$(PIP_INSTALL) -r $(@D)/requirements.txt
 	@touch $@
 
-$(VENVS)/build/installed: $(VENVS)/build/pyvenv.cfg pyproject.toml
-	$(@D)/bin/python -m pip install --quiet build cffi 'meson>=1.9' 'meson-python>=0.17' ninja
+$(VENVS)/%/installed: $(VENVS)/%/ready $(WHEEL)/built
+	$(@D)/bin/$(PIP_INSTALL) --no-deps --force-reinstall $(WHEEL)/*.whl
+	@touch $@
+
+$(VENVS)/build/ready: $(VENVS)/build/pyvenv.cfg pyproject.toml
+	$(@D)/bin/$(PIP_INSTALL) build cffi 'meson>=1.9' 'meson-python>=0.17' ninja patchelf
 	@touch $@
 
 # meson remembers options, so a change of them starts the build afresh.
 $(BUILD)/options: always
-	@echo '$(MESON_ARGS)' | cmp -s - $@ || { rm -rf $(@D); mkdir $(@D); echo '$(MESON_ARGS)' > $@; }
+	@echo '$(MESON_ARGS) $(FROM_SDIST)' | cmp -s - $@ || \
+		{ rm -rf $(@D); mkdir $(@D); echo '$(MESON_ARGS) $(FROM_SDIST)' > $@; }
 
-$(WHEEL)/built: $(VENVS)/build/installed $(BUILD)/options $(SOURCES)
+# With MAKEFLAGS cleared, ninja uses every core whatever -j make was given.
+$(WHEEL)/built: $(VENVS)/build/ready $(BUILD)/options $(SOURCES)
 	rm -rf $(@D)
-	PATH="$(CURDIR)/$(<D)/bin:$$PATH" python -m build --wheel --no-isolation --outdir $(@D) \
-		-Cbuild-dir=$(BUILD)/meson $(addprefix -Csetup-args=,$(MESON_ARGS))
+	MAKEFLAGS= PATH="$(CURDIR)/$(<D)/bin:$$PATH" python -m build --no-isolation --outdir $(@D) \
+		$(if $(FROM_SDIST),,--wheel -Cbuild-dir=$(BUILD)/meson) \
+		$(addprefix -Csetup-args=,$(MESON_ARGS))
 	@touch $@

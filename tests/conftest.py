@@ -11,6 +11,12 @@ def pytest_addoption(parser):
     parser.addoption("--huge", action="store_true", help="run the tests past 2^31 elements too")
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    """Run the huge tests in one process: two of them at once may not fit in memory."""
+    return 0 if config.getoption("--huge") else None
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("huge") and not item.config.getoption("--huge"):
         pytest.skip("needs --huge")
