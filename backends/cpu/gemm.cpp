@@ -28,8 +28,15 @@ template <bool kLanewise, int kRows, int kVectors, class T>
   V sums[kRows][kVectors];
 #pragma GCC unroll 32
   for (int i = 0; i < kRows * kVectors; ++i) sums[i / kVectors][i % kVectors] = T(0);
+  // Each tile asks for its share of the next strip, so that the whole of it is in L2 on time.
+  constexpr bool kFetches = !kLanewise && kRows == kTileRows && kVectors == kTileVectors;
+  const int64_t pace =
+      kFetches && product.next_b ? divide_up(kVectors * kLanes<T> * kRows, product.rows) : 0;
+  const T* next = pace ? product.next_b : b.data;
+  int64_t ahead = row / kRows * pace * product.depth;
   int64_t steps = product.depth;
   do {
+    if constexpr (kFetches) prefetch<2>(next, ahead), ahead += pace;
     V right[kVectors];
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) right[v] = V::load(b.data + v * b_stride);

@@ -26,6 +26,8 @@ struct Product {
   int64_t rows, depth, vectors;
   bool add;
   Lookahead* lookahead;  // optional
+  // Optional: the `b` of the next product, if this one's is a single contiguous strip of its size.
+  const T* next_b;
 };
 
 // The vectors of a row of `b` are adjacent. An element's bits depend on the depth alone, and not on

@@ -203,13 +203,15 @@ class Forward {
     const T* weights = weights_of(s) + (filters.begin - slab.filters.begin) * slab.depth;
     for (int64_t f = 0; f < filters.size(); f += kStrip) {
       const int64_t width = std::min(kStrip, sums.row_stride - f);
-      multiply<T>({.a = {columns, slab.pitch},
-                   .b = {weights + f * slab.depth, width, kLanes<T>},
-                   .c = {sums.at(0, f), sums.row_stride, kLanes<T>},
-                   .rows = points,
-                   .depth = slab.depth,
-                   .vectors = width / kLanes<T>,
-                   .add = true});
+      multiply<T>(
+          {.a = {columns, slab.pitch},
+           .b = {weights + f * slab.depth, width, kLanes<T>},
+           .c = {sums.at(0, f), sums.row_stride, kLanes<T>},
+           .rows = points,
+           .depth = slab.depth,
+           .vectors = width / kLanes<T>,
+           .add = true,
+           .next_b = weights + (f + kStrip < filters.size() ? f + kStrip : 0) * slab.depth});
     }
   }
 
