@@ -4,6 +4,9 @@
 // fits the cache: it clears the band, and scatters into it from the inputs whose windows meet it.
 // The result goes to memory once, no two threads write the same place, and the last duplicate wins.
 // If any index strays too far for that, whole planes are scattered again, in order.
+//
+// Channels-last, a band would be too large for the cache. But if the windows tile the result, each
+// pixel of it is its window's values where their indices name it: a comparison for many channels.
 #include <cstring>
 
 #include "cpu/operators.hpp"
@@ -170,10 +173,80 @@ class Bands {
   int64_t length_, halo_, count_;                                  // in slabs of the input
 };
 
+// Whether spread_windows() can serve.
+bool windows_are_tiles(const MaxUnpool& request, const Planes& planes) {
+  for (int a = 0; a < 3; ++a) {
+    const Window& window = request.window[a];
+    if (window.kernel != window.stride || window.padding != 0) return false;
+    if (request.output.size[a] != request.input.size[a] * window.stride) return false;
+  }
+  return planes.channels >= kLanes<int32_t> && request.output.pixels() <= INT32_MAX;
+}
+
+// Writes the windows of some pixels of an input's row. Returns whether every index was in its own.
+template <class T, class Index>
+bool spread_row(const MaxUnpool& request, const Pooled<T, Index> pooled, T* plane, int64_t row,
+                Range columns) {
+  using V = Vec<int32_t>;
+  const int64_t *size = request.output.size, channels = pooled.channels;
+  const int64_t width = request.window[0].stride, height = request.window[1].stride;
+  const int64_t depth = request.window[2].stride, rows = request.input.size[1];
+  const int64_t first = (row / rows * depth * size[1] + row % rows * height) * size[0];
+  const bool streamed = is_streamed(request.output) && channels * sizeof(T) % kCacheLine == 0;
+  V missing = 0;
+  Index all_bits = 0;
+  for (int64_t x = columns.begin; x < columns.end; ++x) {
+    const int64_t p = row * request.input.size[0] + x;
+    const T* values = pooled.values + p * pooled.value_pitch;
+    const Index* indices = pooled.indices + p * pooled.index_pitch;
+    for (int64_t c = 0; c < channels; c += kGroup)
+      prefetch(indices + c, kAhead), prefetch(values + c, kAhead);
+    for (int64_t c = 0; c < channels; ++c) all_bits |= indices[c];
+    missing.raw[0] += channels;
+    for (int64_t k = 0; k < depth * size[1]; k += size[1]) {
+      for (int64_t j = 0; j < height; ++j) {
+        const int64_t left = first + (k + j) * size[0] + x * width;
+        for (int64_t pixel = left; pixel < left + width; ++pixel) {
+          const auto value = [&](int64_t c, auto... tail) __attribute__((always_inline)) {
+            auto here = V::load(indices + c, tail...) == static_cast<int32_t>(pixel);
+            ((here = here & V::first(tail)), ...);
+            missing = select(here, missing - 1, missing);
+            return select(here, V::load(values + c, tail...), 0);
+          };
+          write_run<V>(plane + pixel * channels, channels, streamed, value);
+        }
+      }
+    }
+  }
+  return reduce_sum(missing) == 0 && all_bits >> 31 == 0;
+}
+
+template <class T, class Index>
+bool spread_windows(const MaxUnpool& request, const Planes& planes) {
+  const Image& input = request.input;
+  const int64_t length = divide_up(kBandBytes, planes.channels * sizeof(T));
+  const int64_t pieces = divide_up(input.size[0], length), rows = input.size[1] * input.size[2];
+  const int64_t tasks = planes.count * rows * pieces;
+  std::atomic<bool> strays = false;
+  parallel_for(team_size(tasks, request.output.elements() / 4), tasks, [&](int64_t task, int) {
+    const int64_t plane = task / pieces / rows;
+    if (strays.load(std::memory_order_relaxed)) return;
+    if (!spread_row(request, Pooled<T, Index>(planes, plane, input, request.indices),
+                    planes.start<T>(request.output, plane), task / pieces % rows,
+                    piece(task % pieces, length, input.size[0]))) {
+      strays = true;
+    }
+  });
+  return !strays;
+}
+
 template <class T, class Index>
 void unpool(const Context& context, const MaxUnpool& request) {
   const Image &input = request.input, &output = request.output;
   const Planes planes(output, input);
+  if constexpr (sizeof(T) <= 4) {
+    if (windows_are_tiles(request, planes) && spread_windows<T, Index>(request, planes)) return;
+  }
   const Bands bands(request, planes.channels * sizeof(T));
   const Range whole{0, output.pixels()};
   const int64_t tasks = planes.count * bands.count();

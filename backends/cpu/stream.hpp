@@ -18,26 +18,40 @@ inline bool is_streamed(const Image& result) {
   return result.elements() * size_of(result.dtype) >= kStreamedBytes;
 }
 
+// The part of a run that fills cache lines, in whole vectors of `lanes`.
+template <class T>
+PYOPS_INLINE Range whole_lines(const T* run, int64_t count, int64_t lanes = 1) {
+  const int64_t gap = -reinterpret_cast<std::uintptr_t>(run) % kCacheLine / sizeof(T);
+  const int64_t head = std::min(count, gap),
+                unit = std::max<int64_t>(kCacheLine / sizeof(T), lanes);
+  return {head, count - (count - head) % unit};
+}
+
 // Writes `count` elements. value(i) is the vector from i on, and value(i, lanes) its first lanes.
 // Lines that the run shares with its neighbours take ordinary stores.
 template <class V, class T, class Value>
 PYOPS_INLINE void stream_run(T* run, int64_t count, const Value& value) {
-  constexpr int64_t kLine = kCacheLine / sizeof(T);
   const auto store = [&](int64_t i, int64_t end) __attribute__((always_inline)) {
     for (; i < end; i += V::kSize) {
       const int lanes = static_cast<int>(std::min<int64_t>(V::kSize, end - i));
       value(i, lanes).store(run + i, lanes);
     }
   };
-  const int64_t head =
-      std::min<int64_t>(count, -reinterpret_cast<std::uintptr_t>(run) % kCacheLine / sizeof(T));
-  constexpr int64_t kUnit = std::max<int64_t>(kLine, V::kSize);
-  const int64_t end = count - (count - head) % kUnit;
+  const auto [head, end] = whole_lines(run, count, V::kSize);
   // A miss holds up all later stores. The next run is likely to follow, and to be as long.
   if (end < count) prefetch(run, 2 * count);
   store(0, head);
   for (int64_t i = head; i < end; i += V::kSize) value(i).stream(run + i);
   store(end, count);
+}
+
+// The same, with ordinary stores unless it is `streamed`.
+template <class V, class T, class Value>
+PYOPS_INLINE void write_run(T* run, int64_t count, bool streamed, const Value& value) {
+  if (streamed) return stream_run<V>(run, count, value);
+  for_each_vector<V::kSize>(count, [&](int64_t i, auto... tail) __attribute__((always_inline)) {
+    value(i, tail...).store(run + i, tail...);
+  });
 }
 
 // A memcpy that may stream.
@@ -47,8 +61,7 @@ PYOPS_INLINE void stream_run(T* run, int64_t count, const Value& value) {
   using V = Vec<std::uint32_t>;
   char* to = static_cast<char*>(destination);
   const char* from = static_cast<const char*>(source);
-  const int64_t head = std::min<int64_t>(bytes, -reinterpret_cast<std::uintptr_t>(to) % kCacheLine);
-  const int64_t end = bytes - (bytes - head) % kCacheLine;
+  const auto [head, end] = whole_lines(to, bytes);
   if (end < bytes) prefetch(to, 2 * bytes);
   if (head > 0) std::memcpy(to, from, head);
   for (int64_t i = head; i < end; i += kVectorBytes) {

@@ -135,6 +135,14 @@ ROWS = {
     "tails-mixed": _mixed(PLANE.vary(size=[(3, n) for n in TAILS]), indices=KINDS),
     "3d-tails": _mixed(VOLUME.vary(size=[(2, 1, n) for n in TAILS]), indices=KINDS[:2]),
     "channels": _mixed(PLANE.vary(channels=CHANNELS, layout=PACKINGS), indices=KINDS),
+    "windows-that-tile": _mixed(
+        [
+            *PLANE.vary(kernel_size=(1, 2, (3, 2)), channels=(16, 37, 64), indices=KINDS[:2]),
+            *VOLUME.vary(kernel_size=(2, (1, 3, 2)), channels=(17, 32), indices=KINDS[::5]),
+            PLANE.but(channels=130, size=(2, 70)),
+        ],
+        layout=("channels_last",),
+    ),
     "layouts": rotate(
         [*PLANE.vary(layout=LAYOUTS), *VOLUME.vary(layout=LAYOUTS)], index_layout=LAYOUTS
     ),

@@ -10,6 +10,7 @@
 #include "cpu/operators.hpp"
 #include "cpu/range.hpp"
 #include "cpu/simd.hpp"
+#include "cpu/stream.hpp"
 #include "runtime/threads.hpp"
 
 namespace pyops::cpu {
@@ -165,6 +166,14 @@ bool bring_source_axis_in(Loops& loops) {
   return true;
 }
 
+void stream_zeros(std::uint8_t* run, int64_t bytes) {
+  const Range lines = whole_lines(run, bytes);
+  std::memset(run, 0, lines.begin);
+  for (int64_t i = lines.begin; i < lines.end; i += kVectorBytes)
+    isa::stream(run + i, Vec<int32_t>::Raw{});
+  std::memset(run + lines.end, 0, bytes - lines.end);
+}
+
 }  // namespace
 
 void run(const Context&, const Copy& request) {
@@ -198,7 +207,9 @@ void run(const Context&, const Clear& request) {
   const int64_t bytes = request.bytes, tasks = divide_up(bytes, kClearBytes);
   parallel_for(team_size(tasks, bytes / 16), tasks, [&](int64_t task, int) {
     const Range range = piece(task, kClearBytes, bytes);
-    std::memset(static_cast<char*>(request.memory) + range.begin, 0, range.size());
+    auto* run = static_cast<std::uint8_t*>(request.memory) + range.begin;
+    bytes < kStreamedBytes ? void(std::memset(run, 0, range.size()))
+                           : stream_zeros(run, range.size());
   });
 }
 

@@ -81,7 +81,9 @@ Blocking::Blocking(const DeformLayer& layer, int64_t lanes, int64_t depth)
   const double pixels = layer.input.pixels(), samples = double(layer.points()) * layer.taps();
   sparse = samples * (1 << layer.dims) * kFetchCost < pixels;
 
-  const int64_t widest = std::clamp(depth / layer.taps() / lanes * lanes, lanes, kWidestSlab);
+  // With one vector, a sample's corners cost as much to find as to read. Two are worth long rows.
+  const int64_t narrowest = 2 * lanes * layer.taps() <= 3 * depth ? 2 * lanes : lanes;
+  const int64_t widest = std::clamp(depth / layer.taps() / lanes * lanes, narrowest, kWidestSlab);
   slabs = cut_slabs(layer, *this, lanes, widest, true);
   // The input's planes and its gradient's may be padded by as much as the offsets take.
   const double padding = 2 * pixels * (planes() - layer.input.channels);

@@ -231,7 +231,12 @@ void copy_nearest(const Job& job, const Located<float>& tile) {
       for (const G& group : tile.groups) {
         prefetch_blocks<8>(plane, group, ahead);
         T* run = results + group.first * step + c;
-        unroll<G::kPoints>([&](int p) { run[p * step] = plane[group.origin[p]]; });
+        if (step == 1) {
+          unroll<G::kPoints>([&](int p) { run[p] = plane[group.origin[p]]; });
+        } else {
+          unroll<G::kPoints>([&](int p) { run[p * step] = plane[group.origin[p]]; });
+        }
+        if (group.whole) continue;
         for (unsigned left = (group.flags != 0).bits(); left; left &= left - 1) {
           const int p = std::countr_zero(left);
           run[p * step] = outside(group.flags[p]);

@@ -111,74 +111,83 @@ class VectorLocator {
   }
 
   // Appends the pieces beyond a seam at `end`, and returns the new end.
-  [[gnu::noinline]] G* place_anywhere(Input input, G& group, int lane, G* end,
+  [[gnu::noinline]] G* place_anywhere(const Input& input, G& group, int lane, G* end,
                                       Extent& extent) const {
-    Point<3, kMode, V> point;
-    Slots slots[2][3];  // before and after the seam
+    const bool wraps = sampler_.padding == Padding::wrap, fills = sampler_.fill != 0;
+    Point<3, kMode, V> point;  // kept for the rare cases alone
+    Index starts[3], origin = 0, flags = 0;
+    auto undefined = V::first(0);
     int seams = 0;
 #pragma GCC unroll 1
     for (int a = 0; a < dims_; ++a) {
-      AxisTaps& taps = point.axis[a];
+      AxisTaps taps;
       taps.locate(axes_[a], input.coordinate[a], input.origin[a]);
-      const bool wraps = axes_[a].padding == Padding::wrap;
       Index least = taps.index[0];
       for (int k = 1; k < kSide; ++k) least = min(least, taps.index[k]);
       const Index start = max(min(wraps ? taps.index[0] : least, highest_[a]), 0);
-      fill_slots(taps, a, start, start + kSide, slots[0][a]);
-      if (wraps && any(least < start)) {
-        fill_slots(taps, a, 0, start, slots[1][a]);
-        seams |= 1 << a;
+      flags = flags | fill_slots(taps, a, start, start + kSide, group, lane);
+      origin += start * strides_[a];
+      undefined = undefined | taps.undefined;
+      if (wraps && any(least < start)) seams |= 1 << a;
+      if (wraps || fills) point.axis[a] = taps, starts[a] = start;
+    }
+    group.whole = false;
+    extent.include(origin);
+    origin.store(group.origin + lane);
+    store(select(undefined, flags | kUndefined, flags), group.flags, lane);
+    if (fills) {
+      store_fill(point, group, lane);
+    } else {
+      store(select(undefined, V(Coord(sampler_.nan)), V(0)), group.background, lane);
+      for (int a = 0; a < 3 && slopes_; ++a) {
+        store(select(undefined, V(Coord(NAN)), V(0)), group.background_slope[a], lane);
       }
     }
-    if (dims_ == 2) {  // A third axis that is inside everywhere changes nothing.
-      AxisTaps& taps = point.axis[2];
-      taps.undefined = V::first(0);
-      for (int k = 0; k < kSide; ++k) taps.inside[k] = !taps.undefined, taps.weight[k] = 0;
+    for (int sides = seams; sides; sides = (sides - 1) & seams) {
+      extent.include(store_piece(point, starts, sides, start_piece(group, *end++), lane));
+      if (V::kSize < G::kPoints) extent.include(0);
     }
-
-    const Coord fill = static_cast<Coord>(sampler_.fill);
-    const int sloped = slopes_ ? dims_ : 0;
-    group.whole = false;
-    store(point.background(fill, static_cast<Coord>(sampler_.nan)), group.background, lane);
-#pragma GCC unroll 1
-    for (int a = 0; a < sloped; ++a) {
-      store(point.background_slope(a, fill), group.background_slope[a], lane);
-    }
-    const Index undefined = select(point.undefined(), Index(kUndefined), Index(0));
-    for (int piece = 0;;) {
-      G& target = piece ? start_piece(group, *end++) : group;
-      extent.include(store_piece(slots, piece, undefined, target, lane));
-      if (piece && V::kSize < G::kPoints) extent.include(0);
-      if (!(piece = (piece - seams) & seams)) return end;
-    }
+    return end;
   }
 
  private:
-  // One axis of a block.
-  struct Slots {
-    Index start, flags;
-    V weight[kSide], slope[kSide];
-  };
-
-  // Takes the taps from `start` up to `stop`. Padding can send several of them to one slot.
-  PYOPS_INLINE void fill_slots(const AxisTaps& taps, int axis, Index start, Index stop,
-                               Slots& slots) const {
+  // Takes the taps from `start` up to `stop`, and returns their flags. Padding can send several of
+  // them to one slot.
+  PYOPS_INLINE Index fill_slots(const AxisTaps& taps, int axis, Index start, Index stop, G& group,
+                                int lane) const {
     Index slot[kSide], flags = 0;
+    V weights[kSide], slopes[kSide];
     for (int k = 0; k < kSide; ++k) {
       slot[k] = select(taps.inside[k] & (taps.index[k] < stop), taps.index[k] - start, -1);
     }
     for (int s = 0; s < kSide; ++s) {
       Index flag = untouched(axis, s);
-      V weight = 0, slope = 0;
+      weights[s] = slopes[s] = 0;
       for (int k = 0; k < kSide; ++k) {
         const auto here = slot[k] == s;
         flag = select(here, 0, flag);
-        weight = select(here, weight + taps.weight[k], weight);
-        slope = select(here, slope + taps.slope[k], slope);
+        weights[s] = select(here, k ? weights[s] + taps.weight[k] : taps.weight[k], weights[s]);
+        slopes[s] = select(here, k ? slopes[s] + taps.slope[k] : taps.slope[k], slopes[s]);
       }
-      flags = flags | flag, slots.weight[s] = weight, slots.slope[s] = slope;
+      flags = flags | flag;
     }
-    slots.start = start, slots.flags = flags;
+    store_axis(weights, slopes, group, axis, lane);
+    return flags;
+  }
+
+  [[gnu::noinline]] void store_fill(Point<3, kMode, V>& point, G& group, int lane) const {
+    if (dims_ == 2) {  // A third axis that is inside everywhere changes nothing.
+      AxisTaps& taps = point.axis[2];
+      taps.undefined = V::first(0);
+      for (int k = 0; k < kSide; ++k) taps.inside[k] = !taps.undefined, taps.weight[k] = 0;
+    }
+    const Coord fill = static_cast<Coord>(sampler_.fill);
+    store(point.background(fill, static_cast<Coord>(sampler_.nan)), group.background, lane);
+    const int sloped = slopes_ ? dims_ : 0;
+#pragma GCC unroll 1
+    for (int a = 0; a < sloped; ++a) {
+      store(point.background_slope(a, fill), group.background_slope[a], lane);
+    }
   }
 
   static G& start_piece(const G& group, G& piece) {
@@ -188,19 +197,19 @@ class VectorLocator {
     return piece;
   }
 
-  // Bit a of `piece` chooses the side of the seam on axis a. Returns the origins.
-  PYOPS_INLINE Index store_piece(const Slots (&slots)[2][3], int piece, Index flags, G& group,
-                                 int lane) const {
-    Index origin = 0;
+  // Bit a of `sides` chooses the far side of the seam on axis a. Returns the origins.
+  [[gnu::noinline]] Index store_piece(const Point<3, kMode, V>& point, const Index (&starts)[3],
+                                      int sides, G& piece, int lane) const {
+    Index origin = 0, flags = 0;
 #pragma GCC unroll 1
     for (int a = 0; a < dims_; ++a) {
-      const Slots& chosen = slots[piece >> a & 1][a];
-      origin += chosen.start * strides_[a];
-      flags = flags | chosen.flags;
-      store_axis(chosen.weight, chosen.slope, group, a, lane);
+      const bool far = sides >> a & 1;
+      const Index start = far ? Index(0) : starts[a], stop = far ? starts[a] : start + kSide;
+      flags = flags | fill_slots(point.axis[a], a, start, stop, piece, lane);
+      origin += start * strides_[a];
     }
-    origin.store(group.origin + lane);
-    store(flags, group.flags, lane);
+    origin.store(piece.origin + lane);
+    store(flags, piece.flags, lane);
     return origin;
   }
 
@@ -275,7 +284,8 @@ Located<Real> locate_in(const Locator& locator, const Tile& tile, Group<Real>* c
                 : load_points<3>(points + 3 * lane, input.coordinate);
       if (displacement) cursor.next(input.origin);
       if (!vector.place_interior(input, group, lane, extent)) [[unlikely]] {
-        end = vector.place_anywhere(input, group, lane, end, edges);
+        // A copy, so that the loop may keep its own in registers.
+        end = vector.place_anywhere(typename Vector::Input(input), group, lane, end, edges);
       }
     }
   }

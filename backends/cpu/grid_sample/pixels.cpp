@@ -144,13 +144,10 @@ template <class T, class Real>
 // ---- Writing ----
 
 template <class T, class Real>
-void write_run(const Real* values, int64_t count, const Strip& destination, int64_t offset) {
+void write_values(const Real* values, int64_t count, const Strip& destination, int64_t offset) {
   using V = Vec<Real>;
-  T* run = destination.array.as<T>() + offset;
-  const auto value = [&](int64_t i, auto... tail) { return V::load(values + i, tail...); };
-  if (destination.streamed) return stream_run<V>(run, count, value);
-  for_each_vector<V::kSize>(
-      count, [&](int64_t i, auto... tail) { value(i, tail...).store(run + i, tail...); });
+  write_run<V>(destination.array.as<T>() + offset, count, destination.streamed,
+               [&](int64_t i, auto... tail) { return V::load(values + i, tail...); });
 }
 
 // All that depends on the type of the destination.
@@ -241,10 +238,10 @@ void read_pixels(const Strip& source, const Pixels<Real>& pixels) {
 
 template <class Real>
 void write_pixels(const Pixels<Real>& pixels, const Strip& destination) {
-  RunWriter<Real> write = write_run<Real, Real>;
+  RunWriter<Real> write = write_values<Real, Real>;
   if constexpr (std::is_same_v<Real, float>) {
     with_type<float, Half, BFloat16, double, std::uint8_t, std::int8_t, std::uint16_t,
-              std::int16_t>(destination.array.dtype, [&]<class T>(T) { write = write_run<T>; });
+              std::int16_t>(destination.array.dtype, [&]<class T>(T) { write = write_values<T>; });
   }
   const bool dense = is_dense(destination, pixels);
   if (dense && pixels.pitch == pixels.channels) {

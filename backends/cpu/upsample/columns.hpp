@@ -3,7 +3,7 @@
 //
 //   pixels      with many channels, a vector holds channels of one pixel.
 //   permuted    where the targets of a vector read neighbouring sources, a term is a contiguous
-//               load and a permutation. That covers all enlarging, and shrinking down to a half.
+//               load and a permutation. That covers all enlarging, and mild shrinking.
 //   transposed  otherwise a vector holds the same element of several lines, which makes the batch
 //               one line of pixels with many channels. The cost does not depend on the ratio.
 #pragma once
@@ -17,7 +17,7 @@ namespace pyops::cpu::upsample {
 // Lines are aligned, and each is followed by kSlack vectors that may be read and written.
 template <class Real>
 struct Lines {
-  static constexpr int kSlack = 2;
+  static constexpr int kSlack = 4;
 
   Real* data;
   int64_t pitch;
@@ -78,13 +78,15 @@ class Columns {
         return sum_permuted<1>(source, target);
       case Method::two_vectors:
         return sum_permuted<2>(source, target);
+      case Method::four_vectors:
+        return sum_permuted<4>(source, target);
       case Method::transposed:
         return sum_transposed(source, target);
     }
   }
 
  private:
-  enum class Method { pixels, one_vector, two_vectors, transposed };
+  enum class Method { pixels, one_vector, two_vectors, four_vectors, transposed };
 
   // Fills in the blocks, if they can serve.
   Method tabulate() const {
@@ -92,6 +94,8 @@ class Columns {
     if (kVectorBytes == 16 || band_.most_terms > kMostPermutedTerms) return Method::transposed;
     const Terms<Real>*terms = band_.terms, *const end = terms + band_.targets.size();
     V* weights = scratch_.weights;
+    // Four vectors beat a transposition if two permutations cover them, and the terms are few.
+    const int widest = kVectorBytes == 64 && band_.most_terms <= 5 ? 4 : 2;
     int64_t channel = 0, reach = 0;
     for (Block* block = scratch_.blocks; terms < end; weights += block++->most) {
       *block = {Index(0), Index(0), int32_t(terms->first * channels_), kMostPermutedTerms, 0};
@@ -107,8 +111,9 @@ class Columns {
         for (int k = 0; k < count; ++k) weights[k].raw[lane] = terms->weights[k];
         if (++channel == channels_) channel = 0, ++terms;
       }
-      if (reach > 2 * kWidth) return Method::transposed;
+      if (reach > widest * kWidth) return Method::transposed;
     }
+    if (reach > 2 * kWidth) return Method::four_vectors;
     return reach > kWidth ? Method::two_vectors : Method::one_vector;
   }
 
@@ -123,7 +128,10 @@ class Columns {
       const auto term = [&](int line) __attribute__((always_inline)) {
         const Real* at = window + line * source.pitch;
         if constexpr (kVectors == 1) return permute(V::load(at), offset);
-        return permute(V::load(at), V::load(at + kWidth), offset);
+        const V low = permute(V::load(at), V::load(at + kWidth), offset);
+        if constexpr (kVectors == 2) return low;
+        const V high = permute(V::load(at + 2 * kWidth), V::load(at + 3 * kWidth), offset);
+        return select(offset < 2 * kWidth, low, high);
       };
       V sum[kPermutedLines];
       unroll<kPermutedLines>([&](int i) { sum[i] = V(0); });

@@ -22,10 +22,11 @@ namespace pyops::cpu {
 namespace upsample {
 namespace {
 
-// The most elements of a tile's line, and of its other axes. A thread's scratch stays under 8 MB.
+// The most elements along a tile's y and z, and that one target may read along x. A thread's
+// scratch stays under 8 MB.
 constexpr int64_t kTileLength = 16384;
-// The same where lines are resized one at a time.
-constexpr int64_t kLoneLineLength = 65536;
+// The elements of a line, so that a batch of them, or one alone, stays in the L2 cache.
+constexpr int64_t kBatchedLineLength = 4096, kLoneLineLength = 65536;
 // Enough to balance the load. Each task repeats a line of its neighbour and ends on a short batch.
 constexpr int64_t kTasksPerThread = 16;
 // Reading and writing take turns, so prefetches must reach past a whole turn of short rows.
@@ -78,7 +79,7 @@ struct Plan {
 
     // Lines must hold all the sources of one target, however many those are.
     by_pixels = 4 * channels >= 3 * lanes || 2 * channels * x.sources() / kTileLength > x.targets();
-    int64_t limit = (by_pixels ? kLoneLineLength : kTileLength) / channels;
+    int64_t limit = (by_pixels ? kLoneLineLength : kBatchedLineLength) / channels;
     // With few rows, the threads share out the columns too.
     const int64_t rows = planes * target.size[2] * target.size[1];
     const int64_t wanted = team == 1 ? 1 : team * kTasksPerThread;
