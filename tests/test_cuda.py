@@ -115,12 +115,12 @@ def test_graph_capture(torch, case, deterministic):
 
 
 def test_graph_capture_with_the_librarys_own_pool(torch):
-    """A C caller brings no allocator. Trilinear gradients need workspace."""
-    upstream = torch.zeros(1, 2, 4, 6, 8, device="cuda")
-    grad = torch.empty(1, 2, 2, 3, 4, device="cuda")
+    """A C caller brings no allocator. Upsampling's gradient needs workspace in float64."""
+    upstream = torch.zeros(1, 2, 4, 6, 8, device="cuda", dtype=torch.float64)
+    grad = upstream.new_empty(1, 2, 2, 3, 4)
     device = Device("cuda", 0)
     tensors = [
-        Tensor(View.dense(tuple(t.shape), "float32", device), ffi.cast("void *", t.data_ptr()))
+        Tensor(View.dense(tuple(t.shape), "float64", device), ffi.cast("void *", t.data_ptr()))
         for t in (upstream, grad)
     ]
     options = new_sized("pyops_upsample_options", 3)
@@ -207,8 +207,8 @@ def test_out_of_memory_then_recovery(library):
 
 
 def test_out_of_memory_for_workspace_then_recovery(torch):
-    upstream = torch.ones(1, 1, 8, 4096, 4096, device="cuda")
-    grad = torch.empty(1, 1, 1, 2048, 2048, device="cuda")
+    upstream = torch.ones(1, 1, 8, 4096, 4096, device="cuda", dtype=torch.float64)
+    grad = upstream.new_empty(1, 1, 1, 2048, 2048)
     torch.cuda.empty_cache()
     total = torch.cuda.get_device_properties(0).total_memory
     torch.cuda.set_per_process_memory_fraction(torch.cuda.memory_reserved() / total)

@@ -155,6 +155,19 @@ ROWS = {
             input_size=((19, 700), (11, 2301)), scale_factor=(0.6, 2, 3.1), layout=PACKINGS
         )
     ),
+    # So many slices that a GPU block keeps a long band of rows.
+    "long-bands": rotate(
+        Upsample(batch=1, channels=1, input_size=(270, 23, 4)).vary(
+            size=((270, 46, 8), (270, 47, 7), (270, 75, 4), (270, 9, 12), (540, 46, 8)),
+            dtype=("float32", "float16", "bfloat16"),
+        ),
+        align_corners=BOTH,
+    ),
+    "wide-channels-last": _mixed(
+        Upsample(batch=1, input_size=(5, 70), layout="channels_last").vary(
+            channels=(21, 100, 131), scale_factor=(2, (1, 5), (1.5, 9))
+        )
+    ),
     "large-maps-shrunk": _mixed(
         Upsample(batch=1, input_size=(130, 517)).vary(size=((1, 1), (5, 19)), layout=PACKINGS)
     ),

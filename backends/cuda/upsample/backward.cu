@@ -1,7 +1,8 @@
 // The gradient of upsample, as a separable gather: no atomics, and the same bits on every run.
 //
-// y and x normally go through one kernel (tiles.cuh). What remains, z or an axis that is blown up
-// too far for a tile, is reduced by the kernel here, one axis at a time, through sums in workspace.
+// All axes normally go through one kernel (tiles.cuh). float64, and what is blown up too far for a
+// tile, is reduced by the kernel here, one axis at a time, through sums in workspace.
+#include "cuda/follow.cuh"
 #include "cuda/operators.hpp"
 #include "cuda/upsample/tiles.cuh"
 #include "runtime/workspace.hpp"
@@ -10,7 +11,6 @@ namespace pyops::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kColumns = 4;      // that share a thread's weights
 constexpr int kShortSum = 1024;  // terms, past which float sums are folded into a second level
 
 // Dense (outer, outputs, inner) to dense (outer, inputs, inner).
@@ -34,6 +34,7 @@ __global__ void __launch_bounds__(kThreads)
   const bool exists = outer < p.outer;
 
   Real sums[kColumns] = {};
+  await_leader();
   const int64_t end = exists ? p.axis.begin(i + 1) : 0;
 #pragma unroll 1
   for (int64_t o = p.axis.begin(i - 1) + split; o < end;) {
@@ -45,7 +46,7 @@ __global__ void __launch_bounds__(kThreads)
       const Shares<Real> s = p.axis.shares<Real>(o);
       const Real weight = s.segment == i ? s.own : s.next;
       for (int j = 0; j < kColumns; ++j) {
-        short_sums[j] = fma(weight, widen(fetch(row + min(column(j), p.inner - 1))), short_sums[j]);
+        short_sums[j] = fma(weight, widen(row[min(column(j), p.inner - 1)]), short_sums[j]);
       }
     }
     for (int j = 0; j < kColumns; ++j) sums[j] += short_sums[j];
@@ -74,6 +75,23 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+// It `follows` if the last thing on the stream is the kernel that writes `source`.
+void launch_reduction(const Context& context, const Array& source, const Array& result,
+                      int64_t outer, const Segments& axis, int64_t inner, bool follows = false) {
+  // Split the sums while the card is not full, and each thread still has a few terms.
+  const int64_t groups = divide_up(inner, kColumns);
+  const int64_t items = outer * axis.input * groups, terms = axis.most_outputs(2);
+  const int64_t enough_threads = 2048 * device_of(context).multiprocessors;
+  int bits = 0;
+  while (1 << bits < kThreads && items << bits < enough_threads && terms >> bits >= 4) ++bits;
+  with_floating_type(source.dtype, [&]<class T>(T) {
+    const auto start =
+        follows ? launch_follower<const T*, Array, Reduction> : launch<const T*, Array, Reduction>;
+    start(context, reduce_axis<T>, cover(items << bits, kThreads), source.as<T>(), result,
+          {axis, outer, inner, groups, axis.input, bits});
+  });
+}
+
 // The gradient on its way: dense, in grad_output's layout, with some axes already reduced.
 class Gradient {
  public:
@@ -83,15 +101,6 @@ class Gradient {
   }
 
   bool reduced(int a) const { return size_[a] == r_.axis[a].input; }
-
-  template <class T>
-  void reduce_in_tiles(const Tiles& tiles) {
-    size_[0] = r_.axis[0].input, size_[1] = r_.axis[1].input;
-    step([&](const Array& result) {
-      launch(context_, tiles.packed ? reduce_tiles<T, true> : reduce_tiles<T, false>, tiles.grid,
-             values_.as<T>(), result.data, result.dtype != values_.dtype, tiles);
-    });
-  }
 
   // Closes any gaps in grad_output.
   void make_dense() {
@@ -116,39 +125,21 @@ class Gradient {
   }
 
   void reduce(int a) {
-    const Segments axis = r_.axis[a];
     int64_t inner = lanes();
     for (int below = 0; below < a; ++below) inner *= size_[below];
-    size_[a] = axis.input;
-    const int64_t outer = elements() / (inner * axis.input), groups = divide_up(inner, kColumns);
-    // Split the sums while the card is not full, and each thread still has a few terms.
-    const int64_t items = outer * axis.input * groups, terms = axis.most_outputs(2);
-    const int64_t enough_threads = 2048 * device_of(context_).multiprocessors;
-    int bits = 0;
-    while (1 << bits < kThreads && items << bits < enough_threads && terms >> bits >= 16) ++bits;
-    step([&](const Array& result) {
-      with_floating_type(values_.dtype, [&]<class T>(T) {
-        launch(context_, reduce_axis<T>, cover(items << bits, kThreads), values_.as<T>(), result,
-               {axis, outer, inner, groups, axis.input, bits});
-      });
-    });
+    size_[a] = r_.axis[a].input;
+    const bool done = reduced(0) && reduced(1) && reduced(2);
+    const DType dtype = sum_dtype(values_.dtype);
+    Workspace<char> storage(context_, done ? 0 : elements() * size_of(dtype));
+    const Array result = done ? Array(r_.grad_input) : Array{storage.get(), dtype};
+    launch_reduction(context_, values_, result, elements() / (inner * size_[a]), r_.axis[a], inner);
+    values_ = result, storage_ = std::move(storage);
   }
 
  private:
   int64_t lanes() const { return r_.grad_output.channels_last() ? r_.grad_output.channels : 1; }
   int64_t elements() const {
     return r_.grad_output.batch * r_.grad_output.channels * size_[0] * size_[1] * size_[2];
-  }
-
-  // Has `compute` write the gradient at its new size: the last step writes the result.
-  template <class Compute>
-  void step(const Compute& compute) {
-    const bool done = reduced(0) && reduced(1) && reduced(2);
-    const DType dtype = sum_dtype(values_.dtype);
-    Workspace<char> storage(context_, done ? 0 : elements() * size_of(dtype));
-    const Array result = done ? Array(r_.grad_input) : Array{storage.get(), dtype};
-    compute(result);
-    values_ = result, storage_ = std::move(storage);
   }
 
   const Context& context_;
@@ -158,18 +149,26 @@ class Gradient {
   int64_t size_[3];
 };
 
+void reduce_in_tiles(const Context& context, const UpsampleBackward& r, const Tiles& t) {
+  const int64_t splits = t.splits.value, elements = r.grad_input.elements();
+  const Workspace<float> parts(context, splits > 1 ? splits * elements : 0);
+  with_type<float, Half, BFloat16>(r.grad_output.dtype, [&]<class T>(T) {
+    launch(context, t.packed ? reduce_tiles<T, true> : reduce_tiles<T, false>, t.grid,
+           r.grad_output.as<T>(), splits > 1 ? parts.get() : r.grad_input.data, t);
+  });
+  if (splits == 1) return;
+  launch_reduction(context, {parts.get(), DType::f32}, r.grad_input, 1, ResizeAxis{1, splits},
+                   elements, true);
+}
+
 }  // namespace
 
 void run(const Context& context, const UpsampleBackward& r) {
+  if (const auto tiles = plan_tiles(context, r)) return reduce_in_tiles(context, r, *tiles);
   Gradient gradient(context, r);
+  gradient.make_dense();
   const auto shrinkage = [&](int a) { return double(r.axis[a].output) / double(r.axis[a].input); };
   // A step that grows the gradient comes after those that shrink it, which bounds the workspace.
-  const bool plane_first = shrinkage(0) * shrinkage(1) >= 1 || shrinkage(2) <= 1;
-  with_floating_type(r.grad_output.dtype, [&]<class T>(T) {
-    const bool plane_changes = !gradient.reduced(0) || !gradient.reduced(1);
-    const auto tiles = plane_changes && plane_first ? plan_tiles<T>(context, r) : std::nullopt;
-    tiles ? gradient.reduce_in_tiles<T>(*tiles) : gradient.make_dense();
-  });
   // Outer axes first, since a warp then reads along rows.
   for (const bool shrinking : {true, false}) {
     for (const int a : {2, 1, 0}) {

@@ -10,12 +10,11 @@
 
 namespace pyops::cuda {
 
-// An output's weights, for the input of its segment and, if `spills`, for the next.
+// An output's weights, for the input of its segment and for the next.
 template <class Real>
 struct Shares {
   int64_t segment;
   Real own, next;
-  bool spills;
 };
 
 struct Segments : ResizeAxis {
@@ -25,7 +24,7 @@ struct Segments : ResizeAxis {
   __device__ __forceinline__ Shares<Real> shares(int64_t o) const {
     const ResizeTaps<Real> t = taps<Real>(o);
     const bool spills = t.index[0] != t.index[1];
-    return {t.index[0], spills ? t.weight[0] : Real(1), t.weight[1], spills};
+    return {t.index[0], spills ? t.weight[0] : Real(1), t.weight[1]};
   }
 
   // Where segment i begins. The estimate is corrected by the rule itself, so the two always agree.
@@ -38,10 +37,7 @@ struct Segments : ResizeAxis {
     return o;
   }
 
-  // The segment in which the outputs that touch input i begin.
-  PYOPS_INLINE int64_t first_touching(int64_t i) const { return copies() || i == 0 ? i : i - 1; }
-
-  // A bound on the outputs in `count` consecutive segments, which may wrap around the end.
+  // A bound on the outputs in `count` consecutive segments.
   int64_t most_outputs(int64_t count) const {
     // The segments at the ends also hold the positions that lie outside the input.
     const double excess =
