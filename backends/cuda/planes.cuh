@@ -9,6 +9,13 @@
 
 namespace pyops::cuda {
 
+inline bool is_dense(const Image& image, bool channels_last) {
+  const int64_t pixels = image.pixels(), channels = image.channels;
+  return (image.batch == 1 || image.batch_stride == channels * pixels) &&
+         (channels == 1 || image.channel_stride == (channels_last ? 1 : pixels)) &&
+         (pixels == 1 || image.stride[0] == (channels_last ? channels : 1));
+}
+
 template <class Int>
 struct Position {
   Int image, channel, pixel;

@@ -166,6 +166,8 @@ ROWS = {
         indices=KINDS[:2],
         layout=PACKINGS,
     ),
+    # Enough boxes on a GPU that several blocks look for the inputs outside them.
+    "many-boxes": _mixed(MaxUnpool(batch=1, channels=5, size=(91, 93)).vary(indices=KINDS)),
     "long-axes": PLANE.but(batch=1, channels=1).vary(size=((1, 70001), (70001, 1))),
     "long-batch": [MaxUnpool(batch=66000, channels=1, size=(1, 1))],
     "many-channels": MaxUnpool(batch=1, channels=5000, size=(1, 2)).vary(layout=PACKINGS),

@@ -7,12 +7,12 @@
 #include <algorithm>
 #include <optional>
 
-#include "cuda/runs.cuh"
+#include "cuda/planes.cuh"
 
 namespace pyops::cuda {
 
 inline constexpr int kBoxThreads = 256;
-inline constexpr int kBoxRounds = 8;  // inputs that a thread keeps in its registers
+inline constexpr int kBoxRounds = 4;  // inputs of one thread: few enough for 32 registers
 inline constexpr int kBoxInputs = kBoxThreads * kBoxRounds;
 inline constexpr int kBoxBytes = 32 << 10;  // six blocks then share a multiprocessor
 // The boxes at the edges grow with the padding, and with an output that is larger than implied.
@@ -81,13 +81,6 @@ struct Boxes {
     return static_cast<uint64_t>(pixel) < static_cast<uint64_t>(pixels);
   }
 };
-
-inline bool is_dense(const Image& image, bool channels_last) {
-  const int64_t pixels = image.pixels(), channels = image.channels;
-  return (image.batch == 1 || image.batch_stride == channels * pixels) &&
-         (channels == 1 || image.channel_stride == (channels_last ? 1 : pixels)) &&
-         (pixels == 1 || image.stride[0] == (channels_last ? channels : 1));
-}
 
 // Returns nothing if the arguments have gaps, or if even the smallest box is too large.
 inline std::optional<Boxes> plan_boxes(const MaxUnpool& r) {

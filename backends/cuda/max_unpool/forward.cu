@@ -1,0 +1,317 @@
+// max_unpool, which writes zeros and values together.
+//
+// Indices nearly always lie in their own windows. A block therefore builds a box of the output in
+// shared memory from the inputs that belong to it, and writes it once, in packs. It leaves a bit
+// for each input that it could not place, and a second kernel scatters those: usually none.
+#include "cuda/follow.cuh"
+#include "cuda/max_unpool/boxes.cuh"
+#include "cuda/operators.hpp"
+#include "cuda/planes.cuh"
+
+namespace pyops::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kBoxWarps = kBoxThreads / kWarp;
+
+// That fill a multiprocessor.
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900
+constexpr int kFullBlocks = 2048 / kBoxThreads;
+#else
+constexpr int kFullBlocks = 1024 / kBoxThreads;
+#endif
+
+struct Operands {
+  Array input, indices, output;
+};
+
+// The inputs that the first pass did not place. It records either where they are, or only `any`.
+struct Strays {
+  std::uint8_t* warps;    // whether each has any
+  std::uint8_t* threads;  // in those warps, a bit for each round
+  unsigned* any;
+};
+
+// Cells start as zeros. Combining duplicates, and not overwriting them, keeps this free of races.
+template <class T>
+__device__ __forceinline__ void combine(T* tile, int cell, T value) {
+  unsigned* const words = reinterpret_cast<unsigned*>(tile);
+  if constexpr (sizeof(T) == 2) {
+    atomicOr(words + (cell >> 1), unsigned{value} << (cell & 1) * 16);
+  } else if constexpr (sizeof(T) == 4) {
+    atomicOr(words + cell, value);
+  } else {
+    atomicOr(words + 2 * cell, static_cast<unsigned>(value));
+    atomicOr(words + 2 * cell + 1, static_cast<unsigned>(value >> 32));
+  }
+}
+
+// In shared memory each element has the same place within a pack as in the output.
+struct BoxTile {
+  int row_pitch, slice_pitch, elements;
+};
+
+// How far `address` lies past a multiple of kCount elements.
+template <int kCount, class T>
+__device__ __forceinline__ int phase_of(const T* address) {
+  return reinterpret_cast<std::uintptr_t>(address) / sizeof(T) % kCount;
+}
+
+// The least pitch in shared memory for `length` elements that are `stride` apart in the output.
+template <class T>
+int64_t matching_pitch(int64_t length, int64_t stride) {
+  return length + ((stride - length) & (kPackCount<T> - 1));
+}
+
+// The whole block calls this. Warps start on a sector, so that none is written in halves.
+template <class T>
+__device__ __forceinline__ void store_run(const T* from, T* to, int length) {
+  constexpr int kPack = kPackCount<T>;
+  int first = threadIdx.x * kPack - phase_of<2 * kPack>(to);
+#pragma unroll 1
+  for (; first < length; first += kBoxThreads * kPack) {
+    if (first >= 0 && first + kPack <= length) {
+      emit_pack(to + first, load_pack<kPack>(from + first));
+    } else {
+#pragma unroll 1
+      for (int k = max(first, 0); k < min(first + kPack, length); ++k) to[k] = from[k];
+    }
+  }
+}
+
+// Turns the indices of a thread's inputs into cells of the tile, or -1. Most boxes need few of the
+// divisions, so each has its own loop.
+__device__ __forceinline__ void find_cells(const Boxes& boxes, const Box& box,
+                                           const BoxTile& layout,
+                                           const int64_t (&indices)[kBoxRounds],
+                                           int (&cells)[kBoxRounds]) {
+  const auto each = [&](const auto& change) {
+    for (int round = 0; round < kBoxRounds; ++round)
+      cells[round] = change(cells[round], threadIdx.x + round * kBoxThreads);
+  };
+  for (int round = 0; round < kBoxRounds; ++round) cells[round] = indices[round];
+  if (boxes.lanes.value > 1 || boxes.planes_per_box > 1) {
+    each([&](unsigned pixel, int input) { return boxes.target(input, min(pixel, boxes.pixels)); });
+  }
+  if (boxes.width.value >= boxes.plane_outputs) {
+    each([&](unsigned target, int) {
+      const unsigned x = target - box.start[0];
+      return x < box.length[0] * box.length[1] * box.length[2] ? int(x) : -1;
+    });
+  } else {
+    each([&](int target, int) {
+      const auto [line, along] = boxes.width.divide(target & INT32_MAX);
+      const auto [slice, row] = boxes.height.divide(line);
+      const unsigned x = along - box.start[0], y = row - box.start[1], z = slice - box.start[2];
+      const bool inside = x < box.length[0] && y < box.length[1] && z < box.length[2];
+      return inside ? int(z * layout.slice_pitch + y * layout.row_pitch + x) : -1;
+    });
+  }
+  for (int round = 0; round < kBoxRounds; ++round) {
+    if (!boxes.holds(indices[round])) cells[round] = -1;
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kBoxThreads, sizeof(T) < 8 ? kFullBlocks : 1)
+    fill_boxes(Operands operands, Boxes boxes, BoxTile layout, Strays strays) {
+  admit_follower();
+  const Box box = boxes.box(blockIdx.x);
+  const int own_inputs = box.inputs - threadIdx.x;  // has those of the rounds that begin below it
+  T values[kBoxRounds];
+  int64_t indices[kBoxRounds];
+  const auto load = [&]<class Index>(Index) {
+    const Index* const index = operands.indices.as<Index>() + box.first_input + threadIdx.x;
+    const T* const value = operands.input.as<T>() + box.first_input + threadIdx.x;
+    for (int round = 0, input = 0; round < kBoxRounds; ++round, input += kBoxThreads) {
+      indices[round] = input < own_inputs ? fetch(index + input) : -1;
+      values[round] = input < own_inputs ? fetch(value + input) : 0;
+    }
+  };
+  operands.indices.dtype == DType::i32 ? load(int32_t{}) : load(int64_t{});
+
+  T* const space = shared_memory<T>();
+  constexpr int kPack = kPackCount<T>;
+#pragma unroll 2
+  for (int i = threadIdx.x * kPack; i < layout.elements; i += kBoxThreads * kPack) {
+    store_pack(space + i, Pack<T, kPack>{});
+  }
+  T* const corner =
+      operands.output.as<T>() + box.first_plane_output +
+      ((box.start[2] * boxes.height.value + box.start[1]) * boxes.width.value + box.start[0]);
+  const int first_cell = phase_of<kPack>(corner);
+  __syncthreads();
+
+  int cells[kBoxRounds];
+  find_cells(boxes, box, layout, indices, cells);
+  for (int round = 0; round < kBoxRounds; ++round) {
+    if (cells[round] >= 0) combine(space, first_cell + cells[round], values[round]);
+  }
+  __syncthreads();
+
+#pragma unroll 1
+  for (int z = 0; z < box.length[2]; ++z) {
+#pragma unroll 1
+    for (int y = 0; y < box.length[1]; ++y) {
+      store_run(space + first_cell + z * layout.slice_pitch + y * layout.row_pitch,
+                corner + (z * boxes.height.value + y) * boxes.width.value, box.length[0]);
+    }
+  }
+
+  // A cell differs from its input's value if a duplicate has another.
+  unsigned own_bits = 0;
+  for (int round = 0; round < kBoxRounds; ++round) {
+    const bool stray = cells[round] < 0 ? round * kBoxThreads < own_inputs
+                                        : space[first_cell + cells[round]] != values[round];
+    own_bits |= stray << round;
+  }
+  const bool any = __any_sync(kAllLanes, own_bits);
+  if (strays.any) {
+    if (any) *strays.any = 1;
+    return;
+  }
+  const int64_t thread = int64_t{blockIdx.x} * kBoxThreads + threadIdx.x;
+  if (threadIdx.x % kWarp == 0) strays.warps[uint64_t(thread) / kWarp] = any;
+  if (any) strays.threads[thread] = own_bits;
+}
+
+__device__ __forceinline__ void move_element(const Array& from, int64_t source, const Array& to,
+                                             int64_t destination) {
+  const auto move = [&]<class T>(T) { to.as<T>()[destination] = from.as<T>()[source]; };
+  from.dtype == DType::u16   ? move(std::uint16_t{})
+  : from.dtype == DType::u32 ? move(std::uint32_t{})
+                             : move(uint64_t{});
+}
+
+// Of one block: many, to be done quickly if there is nothing to do, but not so many that few blocks
+// would have all the work otherwise.
+constexpr int kStrayBoxes = 16;
+
+// A thread takes over from the one with its number in fill_boxes.
+__global__ void place_strays(Operands operands, Boxes boxes, Strays strays,
+                             IndexCheck::Reporter reporter) {
+  await_leader();
+  const int64_t first = int64_t{blockIdx.x} * kStrayBoxes;
+  const int lane = threadIdx.x % kWarp;
+  const bool any = lane < kStrayBoxes && first + lane < boxes.count &&
+                   strays.warps[(first + lane) * kBoxWarps + threadIdx.x / kWarp];
+  for (unsigned busy = __ballot_sync(kAllLanes, any); busy; busy &= busy - 1) {
+    const int64_t number = first + __ffs(busy) - 1;
+    const Box box = boxes.box(number);
+    for (unsigned rounds = strays.threads[number * kBoxThreads + threadIdx.x]; rounds;
+         rounds &= rounds - 1) {
+      const int input = (__ffs(rounds) - 1) * kBoxThreads + threadIdx.x;
+      const int64_t index = read_index(operands.indices, box.first_input + input);
+      if (!boxes.holds(index)) {
+        reporter.report(index);
+        continue;
+      }
+      move_element(operands.input, box.first_input + input, operands.output,
+                   box.first_plane_output + boxes.target(input, index));
+    }
+  }
+}
+
+// ---- The plain scatter ----
+
+// For the last duplicate to win, all inputs bid for their output with their own pixel's number.
+enum class Step { write, open_bids, bid, write_winners };
+
+struct Scatter {
+  Planes<int64_t> input, indices, output;
+  Order<int64_t> order;
+  unsigned long long* bids;
+  const unsigned* needed;  // if not null, there is work only when this is set
+  IndexCheck::Reporter reporter;
+};
+
+__global__ void scatter(Scatter s, Step step) {
+  admit_follower();
+  await_leader();
+  if (s.needed && !*s.needed) return;
+#pragma unroll 1
+  for (int64_t i = thread_index(); i < s.order.count; i += int64_t{gridDim.x} * blockDim.x) {
+    const Position<int64_t> at = s.order.position(i);
+    const int64_t index = read_index(s.indices, s.indices.offset(at));
+    if (!s.output.holds(index)) {
+      s.reporter.report(index);
+      continue;
+    }
+    const int64_t target = s.output.offset({at.image, at.channel, index});
+    if (step == Step::open_bids) {
+      s.bids[target] = 0;
+    } else if (step == Step::bid) {
+      atomicMax(s.bids + target, at.pixel);
+    } else if (step == Step::write || s.bids[target] == at.pixel) {
+      move_element(s.input, s.input.offset(at), s.output, target);
+    }
+  }
+}
+
+// With `needed`, this follows fill_boxes.
+void launch_scatter(const Context& context, const MaxUnpool& r, unsigned long long* bids,
+                    const unsigned* needed, const IndexCheck& check) {
+  const Scatter s{r.input, r.indices, r.output,        {r.input, r.input.channels_last()},
+                  bids,    needed,    check.reporter()};
+  // One wave of blocks, which is quick to leave when there is nothing to do.
+  constexpr int kBlocksPerMultiprocessor = 4;
+  Grid grid = cover(r.input.elements(), kThreads);
+  grid.blocks =
+      std::min<int64_t>(grid.blocks, kBlocksPerMultiprocessor * device_of(context).multiprocessors);
+  (needed ? launch_follower<Scatter, Step>
+          : launch<Scatter, Step>)(context, scatter, grid, s, bids ? Step::open_bids : Step::write);
+  if (!bids) return;
+  for (const Step step : {Step::bid, Step::write_winners})
+    launch_follower(context, scatter, grid, s, step);
+}
+
+// ---- Choice ----
+
+template <class T>
+bool try_boxes(const Context& context, const MaxUnpool& r, unsigned long long* bids,
+               const IndexCheck& check) {
+  const std::optional<Boxes> boxes = plan_boxes(r);
+  if (!boxes) return false;
+  const int64_t width = boxes->width.value, longest = boxes->axis[0].longest();
+  const int64_t row_pitch = matching_pitch<T>(longest, width);
+  const int64_t slice_pitch =
+      matching_pitch<T>(row_pitch * boxes->axis[1].longest(), width * boxes->height.value);
+  const int64_t elements =
+      round_up(slice_pitch * boxes->axis[2].longest() + kPackCount<T>, kPackCount<T>);
+  const int64_t bytes = elements * sizeof(T);
+  if (bytes > kLargestBoxBytes) return false;
+
+  const Operands operands{r.input, r.indices, r.output};
+  const Grid grid{boxes->count, kBoxThreads, bytes};
+  const BoxTile layout{int(row_pitch), int(slice_pitch), int(elements)};
+  if (r.deterministic) {
+    const Workspace<unsigned> any(context, 1);
+    submit(context, Clear{any.get(), sizeof(unsigned)});
+    launch(context, fill_boxes<T>, grid, operands, *boxes, layout, {.any = any.get()});
+    launch_scatter(context, r, bids, any.get(), check);
+  } else {
+    const Workspace<std::uint8_t> marks(context, boxes->count * (kBoxWarps + kBoxThreads));
+    const Strays strays{marks.get(), marks.get() + boxes->count * kBoxWarps};
+    launch(context, fill_boxes<T>, grid, operands, *boxes, layout, strays);
+    launch_follower(context, place_strays, {divide_up(boxes->count, kStrayBoxes), kBoxThreads},
+                    operands, *boxes, strays, check.reporter());
+  }
+  return true;
+}
+
+}  // namespace
+
+void run(const Context& context, const MaxUnpool& request) {
+  MaxUnpool r = request;
+  r.input.dtype = r.output.dtype = bits_dtype(r.input.dtype);
+  const IndexCheck check(context, r.check_indices);
+  const Workspace<unsigned long long> bids(context, r.deterministic ? r.output.elements() : 0);
+  with_type<std::uint16_t, std::uint32_t, uint64_t>(r.input.dtype, [&]<class T>(T) {
+    if (try_boxes<T>(context, r, bids.get(), check)) return;
+    submit(context, Clear{r.output.data, r.output.elements() * sizeof(T)});
+    launch_scatter(context, r, bids.get(), nullptr, check);
+  });
+  if (const auto index = check.bad_index()) fail_outside_plane(*index, r.output.pixels());
+}
+
+}  // namespace pyops::cuda
