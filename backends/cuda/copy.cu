@@ -16,8 +16,6 @@
 namespace pyops::cuda {
 namespace {
 
-constexpr int kThreads = 256;
-
 // Of a square. Bytes stop at 8, since 16 rows of them would crowd the registers.
 template <class From, class To>
 constexpr int kSide = std::min({kPackCount<From>, kPackCount<To>, 8});
@@ -49,7 +47,9 @@ struct Matrices {
 struct Squares {
   Divisor<int64_t> band_rows, columns, bands;
 };
-constexpr int kBandRows = 8;  // a warp then writes pieces of 128 bytes, and reads pieces of 64
+// A warp then moves pieces of 64 bytes on one side and of 128 on the other.
+template <class From>
+constexpr int kBandRows = sizeof(From) < 4 ? 8 : 4;
 
 template <class From, class To>
 __global__ void transpose_squares(const From* source, To* destination, Squares squares,
@@ -75,17 +75,18 @@ __global__ void transpose_squares(const From* source, To* destination, Squares s
 }
 
 // A tile's sides are powers of two that follow the matrix, so that three channels fill it too.
-constexpr int kTileBits = 11, kTile = 1 << kTileBits;
+constexpr int kTileBits = 11, kTile = 1 << kTileBits, kTileThreads = 128;
 struct Tiles {
   int row_bits;
   Divisor<int64_t> across, down;
 };
 
 template <class From, class To>
-__global__ void transpose_tiles(const From* source, To* destination, Tiles tiles,
-                                const __grid_constant__ Matrices m) {
+__global__ void __launch_bounds__(kTileThreads)
+    transpose_tiles(const From* source, To* destination, Tiles tiles,
+                    const __grid_constant__ Matrices m) {
   __shared__ To tile[kTile + kTile / kWarp];
-  const auto cell = [&](int i) -> To& { return tile[i + i / kWarp]; };  // spreads the banks
+  const auto place = [](unsigned i) { return i + i / kWarp; };  // spreads the banks
   const int row_bits = tiles.row_bits, column_bits = kTileBits - row_bits;
   const auto [stacked, across] = tiles.across.divide(blockIdx.x);
   const auto [matrix, down] = tiles.down.divide(stacked);
@@ -96,20 +97,29 @@ __global__ void transpose_tiles(const From* source, To* destination, Tiles tiles
   source += offsets.source + row * m.source_pitch + column;
   destination += offsets.destination + column * m.destination_pitch + row;
 
-  From values[kTile / kThreads] = {};
-  for (int k = 0; k < kTile / kThreads; ++k) {
-    const int i = threadIdx.x + k * kThreads, r = i >> column_bits, c = i - (r << column_bits);
-    if (r < rows && c < columns) values[k] = fetch(source + r * m.source_pitch + c);
+  // A thread's number and a round's are different bits of an element's. Their shares of a place
+  // thus add up, and that of the round is the same for the whole block.
+  const auto split = [](int i, int bits) { return int2{i >> bits, i & ((1 << bits) - 1)}; };
+  constexpr int kRounds = kTile / kTileThreads;
+  const auto [own_row, own_column] = split(threadIdx.x, column_bits);
+  source += own_row * m.source_pitch + own_column;
+  From values[kRounds] = {};
+  for (int k = 0; k < kRounds; ++k) {
+    const auto [r, c] = split(k * kTileThreads, column_bits);
+    if (r < rows - own_row && c < columns - own_column)
+      values[k] = fetch(source + (r * m.source_pitch + c));
   }
-  for (int k = 0; k < kTile / kThreads; ++k) {
-    cell(threadIdx.x + k * kThreads) = narrow<To>(widen(values[k]));
+  for (int k = 0; k < kRounds; ++k) {
+    tile[place(threadIdx.x) + place(k * kTileThreads)] = narrow<To>(widen(values[k]));
   }
   __syncthreads();
-#pragma unroll 2
-  for (int i = threadIdx.x; i < kTile; i += kThreads) {
-    const int c = i >> row_bits, r = i - (c << row_bits);
-    if (r < rows && c < columns) {
-      destination[c * m.destination_pitch + r] = cell((r << column_bits) + c);
+  const auto [first_column, first_row] = split(threadIdx.x, row_bits);
+  destination += first_column * m.destination_pitch + first_row;
+  const To* const turned = tile + place((first_row << column_bits) + first_column);
+  for (int k = 0; k < kRounds; ++k) {
+    const auto [c, r] = split(k * kTileThreads, row_bits);
+    if (r < rows - first_row && c < columns - first_column) {
+      destination[c * m.destination_pitch + r] = turned[place((r << column_bits) + c)];
     }
   }
 }
@@ -133,7 +143,7 @@ void launch_transpose(const Context& context, const Copy& copy) {
   To* destination = copy.destination.as<To>();
   if (constexpr int kCount = kSide<From, To>; fits_squares(copy, kCount)) {
     const int64_t rows = m.rows / kCount, columns = m.columns / kCount;
-    const int64_t band_rows = std::min<int64_t>(rows, kBandRows);
+    const int64_t band_rows = std::min<int64_t>(rows, kBandRows<From>);
     const int64_t bands = divide_up(rows, band_rows);
     launch(context, transpose_squares<From, To>, cover(band_rows * columns * bands * m.outer.count),
            source, destination, {band_rows, columns, bands}, m);
@@ -143,7 +153,7 @@ void launch_transpose(const Context& context, const Copy& copy) {
   const int row_bits = std::min(bits(m.rows), std::max(kTileBits / 2, kTileBits - bits(m.columns)));
   const int64_t across = divide_up(m.columns, kTile >> row_bits);
   const int64_t down = divide_up(m.rows, 1 << row_bits);
-  launch(context, transpose_tiles<From, To>, {across * down * m.outer.count, kThreads}, source,
+  launch(context, transpose_tiles<From, To>, {across * down * m.outer.count, kTileThreads}, source,
          destination, {row_bits, across, down}, m);
 }
 

@@ -148,12 +148,22 @@ bool windows_fit_32_bits(const Window (&windows)[3]) {
   return true;
 }
 
+// Integers and doubles are too rare for two kernels each.
+template <class T, class Action>
+void with_counter_for(bool narrow, const Action& action) {
+  if constexpr (std::is_same_v<Wide<T>, float>) {
+    with_counter(narrow, action);
+  } else {
+    action(int64_t{});
+  }
+}
+
 }  // namespace
 
 void run(const Context& context, const MaxPool& r) {
   const bool narrow = fit_32_bits(r.input, r.output) && windows_fit_32_bits(r.window);
-  with_counter(narrow, [&]<class Int>(Int) {
-    with_type<float, double, Half, BFloat16, int32_t, int64_t>(r.input.dtype, [&]<class T>(T) {
+  with_type<float, double, Half, BFloat16, int32_t, int64_t>(r.input.dtype, [&]<class T>(T) {
+    with_counter_for<T>(narrow, [&]<class Int>(Int) {
       launch(context, pool<T, Int>, cover(r.output.elements()),
              {r.window, r.input, r.output, r.indices}, {r.output, r.output.channels_last()});
     });
@@ -170,14 +180,14 @@ void run(const Context& context, const MaxPoolBackward& r) {
   const DType dtype = r.grad_input.dtype;
   const bool narrow =
       fit_32_bits(r.grad_input, r.grad_output, r.indices) && windows_fit_32_bits(r.window);
-  with_counter(narrow, [&]<class Int>(Int) {
-    with_type<float, double, Half, BFloat16, std::uint32_t, uint64_t>(
-        is_floating(dtype) ? dtype : bits_dtype(dtype), [&]<class T>(T) {
+  with_type<float, double, Half, BFloat16, std::uint32_t, uint64_t>(
+      is_floating(dtype) ? dtype : bits_dtype(dtype), [&]<class T>(T) {
+        with_counter_for<T>(narrow, [&]<class Int>(Int) {
           launch(context, gather_gradient<T, Int>, cover(r.grad_input.elements()),
                  {r.window, r.grad_input, r.grad_output, r.indices},
                  {r.grad_input, r.grad_input.channels_last()});
         });
-  });
+      });
   if (const auto index = check.bad_index()) fail_outside_window(*index);
 }
 
