@@ -32,10 +32,11 @@ PYOPS_INLINE Range whole_lines(const T* run, int64_t count, int64_t lanes = 1) {
 template <class V, class T, class Value>
 PYOPS_INLINE void stream_run(T* run, int64_t count, const Value& value) {
   const auto store = [&](int64_t i, int64_t end) __attribute__((always_inline)) {
-    for (; i < end; i += V::kSize) {
-      const int lanes = static_cast<int>(std::min<int64_t>(V::kSize, end - i));
-      value(i, lanes).store(run + i, lanes);
+    for (; V::kSize * sizeof(T) < kCacheLine && i + V::kSize <= end; i += V::kSize) {
+      value(i).store(run + i);
     }
+    const int lanes = static_cast<int>(end - i);
+    if (lanes > 0) value(i, lanes).store(run + i, lanes);
   };
   const auto [head, end] = whole_lines(run, count, V::kSize);
   // A miss holds up all later stores. The next run is likely to follow, and to be as long.

@@ -194,6 +194,47 @@ PYOPS_INLINE auto shorten(R value) {
   return __builtin_convertvector(value, Raw<T, kCountOf<R>>);
 }
 
+// ---- 128-bit instructions that every processor of an architecture has ----
+
+using F4 = Raw<float, 4>;
+using D2 = Raw<double, 2>;
+using I4 = Raw<int32_t, 4>;
+using H4 = Raw<std::uint16_t, 4>;
+
+#if defined(__aarch64__)
+PYOPS_INLINE F4 multiply_add(F4 a, F4 b, F4 c) { return vfmaq_f32(c, a, b); }
+PYOPS_INLINE D2 multiply_add(D2 a, D2 b, D2 c) { return vfmaq_f64(c, a, b); }
+PYOPS_INLINE unsigned bits(I4 mask) { return vaddvq_s32(mask & I4{1, 2, 4, 8}); }
+template <Round kRound>
+PYOPS_INLINE F4 round(F4 value) {
+  return kRound == Round::nearest ? vrndnq_f32(value)
+         : kRound == Round::down  ? vrndmq_f32(value)
+                                  : vrndq_f32(value);
+}
+PYOPS_INLINE F4 from_half(H4 half) { return vcvt_f32_f16(vreinterpret_f16_u16(half)); }
+PYOPS_INLINE H4 to_half(F4 value) { return vreinterpret_u16_f16(vcvt_f16_f32(value)); }
+#elif defined(__SSE2__)
+PYOPS_INLINE F4 minimum(F4 a, F4 b) { return _mm_min_ps(a, b); }
+PYOPS_INLINE F4 maximum(F4 a, F4 b) { return _mm_max_ps(a, b); }
+PYOPS_INLINE unsigned bits(I4 mask) { return _mm_movemask_ps(F4(mask)); }
+template <class T, class R>
+  requires(sizeof(R) == 16)
+PYOPS_INLINE void stream(T* destination, R value) {
+  _mm_stream_si128(reinterpret_cast<__m128i*>(destination), __m128i(value));
+}
+PYOPS_INLINE I4 extend(H4 value) {
+  return I4(_mm_unpacklo_epi16(_mm_set_epi64x(0, std::bit_cast<int64_t>(value)), __m128i{}));
+}
+template <class T>
+  requires(sizeof(T) == 2)
+PYOPS_INLINE Raw<T, 4> shorten(I4 value) {
+  const auto words = __m128i(value << 16 >> 16);  // The instruction takes them as signed.
+  return std::bit_cast<Raw<T, 4>>(_mm_packs_epi32(words, words)[0]);
+}
+#endif
+
+// ---- float16, where no instruction converts it ----
+
 template <class R>
 PYOPS_INLINE auto from_half(R half) {
   using F = Raw<float, kCountOf<R>>;
@@ -213,24 +254,5 @@ PYOPS_INLINE auto to_half(R value) {
   const I half = blend(I(size) < 0x47800000, finite, special) | (I(value) >> 16 & 0x8000);
   return shorten<std::uint16_t>(half);
 }
-
-// ---- 128-bit instructions that every processor of an architecture has ----
-
-using F4 = Raw<float, 4>;
-using D2 = Raw<double, 2>;
-
-#if defined(__aarch64__)
-PYOPS_INLINE F4 multiply_add(F4 a, F4 b, F4 c) { return vfmaq_f32(c, a, b); }
-PYOPS_INLINE D2 multiply_add(D2 a, D2 b, D2 c) { return vfmaq_f64(c, a, b); }
-#elif defined(__SSE2__)
-PYOPS_INLINE F4 minimum(F4 a, F4 b) { return _mm_min_ps(a, b); }
-PYOPS_INLINE F4 maximum(F4 a, F4 b) { return _mm_max_ps(a, b); }
-PYOPS_INLINE unsigned bits(Raw<int32_t, 4> mask) { return _mm_movemask_ps(F4(mask)); }
-template <class T, class R>
-  requires(sizeof(R) == 16)
-PYOPS_INLINE void stream(T* destination, R value) {
-  _mm_stream_si128(reinterpret_cast<__m128i*>(destination), __m128i(value));
-}
-#endif
 
 }  // namespace pyops::cpu::isa
