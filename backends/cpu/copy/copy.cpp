@@ -55,7 +55,7 @@ PYOPS_INLINE To converted(From value) {
 }
 
 template <class To, class From>
-void copy_elements(Tile tile) {
+[[gnu::noinline]] void copy_elements(Tile tile) {
   if (tile.row.size < kShortRow && tile.column.size > tile.row.size) {
     std::swap(tile.row, tile.column);
   }
@@ -65,11 +65,12 @@ void copy_elements(Tile tile) {
     for (int64_t i = 0; i < tile.row.size; ++i) {
       destination[i * tile.row.destination_stride] =
           converted<To>(source[i * tile.row.source_stride]);
+      asm("");  // Strides leave nothing to vectorise, and trying takes long to compile.
     }
   }
 }
 
-// For rows that are contiguous on both sides.
+// For rows that are contiguous on both sides, of one type or of two floating ones.
 template <class To, class From>
 void copy_rows(Tile tile) {
   for (int64_t j = 0; j < tile.column.size; ++j) {
@@ -79,17 +80,9 @@ void copy_rows(Tile tile) {
       std::memcpy(destination, source, tile.row.size * sizeof(To));
     } else {
       using V = Vec<float>;
-      if constexpr (kKind<To> == 1 && kKind<From> == 1 && (kIsHalf<To> || kIsHalf<From>)) {
-        for_each_vector<V::kSize>(tile.row.size, [&](int64_t i, auto... tail) {
-          if constexpr (sizeof...(tail) == 0) {
-            V::load(source + i).store(destination + i);
-          } else {
-            for (; i < tile.row.size; ++i) destination[i] = converted<To>(source[i]);
-          }
-        });
-      } else {
-        for (int64_t i = 0; i < tile.row.size; ++i) destination[i] = converted<To>(source[i]);
-      }
+      for_each_vector<V::kSize>(tile.row.size, [&](int64_t i, auto... tail) {
+        V::load(source + i, tail...).store(destination + i, tail...);
+      });
     }
   }
 }
@@ -138,7 +131,10 @@ Kernel choose_kernel(DType from, DType to, Side row, Side column) {
     with_convertible_type(from, [&]<class From>(From) {
       with_convertible_type(to, [&]<class To>(To) {
         if constexpr (kKind<From> <= kKind<To> && !std::is_same_v<From, To>) {
-          kernel = rows ? copy_rows<To, From> : copy_elements<To, From>;
+          kernel = copy_elements<To, From>;
+          if constexpr (kKind<From> == 1 && kKind<To> == 1) {
+            if (rows) kernel = copy_rows<To, From>;
+          }
         }
       });
     });

@@ -171,16 +171,18 @@ class Forward {
     if (blocking_.sparse) planes.data = scratch + patch_;
     const Sweep<T> sweep{planes, scratch + columns_};
 
+    // Tiles are of even length, as a short one would wait for its weights.
+    const int64_t length = round_up(divide_up(points.size(), divide_up(points.size(), kTilePoints)),
+                                    blocking_.lanewise ? kLanes<T> : kFewestPoints);
     for (int64_t s = run.slabs.begin; s < run.slabs.end; ++s) {
       const Slab& slab = blocking_.slabs[s];
-      for (int64_t t = 0; t * kTilePoints < points.size(); ++t) {
-        const Tile tile(layer_, image, points.piece(t, kTilePoints));
+      for (int64_t t = 0; t * length < points.size(); ++t) {
+        const Tile tile(layer_, image, points.piece(t, length));
         for (const Segment& segment : slab.segments) {
           sweep_segment(layer_, blocking_, slab, segment, tile, sweep);
         }
         const auto add = blocking_.lanewise ? &Forward::add_lanewise : &Forward::add_products;
-        (this->*add)(s, sweep.columns, tile.points.size(), run.filters,
-                     sums.from(t * kTilePoints, 0));
+        (this->*add)(s, sweep.columns, tile.points.size(), run.filters, sums.from(t * length, 0));
       }
     }
     write_region<T>(layer_.output, {image, run.filters, points}, sums);

@@ -123,7 +123,7 @@ class Pool {
     }
   }
 
-  void across_channels(const Row row) const {
+  [[gnu::noinline]] void across_channels(const Row row) const {
     const Window window = request_.window[0];
     const int64_t channels = planes_.channels, pitch = planes_.pitch(request_.input);
     const int64_t bulk = kCommon ? channels - channels % (kUnroll * kWidth) : 0;

@@ -29,37 +29,36 @@ struct SourceRows {
   int64_t ahead;  // to the rows of a later line, which are prefetched
 
   PYOPS_INLINE void sum(const RowShape& shape, Real* line) const {
-    if (y.count <= kMostRows) return add<false>(shape, line);
-    for (int64_t j = 0; j < y.count; j += kMostRows) {
+    int64_t j = 0;
+    do {
       SourceRows part = *this;
       part.first += j * y_stride;
       part.y = {0, std::min(kMostRows, y.count - j), y.weights + j};
-      part.ahead = kMostRows * y_stride;
-      j == 0 ? part.add<false>(shape, line) : part.add<true>(shape, line);
-    }
+      if (y.count > kMostRows) part.ahead = kMostRows * y_stride;
+      part.add(shape, j > 0, line);
+    } while ((j += kMostRows) < y.count);
   }
 
  private:
   // A run's last vector spills over into the next run, but leaves what that holds unchanged.
-  template <bool kOntoLine>
-  PYOPS_INLINE void add(const RowShape& shape, Real* line) const {
+  PYOPS_INLINE void add(const RowShape& shape, bool onto_line, Real* line) const {
     const int64_t length = shape.run_length, bulk = length - length % (kUnroll * V::kSize);
     for (int64_t run = 0; run < shape.runs; ++run, line += length) {
       const T* source = first + run * shape.run_stride;
       for (int64_t x = 0; x < bulk; x += kUnroll * V::kSize) {
-        add_vectors<kOntoLine, kUnroll>(source + x, line + x);
+        add_vectors<kUnroll>(source + x, onto_line, line + x);
       }
       for_each_vector<V::kSize>(
           length - bulk, [&](int64_t x, auto... tail) __attribute__((always_inline)) {
-            add_vectors<kOntoLine, 1>(source + bulk + x, line + bulk + x, tail...);
+            add_vectors<1>(source + bulk + x, onto_line, line + bulk + x, tail...);
           });
     }
   }
 
-  template <bool kOntoLine, int kVectors>
-  PYOPS_INLINE void add_vectors(const T* source, Real* line, auto... tail) const {
+  template <int kVectors>
+  PYOPS_INLINE void add_vectors(const T* source, bool onto_line, Real* line, auto... tail) const {
     V total[kVectors];
-    unroll<kVectors>([&](int i) { total[i] = kOntoLine ? V::load(line + i * V::kSize) : V(0); });
+    unroll<kVectors>([&](int i) { total[i] = onto_line ? V::load(line + i * V::kSize) : V(0); });
     for (int64_t k = 0; k < z.count; ++k) {
       for (int64_t j = 0; j < y.count; ++j) {
         const T* row = source + k * z_stride + j * y_stride;
