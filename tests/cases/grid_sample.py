@@ -377,6 +377,12 @@ ROWS = {
         ],
         pattern=("inside",),
     ),
+    # The CPU scatters in bands, whose tiles it may have to find for itself.
+    "bands": _mixed(
+        FRAME.but(size=(330, 130), out=(310, 120), pattern="smooth").vary(
+            needs=(None, ("input",)), layout=("channels_last", "reversed")
+        )
+    ),
     # Each half of a vector of float64 coordinates has its own pieces.
     "seams-everywhere": [
         base.but(padding_mode="wrap", grid_dtype="float64", mode="bicubic", size=size, out=out)
