@@ -10,6 +10,8 @@
 namespace pyops::cuda {
 namespace {
 
+using namespace upsampling;
+
 constexpr int kThreads = 256;
 constexpr int kShortSum = 1024;  // terms, past which float sums are folded into a second level
 

@@ -15,6 +15,8 @@
 namespace pyops::cuda {
 namespace {
 
+using namespace upsampling;
+
 constexpr int kThreads = 256;
 
 template <class Real>

@@ -8,7 +8,7 @@
 
 #include "ops/upsample.hpp"
 
-namespace pyops::cuda {
+namespace pyops::cuda::upsampling {
 
 // An output's weights, for the input of its segment and for the next.
 template <class Real>
@@ -48,4 +48,4 @@ struct Segments : ResizeAxis {
   double scale;  // outputs for each input; infinite if there is one output and a step of 0
 };
 
-}  // namespace pyops::cuda
+}  // namespace pyops::cuda::upsampling

@@ -14,7 +14,7 @@
 #include "cuda/upsample/segments.cuh"
 #include "cuda/upsample/tiling.cuh"
 
-namespace pyops::cuda {
+namespace pyops::cuda::upsampling {
 
 struct Tiles {
   static constexpr int kThreads = 256, kMostThreads = 384, kMostColumns = kMostThreads * kColumns;
@@ -412,4 +412,4 @@ inline std::optional<Tiles> plan_tiles(const Context& context, const UpsampleBac
   return t;
 }
 
-}  // namespace pyops::cuda
+}  // namespace pyops::cuda::upsampling

@@ -12,7 +12,7 @@
 #include "cuda/launch.cuh"
 #include "ops/upsample.hpp"
 
-namespace pyops::cuda {
+namespace pyops::cuda::upsampling {
 
 inline constexpr int kColumns = 4;  // of one thread
 
@@ -138,4 +138,4 @@ __device__ __forceinline__ int column_number(int j) {
                  : threadIdx.x / kWarp * (kWarp * kColumns) + j * kWarp + threadIdx.x % kWarp;
 }
 
-}  // namespace pyops::cuda
+}  // namespace pyops::cuda::upsampling
