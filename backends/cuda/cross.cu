@@ -2,7 +2,8 @@
 //
 // Both passes are the same kernels: the forward one is a backward one with a single result. Where
 // the components lie in long planes, a thread takes 16 bytes of each. Where they are interleaved, a
-// block moves a contiguous tile through shared memory in packs, and works on it in place.
+// block moves a contiguous tile through shared memory in packs, and works on it in place. So it
+// does with planes of halves that are not aligned.
 #include "cuda/element.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/operators.hpp"
@@ -195,6 +196,84 @@ __global__ void __launch_bounds__(kTileThreads)
   }
 }
 
+// ---- Long planes that are not aligned ----
+
+template <class T>
+constexpr int kRunLength = kTileThreads * kPackCount<T>;
+
+// A thread's share of `length` consecutive elements: an aligned pack, and one that fits in none.
+template <class T>
+struct RunShare {
+  static constexpr int kCount = kPackCount<T>;
+
+  __device__ __forceinline__ RunShare(const T* run, int length)
+      : phase(reinterpret_cast<std::uintptr_t>(run) / sizeof(T) % kCount) {
+    const int thread = threadIdx.x, head = min(-phase & (kCount - 1), length);
+    pack = head + thread * kCount;
+    single = thread < head ? thread : thread + (length - head) / kCount * kCount;
+    has_pack = pack + kCount <= length, has_single = single < length;
+  }
+
+  int phase;  // of the run's first element within a pack, which shared memory repeats
+  int pack, single;
+  bool has_pack, has_single;
+};
+
+template <class T, int kOperands>
+__global__ void __launch_bounds__(kTileThreads) cross_runs(Products p, Divisor<int64_t> pieces) {
+  constexpr int kCount = kPackCount<T>;
+  __shared__ __align__(kPackBytes) T inputs[kOperands][3][kRunLength<T> + kCount];
+  __shared__ __align__(kPackBytes) T results[kOperands - 1][3][kRunLength<T> + kCount];
+  const auto [outer, piece] = pieces.divide(blockIdx.x);
+  const int64_t start = piece * kRunLength<T>;
+  const int length = min(int64_t{kRunLength<T>}, p.inner - start);
+  const Vectors sources[] = {p.left, p.middle, p.right}, targets[] = {p.first, p.second};
+  const auto each_run = [&](const Vectors* operands, int count, const auto& action) {
+    for (int a = 0; a < count; ++a) {
+      for (int k = 0; k < 3; ++k) {
+        const Vectors& v = operands[a];
+        T* const run = v.as<T>() + outer * v.outer_stride + k * v.component_stride + start;
+        action(a, k, run, RunShare<T>(run, length));
+      }
+    }
+  };
+
+  uint4 packs[kOperands][3];
+  T singles[kOperands][3];
+  each_run(sources, kOperands, [&](int a, int k, const T* run, const RunShare<T>& s) {
+    if (s.has_pack) packs[a][k] = __ldg(reinterpret_cast<const uint4*>(run + s.pack));
+    if (s.has_single) singles[a][k] = fetch(run + s.single);
+  });
+  T *read[kOperands][3], *written[kOperands - 1][3];
+  each_run(sources, kOperands, [&](int a, int k, const T*, const RunShare<T>& s) {
+    T* const cells = read[a][k] = inputs[a][k] + s.phase;
+    if (s.has_pack) *reinterpret_cast<uint4*>(cells + s.pack) = packs[a][k];
+    if (s.has_single) cells[s.single] = singles[a][k];
+  });
+  each_run(targets, kOperands - 1, [&](int a, int k, const T*, const RunShare<T>& s) {
+    written[a][k] = results[a][k] + s.phase;
+  });
+  __syncthreads();
+
+#pragma unroll 2
+  for (int i = threadIdx.x; i < length; i += kTileThreads) {
+    Bundle<T, 1> vectors[kOperands];
+    for (int a = 0; a < kOperands; ++a) {
+      for (int k = 0; k < 3; ++k) vectors[a].component[k][0] = read[a][k][i];
+    }
+    for (int a = 0; a < kOperands - 1; ++a) {
+      const Bundle<T, 1> product = cross(vectors[a], vectors[a + 1]);
+      for (int k = 0; k < 3; ++k) written[a][k][i] = product.component[k][0];
+    }
+  }
+  __syncthreads();
+
+  each_run(targets, kOperands - 1, [&](int a, int k, T* run, const RunShare<T>& s) {
+    if (s.has_pack) emit_pack(run + s.pack, load_pack<kCount>(written[a][k] + s.pack));
+    if (s.has_single) run[s.single] = written[a][k][s.single];
+  });
+}
+
 // ---- Choice ----
 
 template <class T>
@@ -212,6 +291,14 @@ void launch_products(const Context& context, const Products& p) {
       const Grid grid{divide_up(3 * p.outer * p.inner, length), kTileThreads,
                       (p.right ? 3 : 2) * kTileElements<T> * int{sizeof(T)}};
       return launch(context, cross_tiles<T>, grid, p, length, p.inner);
+    }
+  }
+  if constexpr (kIsHalf<T>) {
+    const auto runs = [](const Vectors& v) { return v.inner_stride == 1; };
+    if (p.inner >= kRunLength<T> && all_operands(p, runs)) {
+      const int64_t pieces = divide_up(p.inner, kRunLength<T>);
+      return launch(context, p.right ? cross_runs<T, 3> : cross_runs<T, 2>,
+                    {p.outer * pieces, kTileThreads}, p, pieces);
     }
   }
   constexpr int kCount = kIsHalf<T> ? 2 : 1;

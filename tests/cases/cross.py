@@ -117,6 +117,12 @@ ROWS = {
         *Cross((2, 3, 150, 201), axis=1).vary(dtype=("float32", "bfloat16")),
         Cross((66000, 3, 2), axis=1),
     ],
+    "long-odd-planes": [
+        *Cross(axis=1).vary(
+            shape=[(2, 3, n) for n in (1025, 1030, 2047, 2059)], dtype=("float16", "bfloat16")
+        ),
+        *Cross((3, 1101), axis=0, dtype="float16").vary(needs=subsets("x", "y")),
+    ],
     "medium-broadcast": [
         *_pairs(((70001, 3), (3,)), ((300, 1, 3), (200, 3))),
         Cross((2, 3, 150, 201), (1, 3, 1, 1), axis=1, dtype="float16"),
