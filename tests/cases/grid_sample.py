@@ -372,7 +372,9 @@ ROWS = {
     # Scattered points copy a large image channels-last first, as quads or as whole vectors.
     "scattered-points-of-a-large-image": _mixed(
         [
-            *GridSample(batch=1, size=(300, 301), out=(1, 40001)).vary(channels=(3, 4)),
+            *GridSample(batch=1, size=(300, 301), out=(1, 40001)).vary(
+                channels=(3, 4), layout=("contiguous", "cropped")
+            ),
             GridSample(batch=1, channels=12, size=(29, 30, 31), out=(1, 1, 9001)),
         ],
         pattern=("inside",),

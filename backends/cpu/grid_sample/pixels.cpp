@@ -82,7 +82,13 @@ PYOPS_INLINE void spread(const T* source, int64_t channel_stride, int present, R
   });
   to_pixels(v);
   unroll<kPlanes>([&](int i) __attribute__((always_inline)) {
-    if (i * kPixelsPerVector < count) v[i].store(pixels + i * kPixelsPerVector * pitch);
+    // Nothing may spill: in a copy of the image, the next pixels are another task's.
+    const int64_t first = i * kPixelsPerVector, left = count - first;
+    if (left >= kPixelsPerVector) {
+      v[i].store(pixels + first * pitch);
+    } else if (left > 0) {
+      v[i].store(pixels + first * pitch, static_cast<int>(left * kPlanes));
+    }
   });
 }
 
