@@ -48,7 +48,8 @@ class Cross(Case):
 
         shape, arrays = value.shape, {"x": x, "y": y}
         layouts = {"x": self.layout, "grad_output": self.layout, "y": self.y_layout or self.layout}
-        common = {"layouts": layouts, "unsupported": () if dtype == "float32" else XPU}
+        on_xpu = x.dtype == y.dtype == "float32"
+        common = {"layouts": layouts, "unsupported": () if on_xpu else XPU}
         output = {"output": expect(value, dtype)}
         forward = Call("cross", arrays, {"axis": self.axis}, output, **common)
         if _kind(x.dtype) != _kind(y.dtype):
