@@ -8,9 +8,10 @@ namespace {
 using Options = pyops_max_unpool_options;
 
 Dims requested_size(const Options& options, const Tensor& input) {
-  const int dims = options.dims, length = options.output_size_length, leading = length - dims;
+  const int dims = options.dims, length = options.output_size_length;
   require(length == dims || length == input.rank(), "output_size must have ", dims, " or ",
           input.rank(), " values, got ", length);
+  const int leading = length - dims;
   const Dims given(options.output_size, length);
   require(given.slice(0, leading) == input.shape.slice(0, leading),
           "output_size must begin with input's ", input.shape.slice(0, leading), ", got ", given);

@@ -1,6 +1,8 @@
 // What every function of the C ABI does first and last.
 #pragma once
 
+#include <cstring>
+
 #include "runtime/session.hpp"
 
 namespace pyops {
@@ -16,12 +18,20 @@ pyops_status guarded(const char* name, Body&& body) noexcept {
   return failure.status == PYOPS_OK ? PYOPS_OK : report(name, failure);
 }
 
+// The first field of a struct that may be shorter than its type. Were it read as a member, the
+// compiler could fetch the next one in the same load.
+inline std::uint32_t stated_size(const void* pointer) {
+  std::uint32_t size;
+  std::memcpy(&size, pointer, sizeof size);
+  return size;
+}
+
 // A struct that begins with its size. Once one grows, its earlier sizes must be accepted here too.
 template <class Struct>
 Struct& sized(const char* name, Struct* pointer) {
   require(pointer, name, " must not be null");
-  require(pointer->size == sizeof(Struct), name, "->size must be ", sizeof(Struct), ", got ",
-          pointer->size);
+  const std::uint32_t size = stated_size(pointer);
+  require(size == sizeof(Struct), name, "->size must be ", sizeof(Struct), ", got ", size);
   return *pointer;
 }
 
@@ -36,7 +46,7 @@ const Options& spatial(const Options* options) {
 // The name for messages, which is needed before the options are checked.
 template <class Options>
 const char* name_by_dims(const Options* options, const char* in_2d, const char* in_3d) {
-  return options && options->size == sizeof(Options) && options->dims == 3 ? in_3d : in_2d;
+  return options && stated_size(options) == sizeof(Options) && options->dims == 3 ? in_3d : in_2d;
 }
 
 // The caller's context with its defaults filled in. `home` is where the data lives, which decides

@@ -218,7 +218,7 @@ int main(int argc, char** argv) {
   const int64_t first = argc > 2 ? atoll(argv[2]) : 0;
   pyops_context contexts[4];
   int count = cpu_contexts(contexts);
-  contexts[count++] = (pyops_context){sizeof *contexts, PYOPS_BACKEND_XPU};
+  contexts[count++] = (pyops_context){.size = sizeof *contexts, .backend = PYOPS_BACKEND_XPU};
   for (int64_t seed = first; seed < first + rounds; ++seed) {
     state = ~(uint64_t)seed;
     next_random(&state);
