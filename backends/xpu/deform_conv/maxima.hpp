@@ -1,6 +1,8 @@
 // The largest finite magnitudes, by which the matrix engine quantises its operands.
 #pragma once
 
+#include <cmath>
+
 #include "xpu/operators.hpp"
 
 namespace pyops::xpu {
@@ -21,8 +23,9 @@ class Maxima {
   // Every core finds the maximum of its share, and then one core finds the maximum of those.
   Global<float> find(Launch& launch, Slot slot, const Block& block) const {
     const auto result = buffer_.global() + slot, partial = buffer_.global() + kSlots;
-    const int cores = launch.card.model.cores();
-    launch.on_cores(block.rows * block.length, [&](Core& core) {
+    const int cores =
+        std::min<int64_t>(launch.card.model.cores(), block.rows * divide_up(block.length, kTile));
+    launch.on_first_cores(cores, block.rows * block.length, [&](Core& core) {
       Scan scan{core};
       core.share_tiles(block.rows, block.length, kTile,
                        [&](int64_t row, int64_t first, int64_t count) {
@@ -31,8 +34,7 @@ class Maxima {
                        });
       scan.store(partial + core.id);
     });
-    launch.on_cores(cores, [&](Core& core) {
-      if (core.id != 0) return;
+    launch.on_first_cores(1, cores, [&](Core& core) {
       Scan scan{core};
       for_tiles(cores, kTile,
                 [&](int64_t first, int64_t count) { scan.take(partial + first, count, 1); });

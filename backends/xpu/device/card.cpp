@@ -41,8 +41,7 @@ void Card::record(const char* name, int kind, int64_t bytes, int64_t matrix_ops,
   if (recording_) events_.push_back({name, kind, bytes, matrix_ops, memory.live_bytes(), seconds});
 }
 
-Launch& Launch::on_cores(int64_t work, const std::function<void(Core&)>& kernel) {
-  const int cores = card.model.cores();
+Launch& Launch::on_first_cores(int cores, int64_t work, const std::function<void(Core&)>& kernel) {
   on_units(cores, work, card.model.local_bytes, [&](int64_t id, std::span<std::byte> local) {
     Core core(id, cores, local);
     kernel(core);
@@ -54,20 +53,22 @@ Launch& Launch::on_cores(int64_t work, const std::function<void(Core&)>& kernel)
 void Launch::on_units(int64_t units, int64_t work, int64_t bytes,
                       const std::function<Counters(int64_t, std::span<std::byte>)>& unit) {
   struct Thread {
-    std::unique_ptr<std::byte[]> memory;
     Counters counters;
     Failure failure;
     int64_t failed_unit = INT64_MAX;
   };
   std::vector<Thread> threads(team_size(units, work));
-  for (Thread& thread : threads) thread.memory = std::make_unique_for_overwrite<std::byte[]>(bytes);
+  on_chip_.resize(std::max(on_chip_.size(), threads.size()));
+  for (OnChip& held : on_chip_) {
+    if (held.bytes < bytes) held = {std::make_unique_for_overwrite<std::byte[]>(bytes), bytes};
+  }
   // Cores are dealt out one at a time: a small job keeps only the first few of them busy.
   std::atomic<int64_t> next = 0;
   parallel_for(threads.size(), threads.size(), [&](int64_t slot, int) {
     Thread& thread = threads[slot];
     for (int64_t id; thread.failure.status == PYOPS_OK && (id = next++) < units;) {
       thread.failure.capture(
-          [&] { thread.counters += unit(id, {thread.memory.get(), size_t(bytes)}); });
+          [&] { thread.counters += unit(id, {on_chip_[slot].memory.get(), size_t(bytes)}); });
       if (thread.failure.status != PYOPS_OK) thread.failed_unit = id;
     }
   });

@@ -40,7 +40,10 @@ class Launch {
   Launch(Card& card, const char* name) : card(card), name_(name) {}
 
   // Runs a kernel on every core. About `work` element operations decide on host threads.
-  Launch& on_cores(int64_t work, const std::function<void(Core&)>& kernel);
+  Launch& on_cores(int64_t work, const std::function<void(Core&)>& kernel) {
+    return on_first_cores(card.model.cores(), work, kernel);
+  }
+  Launch& on_first_cores(int cores, int64_t work, const std::function<void(Core&)>& kernel);
 
   // Runs `units` independent pieces on host threads, each with `bytes` of on-chip memory, and adds
   // up what they count. Of several faults, the lowest unit's is raised.
@@ -52,7 +55,14 @@ class Launch {
   Card& card;
 
  private:
+  // What a host thread uses as on-chip memory. It lasts the launch, which may have many stages.
+  struct OnChip {
+    std::unique_ptr<std::byte[]> memory;
+    int64_t bytes = 0;
+  };
+
   const char* name_;
+  std::vector<OnChip> on_chip_;
   Counters total_;
   double seconds_ = kLaunchSeconds;
 };
