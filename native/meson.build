@@ -17,8 +17,17 @@ native_sources = files(
   'runtime/tensor.cpp',
 )
 
+# Modules do not link to libpyops, so each binary gets a copy of what it needs from these.
+linked_in = {
+  'include_directories': native_includes,
+  'gnu_symbol_visibility': 'inlineshidden',
+  'override_options': light_optimization,
+}
+errors = static_library('errors', 'runtime/error.cpp', 'runtime/text.cpp', kwargs: linked_in)
+
 # For the backends that compute on the host.
+openmp = [dependency('openmp', language: 'cpp'), dependency('threads')]
 host_threads = declare_dependency(
-  sources: files('runtime/threads.cpp'),
-  dependencies: [dependency('openmp', language: 'cpp'), dependency('threads')],
+  link_whole: static_library('threads', 'runtime/threads.cpp', dependencies: openmp, kwargs: linked_in),
+  dependencies: openmp,
 )

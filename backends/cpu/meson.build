@@ -43,6 +43,7 @@ foreach isa : get_option('cpu_isas')
         'sources': cpu_sources,
         # No vector leaves its module, so gcc's notes on how they are passed are noise.
         'cpp_args': isa_args[isa] + ['-Wno-psabi', '-DPYOPS_ISA="@0@"'.format(isa)],
+        'cpp_pch': 'backends/cpu/pch.hpp',
         'dependencies': host_threads,
       },
     }

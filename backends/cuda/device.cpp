@@ -4,9 +4,12 @@
 
 #include <atomic>
 #include <cstdint>
+#include <cstdio>
 #include <cstdlib>
 #include <mutex>
 #include <set>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "cuda/operators.hpp"
@@ -14,8 +17,8 @@
 namespace pyops::cuda {
 namespace {
 
-std::string version_text(int version) { return text(version / 1000, ".", version % 1000 / 10); }
-std::string arch_text(int arch) { return text(arch / 10, ".", arch % 10); }
+Text version_text(int version) { return text(version / 1000, ".", version % 1000 / 10); }
+Text arch_text(int arch) { return text(arch / 10, ".", arch % 10); }
 
 bool generic_path_forced() {
   static const std::string path = [] {
@@ -180,9 +183,9 @@ void launch_untyped(const Context& context, const void* kernel, const Grid& grid
 void run(const Context& context, const Describe& request) {
   const bool generic = generic_path_forced();
   const Card& chosen = usable_card(context.device);
-  std::string lines;
+  Text lines;
   for (int id = 0; const Card& card : cards()) {
-    lines += text(lines.empty() ? "" : "\n", "cuda:", id++, " ", card.properties.name, ", ",
+    lines << text(*lines.c_str() ? "\n" : "", "cuda:", id++, " ", card.properties.name, ", ",
                   card.properties.totalGlobalMem >> 20, " MiB, compute capability ",
                   arch_text(card.capability()));
   }

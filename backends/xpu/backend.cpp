@@ -1,6 +1,7 @@
 // The open cards, and the requests that are not kernels.
 #include <pthread.h>
 
+#include <cstdio>
 #include <map>
 #include <mutex>
 
@@ -36,11 +37,17 @@ Slot& slot_of(int device) {
 
 void run(Card& card, const Describe& request) {
   const Model& model = card.model;
-  const std::string name = text("emulated ", model.name, ": ", model.clusters, " x ",
-                                model.cores_per_cluster, " cores, ", card.memory.capacity(kMain),
-                                " bytes of main memory, ", card.precision.name, " matrix engine");
+  const Text name = text("emulated ", model.name, ": ", model.clusters, " x ",
+                         model.cores_per_cluster, " cores, ", card.memory.capacity(kMain),
+                         " bytes of main memory, ", card.precision.name, " matrix engine");
   std::snprintf(request.info->devices, sizeof request.info->devices, "%s", name.c_str());
   request.info->threads = max_threads();
+}
+
+void run(Card&, const Admit& request) {
+  const bool integer = !is_floating(request.dtype) && !is_complex(request.dtype);
+  if (request.dtype == DType::f32 || (integer && !request.computed)) return;
+  raise(kNotImplemented, "the card computes in float32, but ", request.name, " is ", request.dtype);
 }
 
 void run(Card& card, const Allocate& request) {

@@ -14,6 +14,7 @@ modules += {
       'sampler.cpp',
       'upsample.cpp',
     ),
+    'cpp_pch': 'backends/xpu/pch.hpp',
     'dependencies': host_threads,
     'override_options': light_optimization,
   },

@@ -40,6 +40,13 @@ struct Transfer {
   bool to_device;
 };
 struct Synchronize {};
+// Optional: fails if the device lacks the type of one of the caller's tensors. It comes before any
+// conversion. Values that are not `computed` with are only moved or compared.
+struct Admit {
+  const char* name;
+  DType dtype;
+  bool computed;
+};
 // Optional, and never fails: a call begins or ends.
 struct Turn {
   bool begins;
@@ -82,7 +89,7 @@ struct Table : Entry<Requests>... {
   }
 };
 
-struct Backend : Table<Describe, Allocate, Release, Transfer, Synchronize, Turn, OpenCard,
+struct Backend : Table<Describe, Allocate, Release, Transfer, Synchronize, Admit, Turn, OpenCard,
                        CloseCard, ReadCard, Copy, Sum, Clear, GridSample, GridSampleBackward,
                        DeformConv, DeformConvBackward, Upsample, UpsampleBackward, MaxPool,
                        MaxPoolBackward, MaxUnpool, MaxUnpoolBackward, Cross, CrossBackward> {};
@@ -98,7 +105,7 @@ void submit(const Context& context, const Request& request) {
 }
 
 // Raise this when a request changes, so that a stale module is refused.
-inline constexpr int kBackendVersion = 1;
+inline constexpr int kBackendVersion = 2;
 
 // The body of a module's pyops_backend().
 template <class Run>

@@ -21,13 +21,6 @@ void check_placement(const Tensor& tensor, const pyops_context& context) {
           " must be aligned to ", alignment, " bytes");
 }
 
-void check_card_type(const Tensor& tensor, Use use) {
-  const bool integer = !is_floating(tensor.dtype) && !is_complex(tensor.dtype);
-  if (tensor.dtype == DType::f32 || (integer && use == Use::moves)) return;
-  fail(PYOPS_ERROR_UNSUPPORTED, "the card computes in float32, but ", tensor.name, " is ",
-       tensor.dtype, " (xpu library code 4, not implemented)");
-}
-
 bool has_elements(const Tensor* tensor) { return *tensor && !tensor->empty(); }
 
 // The loops over the axes on which the two shapes agree, or else over those on which they differ.
@@ -111,10 +104,10 @@ Call::Call(const pyops_context* given, Tensors arguments, Tensors results, Use u
     }
   }
   context_.emplace(open_context(context));
-  if (context.backend != PYOPS_BACKEND_XPU || use == Use::stores) return;
+  if (use == Use::stores || !context_->backend->Entry<Admit>::serve) return;
   for (Tensors tensors : {arguments, results}) {
     for (const Tensor* tensor : tensors) {
-      if (*tensor) check_card_type(*tensor, use);
+      if (*tensor) submit(*context_, Admit{tensor->name, tensor->dtype, use == Use::computes});
     }
   }
 }

@@ -1,4 +1,6 @@
 // The C functions that describe a backend, and manage its devices and their memory.
+#include <cstdio>
+
 #include "runtime/entry.hpp"
 #include "runtime/loader.hpp"
 

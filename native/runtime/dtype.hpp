@@ -51,9 +51,7 @@ constexpr bool is_half(DType dtype) { return dtype <= DType::bf16; }
 // The type in which sums of floating `dtype` are kept.
 constexpr DType sum_dtype(DType dtype) { return is_half(dtype) ? DType::f32 : dtype; }
 
-inline std::ostream& operator<<(std::ostream& stream, DType dtype) {
-  return stream << info(dtype).name;
-}
+inline Text& operator<<(Text& text, DType dtype) { return text << info(dtype).name; }
 
 // Storage only: arithmetic on these happens in float.
 struct Half {

@@ -1,6 +1,8 @@
 #include "runtime/entry.hpp"
 
 #include <algorithm>
+#include <cstdio>
+#include <iterator>
 
 #include "build_facts.h"
 #include "runtime/loader.hpp"
@@ -8,7 +10,7 @@
 namespace pyops {
 namespace {
 
-thread_local char last_error[sizeof(Failure::message) + 64];
+thread_local char last_error[Text::kCapacity + 64];
 
 // In the order of PYOPS_BACKEND_CPU, _CUDA and _XPU.
 constexpr int kDeviceTypes[] = {PYOPS_DEVICE_CPU, PYOPS_DEVICE_CUDA, PYOPS_DEVICE_XPU};
@@ -23,7 +25,7 @@ int backend_of(pyops_device device) {
 }  // namespace
 
 pyops_status report(const char* name, const Failure& failure) noexcept {
-  std::snprintf(last_error, sizeof last_error, "%s: %s", name, failure.message);
+  std::snprintf(last_error, sizeof last_error, "%s: %s", name, failure.message.c_str());
   return failure.status;
 }
 

@@ -6,6 +6,8 @@
 #include <atomic>
 #include <cstdlib>
 #include <filesystem>
+#include <iterator>
+#include <string>
 #include <string_view>
 
 #include "build_facts.h"
@@ -15,10 +17,10 @@ namespace pyops {
 namespace {
 
 struct Module {
-  constexpr Module(std::string_view name)
-      : name(name), built(std::string_view(PYOPS_MODULES).find(name) != name.npos) {}
+  constexpr Module(const char* name)
+      : name(name), built(std::string_view(PYOPS_MODULES).find(name) != std::string_view::npos) {}
 
-  std::string_view name;
+  const char* name;
   bool built;
   // Loading twice is harmless, so there is no lock that a fork could inherit.
   std::atomic<const Backend*> backend = nullptr;
@@ -72,7 +74,7 @@ const Backend* open(const Module& module) {
     fail(PYOPS_ERROR_BACKEND, "this build of pyops has no ", module.name, " module",
          &module == &cuda_module ? "; install pyops again with nvcc on the PATH" : "");
   }
-  const std::string path = kFolder / text("libpyops_", module.name, ".so");
+  const std::string path = kFolder / text("libpyops_", module.name, ".so").c_str();
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* entry = library ? dlsym(library, "pyops_backend") : nullptr;
   if (!entry) fail(PYOPS_ERROR_BACKEND, dlerror());

@@ -1,5 +1,6 @@
 #include "runtime/tensor.hpp"
 
+#include <functional>
 #include <numeric>
 
 namespace pyops {
@@ -38,10 +39,10 @@ int64_t Dims::product() const {
   return std::accumulate(begin(), end(), int64_t{1}, std::multiplies<>());
 }
 
-std::ostream& operator<<(std::ostream& stream, const Dims& dims) {
-  stream << '(';
-  for (int axis = 0; axis < dims.rank; ++axis) stream << (axis ? ", " : "") << dims[axis];
-  return stream << (dims.rank == 1 ? ",)" : ")");
+Text& operator<<(Text& text, const Dims& dims) {
+  text << "(";
+  for (int axis = 0; axis < dims.rank; ++axis) text << (axis ? ", " : "") << dims[axis];
+  return text << (dims.rank == 1 ? ",)" : ")");
 }
 
 Dims memory_order(int rank, Order order) {

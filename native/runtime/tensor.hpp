@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <initializer_list>
-#include <ostream>
 
 #include "runtime/image.hpp"
 
@@ -37,7 +36,7 @@ struct Dims {
   int64_t product() const;
 };
 
-std::ostream& operator<<(std::ostream& stream, const Dims& dims);
+Text& operator<<(Text& text, const Dims& dims);
 
 enum class Order { channels_first, channels_last };
 

@@ -1,4 +1,4 @@
-// OpenMP teams for the backends that compute on the host. Compiled into each of their modules.
+// OpenMP teams for the backends that compute on the host. Linked into each of their modules.
 #pragma once
 
 #include <omp.h>

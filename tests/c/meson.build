@@ -20,6 +20,7 @@ test(
     'test_xpu_device.cpp',
     xpu_card_sources,
     include_directories: [native_includes, include_directories('../../backends')],
+    link_with: errors,
     dependencies: host_threads,
   ),
 )

@@ -25,7 +25,8 @@ void expect(const char* what, int model, bool faults, const Kernel& kernel) {
                   })
         .finish();
   });
-  const bool faulted = failure.status == PYOPS_ERROR_BACKEND && std::strstr(failure.message, "714");
+  const bool faulted =
+      failure.status == PYOPS_ERROR_BACKEND && std::strstr(failure.message.c_str(), "714");
   if (faults ? faulted && card.events().empty() : failure.status == PYOPS_OK) return;
   std::printf("%s: expected %s\n", what, faults ? "a kernel fault" : "success");
   ++failures;

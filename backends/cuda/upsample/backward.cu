@@ -2,6 +2,8 @@
 //
 // All axes normally go through one kernel (tiles.cuh). float64, and what is blown up too far for a
 // tile, is reduced by the kernel here, one axis at a time, through sums in workspace.
+#include <array>
+
 #include "cuda/follow.cuh"
 #include "cuda/operators.hpp"
 #include "cuda/upsample/tiles.cuh"

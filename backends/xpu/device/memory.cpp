@@ -15,7 +15,7 @@ void* Memory::allocate(int64_t bytes, bool scratch) {
     raise(kNoMemory,
           refused ? "the allocation that was set to fail has come: " : "the card is full: ", bytes,
           " bytes wanted, ", free_bytes(kMain), " free in main memory",
-          scratch ? text(" and ", free_bytes(kL3), " in L3") : "");
+          scratch ? text(" and ", free_bytes(kL3), " in L3") : Text());
   }
   auto data = std::make_unique_for_overwrite<char[]>(bytes);
   void* address = data.get();

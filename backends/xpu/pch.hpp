@@ -1,0 +1,5 @@
+// Precompiled for the module. Files still include what they use: -Db_pch=false must build.
+#include <cmath>
+#include <optional>
+
+#include "xpu/operators.hpp"
