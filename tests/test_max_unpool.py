@@ -49,6 +49,17 @@ def test_pooling_undoes_unpooling(backend):
     np.testing.assert_array_equal(pyops.max_pool2d(sparse, 3, 2, 1), pooled)
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_overlapping_windows_put_each_maximum_back(deterministic, backend):
+    """Their duplicates are equal, and some lie in another thread's part of the output."""
+    image = np.random.default_rng(0).standard_normal((1, 2, 130, 150), np.float32)
+    values, indices = pyops.max_pool2d(image, 3, 2, 1, return_indices=True)
+    chosen = np.zeros((1, 2, 130 * 150), bool)
+    np.put_along_axis(chosen, indices.reshape(1, 2, -1), True, axis=2)
+    result = pyops.max_unpool2d(values, indices, 3, 2, 1, image.shape, deterministic=deterministic)
+    np.testing.assert_array_equal(result, np.where(chosen.reshape(image.shape), image, 0))
+
+
 def test_the_last_duplicate_wins_and_each_gets_the_gradient(backend):
     indices = np.int64([[[[5, 5], [5, 15]]]])
     result = pyops.max_unpool2d(VALUES, indices, 2, deterministic=backend.name == "cuda")

@@ -3,6 +3,8 @@
 // Indices nearly always lie in their own windows. A block therefore builds a box of the output in
 // shared memory from the inputs that belong to it, and writes it once, in packs. It leaves a bit
 // for each input that it could not place, and a second kernel scatters those: usually none.
+// Their order matters only if duplicates differ, which those from pooling do not. A deterministic
+// call therefore compares the result with its inputs, and orders the writes only if that fails.
 #include "cuda/follow.cuh"
 #include "cuda/max_unpool/boxes.cuh"
 #include "cuda/operators.hpp"
@@ -25,11 +27,16 @@ struct Operands {
   Array input, indices, output;
 };
 
-// The inputs that the first pass did not place. It records either where they are, or only `any`.
+// What a deterministic call has found so far. Each is a reason for more work.
+struct Findings {
+  unsigned strays, conflicts;
+};
+
+// The inputs that the first pass did not place.
 struct Strays {
+  Findings* findings;
   std::uint8_t* warps;    // whether each has any
   std::uint8_t* threads;  // in those warps, a bit for each round
-  unsigned* any;
 };
 
 // Cells start as zeros. Combining duplicates, and not overwriting them, keeps this free of races.
@@ -166,48 +173,56 @@ __global__ void __launch_bounds__(kBoxThreads, sizeof(T) < 8 ? kFullBlocks : 1)
     own_bits |= stray << round;
   }
   const bool any = __any_sync(kAllLanes, own_bits);
-  if (strays.any) {
-    if (any) *strays.any = 1;
-    return;
-  }
   const int64_t thread = int64_t{blockIdx.x} * kBoxThreads + threadIdx.x;
   if (threadIdx.x % kWarp == 0) strays.warps[uint64_t(thread) / kWarp] = any;
   if (any) strays.threads[thread] = own_bits;
+  if (thread == 0) *strays.findings = {};
 }
 
-__device__ __forceinline__ void move_element(const Array& from, int64_t source, const Array& to,
-                                             int64_t destination) {
-  const auto move = [&]<class T>(T) { to.as<T>()[destination] = from.as<T>()[source]; };
-  from.dtype == DType::u16   ? move(std::uint16_t{})
-  : from.dtype == DType::u32 ? move(std::uint32_t{})
-                             : move(uint64_t{});
+template <class Action>
+__device__ __forceinline__ auto with_bits(DType dtype, const Action& action) {
+  return dtype == DType::u16   ? action(std::uint16_t{})
+         : dtype == DType::u32 ? action(std::uint32_t{})
+                               : action(uint64_t{});
+}
+
+__device__ __forceinline__ uint64_t read_bits(const Array& array, int64_t offset) {
+  return with_bits(array.dtype, [&]<class T>(T) -> uint64_t { return array.as<T>()[offset]; });
+}
+
+__device__ __forceinline__ void write_bits(const Array& array, int64_t offset, uint64_t bits) {
+  with_bits(array.dtype, [&]<class T>(T) { array.as<T>()[offset] = bits; });
 }
 
 // Of one block: many, to be done quickly if there is nothing to do, but not so many that few blocks
 // would have all the work otherwise.
 constexpr int kStrayBoxes = 16;
 
-// A thread takes over from the one with its number in fill_boxes.
+// A thread takes over from the one with its number in fill_boxes. The blocks work on neighbouring
+// boxes at any time, so that scattered writes meet in L2.
 __global__ void place_strays(Operands operands, Boxes boxes, Strays strays,
                              IndexCheck::Reporter reporter) {
+  admit_follower();
   await_leader();
-  const int64_t first = int64_t{blockIdx.x} * kStrayBoxes;
+  const auto box_number = [](int k) { return int64_t{k} * gridDim.x + blockIdx.x; };
   const int lane = threadIdx.x % kWarp;
-  const bool any = lane < kStrayBoxes && first + lane < boxes.count &&
-                   strays.warps[(first + lane) * kBoxWarps + threadIdx.x / kWarp];
-  for (unsigned busy = __ballot_sync(kAllLanes, any); busy; busy &= busy - 1) {
-    const int64_t number = first + __ffs(busy) - 1;
+  const bool any = box_number(lane) < boxes.count &&
+                   strays.warps[box_number(lane) * kBoxWarps + threadIdx.x / kWarp];
+  unsigned busy = __ballot_sync(kAllLanes, any);
+  if (busy && lane == 0) strays.findings->strays = 1;
+  for (; busy; busy &= busy - 1) {
+    const int64_t number = box_number(__ffs(busy) - 1);
     const Box box = boxes.box(number);
     for (unsigned rounds = strays.threads[number * kBoxThreads + threadIdx.x]; rounds;
          rounds &= rounds - 1) {
       const int input = (__ffs(rounds) - 1) * kBoxThreads + threadIdx.x;
       const int64_t index = read_index(operands.indices, box.first_input + input);
+      const uint64_t value = read_bits(operands.input, box.first_input + input);
       if (!boxes.holds(index)) {
         reporter.report(index);
         continue;
       }
-      move_element(operands.input, box.first_input + input, operands.output,
-                   box.first_plane_output + boxes.target(input, index));
+      write_bits(operands.output, box.first_plane_output + boxes.target(input, index), value);
     }
   }
 }
@@ -215,54 +230,65 @@ __global__ void place_strays(Operands operands, Boxes boxes, Strays strays,
 // ---- The plain scatter ----
 
 // For the last duplicate to win, all inputs bid for their output with their own pixel's number.
-enum class Step { write, open_bids, bid, write_winners };
+enum class Step { write, compare, open_bids, bid, write_winners };
 
 struct Scatter {
   Planes<int64_t> input, indices, output;
   Order<int64_t> order;
   unsigned long long* bids;
-  const unsigned* needed;  // if not null, there is work only when this is set
+  Findings* findings;  // null if the boxes were not used
   IndexCheck::Reporter reporter;
 };
 
 __global__ void scatter(Scatter s, Step step) {
   admit_follower();
   await_leader();
-  if (s.needed && !*s.needed) return;
+  if (s.findings && !(step == Step::compare ? s.findings->strays : s.findings->conflicts)) return;
+  const bool reads = step != Step::open_bids && step != Step::bid;
+  bool conflict = false;
 #pragma unroll 1
   for (int64_t i = thread_index(); i < s.order.count; i += int64_t{gridDim.x} * blockDim.x) {
     const Position<int64_t> at = s.order.position(i);
     const int64_t index = read_index(s.indices, s.indices.offset(at));
+    const uint64_t value = reads ? read_bits(s.input, s.input.offset(at)) : 0;
     if (!s.output.holds(index)) {
       s.reporter.report(index);
       continue;
     }
     const int64_t target = s.output.offset({at.image, at.channel, index});
-    if (step == Step::open_bids) {
+    if (step == Step::compare) {
+      conflict |= read_bits(s.output, target) != value;
+    } else if (step == Step::open_bids) {
       s.bids[target] = 0;
     } else if (step == Step::bid) {
       atomicMax(s.bids + target, at.pixel);
     } else if (step == Step::write || s.bids[target] == at.pixel) {
-      move_element(s.input, s.input.offset(at), s.output, target);
+      write_bits(s.output, target, value);
     }
   }
+  if (conflict) s.findings->conflicts = 1;
 }
 
-// With `needed`, this follows fill_boxes.
+// With `findings`, this follows place_strays.
 void launch_scatter(const Context& context, const MaxUnpool& r, unsigned long long* bids,
-                    const unsigned* needed, const IndexCheck& check) {
+                    Findings* findings, const IndexCheck& check) {
   const Scatter s{r.input, r.indices, r.output,        {r.input, r.input.channels_last()},
-                  bids,    needed,    check.reporter()};
+                  bids,    findings,  check.reporter()};
   // One wave of blocks, which is quick to leave when there is nothing to do.
-  constexpr int kBlocksPerMultiprocessor = 4;
+  constexpr int kBlocksPerMultiprocessor = 8;
   Grid grid = cover(r.input.elements(), kThreads);
   grid.blocks =
       std::min<int64_t>(grid.blocks, kBlocksPerMultiprocessor * device_of(context).multiprocessors);
-  (needed ? launch_follower<Scatter, Step>
-          : launch<Scatter, Step>)(context, scatter, grid, s, bids ? Step::open_bids : Step::write);
-  if (!bids) return;
-  for (const Step step : {Step::bid, Step::write_winners})
+  if (!r.deterministic) return launch(context, scatter, grid, s, Step::write);
+  if (findings) {
+    launch_follower(context, scatter, grid, s, Step::compare);
+    launch_follower(context, scatter, grid, s, Step::open_bids);
+  } else {
+    launch(context, scatter, grid, s, Step::open_bids);
+  }
+  for (const Step step : {Step::bid, Step::write_winners}) {
     launch_follower(context, scatter, grid, s, step);
+  }
 }
 
 // ---- Choice ----
@@ -284,18 +310,15 @@ bool try_boxes(const Context& context, const MaxUnpool& r, unsigned long long* b
   const Operands operands{r.input, r.indices, r.output};
   const Grid grid{boxes->count, kBoxThreads, bytes};
   const BoxTile layout{int(row_pitch), int(slice_pitch), int(elements)};
-  if (r.deterministic) {
-    const Workspace<unsigned> any(context, 1);
-    submit(context, Clear{any.get(), sizeof(unsigned)});
-    launch(context, fill_boxes<T>, grid, operands, *boxes, layout, {.any = any.get()});
-    launch_scatter(context, r, bids, any.get(), check);
-  } else {
-    const Workspace<std::uint8_t> marks(context, boxes->count * (kBoxWarps + kBoxThreads));
-    const Strays strays{marks.get(), marks.get() + boxes->count * kBoxWarps};
-    launch(context, fill_boxes<T>, grid, operands, *boxes, layout, strays);
-    launch_follower(context, place_strays, {divide_up(boxes->count, kStrayBoxes), kBoxThreads},
-                    operands, *boxes, strays, check.reporter());
-  }
+  const Workspace<std::uint8_t> marks(context,
+                                      sizeof(Findings) + boxes->count * (kBoxWarps + kBoxThreads));
+  std::uint8_t* const warps = marks.get() + sizeof(Findings);
+  const Strays strays{reinterpret_cast<Findings*>(marks.get()), warps,
+                      warps + boxes->count * kBoxWarps};
+  launch(context, fill_boxes<T>, grid, operands, *boxes, layout, strays);
+  launch_follower(context, place_strays, {divide_up(boxes->count, kStrayBoxes), kBoxThreads},
+                  operands, *boxes, strays, check.reporter());
+  if (r.deterministic) launch_scatter(context, r, bids, strays.findings, check);
   return true;
 }
 
