@@ -110,12 +110,16 @@ struct Taps {
   V slope[kCount];  // of the weight, by the coordinate
   Mask undefined;   // the coordinate names no position; no tap is inside
 
-  // `origin` is a whole number of pixels that is added to the position.
+  // Before padding. `origin` is a whole number of pixels that is added to it.
+  template <class Real>
+  static PYOPS_INLINE V position_of(const Axis<Real>& axis, V coordinate, V origin) {
+    return unfused_product(coordinate + V(axis.before), V(axis.scale)) + (origin + V(axis.after));
+  }
+
   template <class Real>
   PYOPS_INLINE void locate(const Axis<Real>& axis, V coordinate, V origin) {
     const V infinity = V(Real(INFINITY)), last = V(axis.size - 1);
-    V position =
-        unfused_product(coordinate + V(axis.before), V(axis.scale)) + (origin + V(axis.after));
+    V position = position_of(axis, coordinate, origin);
     if (axis.scale == 0) position = select(fabs(coordinate) == infinity, coordinate, position);
     V rate = V(axis.scale);
 
@@ -168,27 +172,6 @@ struct Taps {
     }
   }
 
-  // The sum of `values` over the taps inside, but exactly `whole` if all of them are.
-  PYOPS_INLINE V sum_inside(const V (&values)[kCount], V whole) const {
-    V sum = V(0);
-    for (int k = 0; k < kCount; ++k) sum = sum + select(inside[k], values[k], V(0));
-    return select(inside[0] & inside[kCount - 1], whole, sum);
-  }
-
- private:
-  // Moves a position by whole periods, to within half a period of the lower mirror.
-  template <class Real>
-  static PYOPS_INLINE V fold(const Axis<Real>& axis, V position) {
-    return position - rint((position - V(axis.mirror)) * V(axis.frequency)) * V(axis.period);
-  }
-
-  template <class Real>
-  static PYOPS_INLINE V reflect(const Axis<Real>& axis, V position) {
-    const Real low = axis.mirror, high = axis.size - 1 - low;
-    position = select(position < V(low), V(2 * low) - position, position);
-    return select(position > V(high), V(2 * high) - position, position);
-  }
-
   // `t` is the distance from the pixel on the left, and `rate` its slope by the coordinate.
   PYOPS_INLINE void weigh(V t, V rate) {
     const V u = V(1) - t;
@@ -208,6 +191,27 @@ struct Taps {
       slope[2] = (V(4.5) - V(3.75) * u) * u * rate;
       slope[3] = (V(0.75) - V(2.25) * u) * t * rate;
     }
+  }
+
+  // The sum of `values` over the taps inside, but exactly `whole` if all of them are.
+  PYOPS_INLINE V sum_inside(const V (&values)[kCount], V whole) const {
+    V sum = V(0);
+    for (int k = 0; k < kCount; ++k) sum = sum + select(inside[k], values[k], V(0));
+    return select(inside[0] & inside[kCount - 1], whole, sum);
+  }
+
+ private:
+  // Moves a position by whole periods, to within half a period of the lower mirror.
+  template <class Real>
+  static PYOPS_INLINE V fold(const Axis<Real>& axis, V position) {
+    return position - rint((position - V(axis.mirror)) * V(axis.frequency)) * V(axis.period);
+  }
+
+  template <class Real>
+  static PYOPS_INLINE V reflect(const Axis<Real>& axis, V position) {
+    const Real low = axis.mirror, high = axis.size - 1 - low;
+    position = select(position < V(low), V(2 * low) - position, position);
+    return select(position > V(high), V(2 * high) - position, position);
   }
 };
 

@@ -105,7 +105,8 @@ struct Scratch : Image {
 
 template <class Request>
 Request countable(Request call) {
-  if (call.input.batch * call.points() >= kNarrowLimit) call.coordinate = DType::f64;
+  const int64_t widest = std::max(call.input.batch, call.input.channels);
+  if (widest * call.points() >= kNarrowLimit) call.coordinate = DType::f64;
   return call;
 }
 

@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "cuda/element.cuh"
-#include "runtime/image.hpp"
+#include "cuda/grid_sample/tiling.cuh"
 
 namespace pyops::cuda::grid {
 
@@ -40,54 +40,61 @@ __device__ __forceinline__ void switch_interpolated(DType dtype, const Action& a
   action(std::int16_t{});
 }
 
-// A place in an array of T.
-template <class T>
-struct Cursor {
-  T* data;
+// One image of a batch, whose elements are found by offsets of type Index. Sums of offsets are
+// unsigned, which keeps the compiler from widening each of their terms.
+template <class T, class Real>
+class Picture {
+ public:
+  using Index = IndexOf<Real>;
+  using Offset = std::make_unsigned_t<Index>;
 
-  __device__ __forceinline__ Cursor(const Array& array) : data(array.as<T>()) {}
-  __device__ __forceinline__ Cursor operator+(int64_t offset) const {
-    return Array{data + offset};
+  __device__ __forceinline__ Picture(const Image& image, Index number) : array_(image) {
+    if constexpr (std::is_same_v<T, Any>) {
+      start_ = number * image.batch_stride;
+    } else {
+      array_.data = image.as<T>() + number * image.batch_stride;
+    }
+  }
+
+  // `beside` is a small constant, which becomes part of the instruction.
+  __device__ __forceinline__ Real read(Offset offset, int beside = 0) const {
+    if constexpr (std::is_same_v<T, Any>) {
+      return read_any(array_, start_ + Index(offset) + beside);
+    } else {
+      return widen(fetch(array_.as<T>() + Index(offset) + beside));
+    }
   }
 
   // Reads nothing unless `wanted`, and then gives 0.
-  template <class Real>
-  __device__ __forceinline__ Real read(bool wanted) const {
-    return widen(wanted ? fetch(data) : T{});
+  __device__ __forceinline__ Real read_if(bool wanted, Offset offset) const {
+    if constexpr (std::is_same_v<T, Any>) {
+      return wanted ? read(offset) : 0;
+    } else {
+      return widen(wanted ? fetch(array_.as<T>() + Index(offset)) : T{});
+    }
   }
 
-  template <class Real>
-  __device__ __forceinline__ void write(Real sample) const {
-    *data = to_element<T>(sample);
-  }
-};
-
-template <class Real>
-__device__ __noinline__ Real read_any(Array array, int64_t offset) {
-  Real value;
-  switch_interpolated(array.dtype, [&]<class T>(T) { value = widen(fetch(array.as<T>() + offset)); });
-  return value;
-}
-
-template <>
-struct Cursor<Any> {
-  Array array;
-  int64_t offset;
-
-  __device__ __forceinline__ Cursor(const Array& array, int64_t offset = 0)
-      : array(array), offset(offset) {}
-  __device__ __forceinline__ Cursor operator+(int64_t more) const { return {array, offset + more}; }
-
-  template <class Real>
-  __device__ __forceinline__ Real read(bool wanted) const {
-    return wanted ? read_any<Real>(array, offset) : 0;
+  __device__ __forceinline__ void write(Offset offset, Real sample) const {
+    if constexpr (std::is_same_v<T, Any>) {
+      write_any(array_, start_ + Index(offset), sample);
+    } else {
+      array_.as<T>()[Index(offset)] = to_element<T>(sample);
+    }
   }
 
-  template <class Real>
-  __device__ __forceinline__ void write(Real sample) const {
-    switch_interpolated(array.dtype,
-                        [&]<class T>(T) { array.as<T>()[offset] = to_element<T>(sample); });
+ private:
+  static __device__ __noinline__ Real read_any(Array array, int64_t offset) {
+    Real value;
+    switch_interpolated(array.dtype, [&]<class S>(S) { value = widen(fetch(array.as<S>() + offset)); });
+    return value;
   }
+
+  static __device__ __noinline__ void write_any(Array array, int64_t offset, Real sample) {
+    switch_interpolated(array.dtype, [&]<class S>(S) { array.as<S>()[offset] = to_element<S>(sample); });
+  }
+
+  Array array_;
+  int64_t start_;
 };
 
 }  // namespace pyops::cuda::grid

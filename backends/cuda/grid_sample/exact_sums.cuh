@@ -24,32 +24,32 @@ class ExactSums {
   __device__ __forceinline__ ExactSums(void* memory, int slots)
       : integers_(static_cast<Unsigned*>(memory)),
         overflows_(reinterpret_cast<int*>(integers_ + slots)),
-        exponents_(overflows_ + slots) {}
+        bounds_(overflows_ + slots) {}
 
   __device__ __forceinline__ void reset(int slot) const {
-    integers_[slot] = 0, overflows_[slot] = 0, exponents_[slot] = kUnit;
+    integers_[slot] = 0, overflows_[slot] = 0, bounds_[slot] = kUnit;
   }
 
   __device__ __forceinline__ void measure(int slot, Real term) const {
-    atomicMax(exponents_ + slot, (kSingle ? __float_as_int(term) : __double2hiint(term)) & kInfinite);
+    atomicMax(bounds_ + slot, kSingle ? __float_as_int(fabsf(term)) : __double2hiint(fabs(term)));
   }
 
-  // Beside a term that is not finite, the others do not matter. The integer then holds two flags.
+  // For a finite term. Beside one that is not, it adds 0.
   __device__ __forceinline__ void add(int slot, Real term) const {
-    const int exponent = exponents_[slot];
-    if (exponent == kInfinite) {
-      atomicOr(integers_ + slot, Unsigned(!(term < Real(INFINITY)) + 2 * !(term > -Real(INFINITY))));
-      return;
-    }
-    const Real scaled = term * power(kInfinite - exponent) * (kScale / 2);
+    const Real scaled = term * power(~bounds_[slot] & kInfinite) * (kScale / 2);
     const Integer addend = kSingle ? __float2int_rn(scaled) : __double2ll_rn(scaled);
     const Integer before = atomicAdd(integers_ + slot, Unsigned(addend));
     const Integer after = Unsigned(before) + Unsigned(addend);
     if (((before ^ after) & (addend ^ after)) < 0) atomicAdd(overflows_ + slot, addend < 0 ? -1 : 1);
   }
 
+  // For any other term. The integer then holds two flags.
+  __device__ __forceinline__ void flag(int slot, Real term) const {
+    atomicOr(integers_ + slot, Unsigned(!(term < 0) + 2 * !(term > 0)));
+  }
+
   __device__ __forceinline__ Real total(int slot) const {
-    const int exponent = exponents_[slot];
+    const int exponent = bounds_[slot] & kInfinite;
     const Integer integer = integers_[slot];
     if (exponent == kInfinite) return Real(integer & 1 ? INFINITY : 0) - Real(integer & 2 ? INFINITY : 0);
     const Real sum = fma(Real(overflows_[slot]), Real(kSingle ? 0x1p32 : 0x1p64), Real(integer));
@@ -69,7 +69,7 @@ class ExactSums {
   }
 
   Unsigned* integers_;
-  int *overflows_, *exponents_;
+  int *overflows_, *bounds_;  // a bound is the top word of the largest magnitude
 };
 
 }  // namespace pyops::cuda::grid

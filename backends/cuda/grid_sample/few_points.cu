@@ -3,8 +3,8 @@
 // The pixels that they touch get their sums in a hash table in shared memory, and are then written
 // once, in their own type. Beyond clearing the result, nothing is spent on the other pixels.
 #include "cuda/grid_sample/exact_sums.cuh"
+#include "cuda/grid_sample/locator.cuh"
 #include "cuda/grid_sample/passes.hpp"
-#include "cuda/grid_sample/stencil.cuh"
 #include "cuda/operators.hpp"
 
 namespace pyops::cuda::grid {
@@ -15,18 +15,17 @@ constexpr int kVacant = -1;
 
 template <class K>
 __global__ void __launch_bounds__(kFewTaps / K::kTaps < kWarp ? kWarp : kFewTaps / K::kTaps)
-    sum_hashed(const __grid_constant__ Locator<float> locator, Divisor<int> width,
-               Divisor<int> height, Image upstream, Image result, int chunk, int slot_bits) {
+    sum_hashed(const __grid_constant__ Locator<float> locator, Numbering<float> numbering, Image upstream, Image result, int chunk, int slot_bits) {
   const int slots = 1 << slot_bits;
   int* keys = shared_memory<int>();
   const Sums sums(keys + slots, slots);
   for (int slot = threadIdx.x; slot < slots; slot += blockDim.x) keys[slot] = kVacant;
 
-  const auto [line, x] = width.divide(threadIdx.x);
-  const auto [z, y] = height.divide(line);
-  const Spot<int> spot{int(blockIdx.x), {x, y, z}, int(threadIdx.x)};
-  const bool live = z < upstream.size[2];
-  const auto stencil = locator.locate<K>(spot, live);
+  const int points = numbering.points.value;
+  auto spot = numbering.spot(threadIdx.x, threadIdx.x < points);
+  spot.image = blockIdx.x;
+  const auto stencil = locator.locate<Any, K>(spot);
+  const Picture<Any, float> grads(upstream, spot.image), totals(result, spot.image);
   __syncthreads();
 
   // The tap that is first at a pixel looks after its sum.
@@ -45,20 +44,18 @@ __global__ void __launch_bounds__(kFewTaps / K::kTaps < kWarp ? kWarp : kFewTaps
   const int end = min(int(result.channels), (blockIdx.y + 1) * chunk);
 #pragma unroll 1
   for (int channel = blockIdx.y * chunk; channel < end; ++channel) {
-    const auto source = Cursor<Any>(upstream) + spot.image * upstream.batch_stride +
-                        channel * upstream.channel_stride + spot.point * upstream.stride[0];
-    const float grad = source.read<float>(live);
+    const float grad = grads.read_if(spot.live, channel * upstream.channel_stride + spot.point * upstream.stride[0]);
     __syncthreads();
     stencil.each_tap([&](auto tap, float weight) { sums.measure(slot_of[tap.z][tap.y][tap.x], weight * grad); });
     __syncthreads();
-    stencil.each_tap([&](auto tap, float weight) { sums.add(slot_of[tap.z][tap.y][tap.x], weight * grad); });
+    stencil.each_tap([&](auto tap, float weight) {
+ const int slot = slot_of[tap.z][tap.y][tap.x];
+ isfinite(grad) ? sums.add(slot, weight * grad) : sums.flag(slot, weight * grad); });
     __syncthreads();
-    const int64_t plane = spot.image * result.batch_stride + channel * result.channel_stride;
     stencil.each_tap([&](auto tap, float) {
       if (!owns[tap.z][tap.y][tap.x]) return;
       const int slot = slot_of[tap.z][tap.y][tap.x];
-      const float total = sums.total(slot);
-      switch_floating(result.dtype, [&]<class T>(T) { result.as<T>()[plane + keys[slot]] = narrow<T>(total); });
+      totals.write(channel * result.channel_stride + keys[slot], sums.total(slot));
       sums.reset(slot);
     });
   }
@@ -75,7 +72,7 @@ void sum_few_points(const Context& context, const GridSampleBackward& call) {
     const Grid grid{result.batch, int(round_up(call.points(), kWarp)),
                     int64_t{sizeof(int) + Sums::kSlotBytes} << slot_bits,
                     divide_up(result.channels, chunk)};
-    launch(context, sum_hashed<K>, grid, Locator<float>(call), call.size[0], call.size[1],
+    launch(context, sum_hashed<K>, grid, Locator<float>(call), Numbering<float>(call),
            call.grad_output, result, chunk, slot_bits);
   });
 }

@@ -2,38 +2,41 @@
 // they are consecutive on both sides.
 #include <algorithm>
 
+#include "cuda/grid_sample/locator.cuh"
 #include "cuda/grid_sample/passes.hpp"
-#include "cuda/grid_sample/stencil.cuh"
 
 namespace pyops::cuda::grid {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kBatch = 4;  // the loads in flight together
+constexpr int kBatch = 3;  // the loads in flight together
 
 template <class Unit, class Real, class K>
 __global__ void __launch_bounds__(kThreads)
     copy_pixels(const __grid_constant__ Locator<Real> locator,
-                const __grid_constant__ Tiling<IndexOf<Real>> tiling, Image input, Image output,
-                int64_t chunk, Unit fill, Unit nan) {
-  const int64_t first = blockIdx.y * chunk, count = min(chunk, input.channels - first);
-  each_point<K>(locator, tiling, [&](const auto& spot, bool live, const auto& stencil) {
-    if (!live) return;
-    const Unit* source = input.as<Unit>() + spot.image * input.batch_stride +
-                         first * input.channel_stride + stencil.offset({}, input.stride);
-    Unit* destination = output.as<Unit>() + spot.image * output.batch_stride +
-                        first * output.channel_stride + spot.point * output.stride[0];
+                const __grid_constant__ Tiling<Real> tiling, Image input, Image output,
+                IndexOf<Real> chunk, Unit fill, Unit nan) {
+  using Index = IndexOf<Real>;
+  using Offset = std::make_unsigned_t<Index>;
+  const Index first = blockIdx.y * chunk, channels = min(chunk, Index(input.channels) - first);
+  const auto start = tiling.template first<K::kDims>();
+  const Unit* source = input.as<Unit>() + start.image * input.batch_stride;
+  Unit* destination = output.as<Unit>() + start.image * output.batch_stride;
+  each_point<Any, K>(locator, tiling, start, [&](const auto& spot, const auto& stencil) {
+    Offset pixel = first * Offset(input.channel_stride) + stencil.offset({}, input.stride);
+    Offset place = first * Offset(output.channel_stride) + spot.point * Offset(output.stride[0]);
     const Unit outside = isnan(stencil.background) ? nan : fill;
-#pragma unroll 1
-    for (int64_t left = count; left > 0; left -= kBatch) {
-      Unit values[kBatch];
-      for (int c = 0; c < kBatch; ++c, source += input.channel_stride) {
-        values[c] = stencil.inside({}) && c < left ? fetch(source) : outside;
+    each_group<kBatch>(channels, [&](auto count) {
+      Unit values[count];
+      for (Unit& value : values) {
+        value = stencil.inside({}) ? fetch(source + Index(pixel)) : outside;
+        pixel += Offset(input.channel_stride);
       }
-      for (int c = 0; c < kBatch; ++c, destination += output.channel_stride) {
-        if (c < left) *destination = values[c];
+      for (const Unit& value : values) {
+        destination[Index(place)] = value;
+        place += Offset(output.channel_stride);
       }
-    }
+    });
   });
 }
 
@@ -63,7 +66,7 @@ template <class Unit, class Real>
 void launch_copy(const Context& context, const GridSample& call) {
   Locator<Real> locator(call);
   locator.fill = 0, locator.nan = NAN;  // The background then only marks undefined points.
-  const Tiling<IndexOf<Real>> tiling(call, kThreads, kWarp, rounds_for(context, call));
+  const Tiling<Real> tiling(call, kThreads, kWarp, rounds_for(context, call));
   const int64_t chunk = channel_chunk(call, resident_threads(context), kBatch);
   const int bytes = size_of(call.input.dtype);
   with_kind<Mode::nearest>(call, [&]<class K>(K) {

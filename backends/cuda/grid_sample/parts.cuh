@@ -28,13 +28,18 @@ void sum_parts(const Context& context, const Array& result, int64_t parts, int64
 struct GridGradient : Array {
   int64_t points, part_stride;
 
-  template <class Real, int kDims>
-  __device__ __forceinline__ void write(const Spot<IndexOf<Real>>& spot,
-                                        const Real (&slopes)[kDims]) const {
+  // T is the image's type.
+  template <class T, class Real, int kDims>
+  __device__ __forceinline__ void write(const Spot<Real>& spot, const Real (&slopes)[kDims]) const {
     const int64_t offset = blockIdx.y * part_stride + (spot.image * points + spot.point) * kDims;
-    switch_floating(dtype, [&]<class T>(T) {
-      for (int a = 0; a < kDims; ++a) as<T>()[offset + a] = narrow<T>(slopes[a]);
-    });
+    const auto store = [&]<class G>(G) {
+      for (int a = 0; a < kDims; ++a) as<G>()[offset + a] = narrow<G>(slopes[a]);
+    };
+    if constexpr (sizeof(Real) == 8) {
+      switch_floating(dtype, store);
+    } else {
+      kIsHalf<T> && dtype != DType::f32 ? store(T{}) : store(float{});
+    }
   }
 };
 

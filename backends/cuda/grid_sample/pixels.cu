@@ -4,6 +4,7 @@
 // with the lanes of a team spread over a point's channels. However scattered the points are, a tap
 // is then whole sectors, read in wide loads and added to in wide atomics. Channels-first results
 // and upstream gradients are turned in shared memory, so that they move in whole sectors too.
+#include "cuda/grid_sample/locator.cuh"
 #include "cuda/grid_sample/parts.cuh"
 #include "cuda/grid_sample/passes.hpp"
 #include "cuda/scatter.cuh"
@@ -42,15 +43,14 @@ bool is_packed(const Image& image, int count) {
 template <class T, class K>
 __global__ void __launch_bounds__(kThreads)
     sample_teams(const __grid_constant__ Locator<float> locator,
-                 const __grid_constant__ Tiling<int> tiling, Image input, Image output, int chunk,
+                 const __grid_constant__ Tiling<float> tiling, Image input, Image output, int chunk,
                  int bits, bool packed) {
   constexpr int kCount = kPackCount<T>;
   __shared__ Turned<T> tiles[kThreads / kWarp];
   auto& tile = tiles[threadIdx.x / kWarp];
   const Member<kCount> member{bits};
-  const auto spot = tiling.first();
-  const bool live = tiling.holds(spot);
-  const auto own = locator.locate<K>(spot, live);
+  const auto spot = tiling.first<K::kDims>();
+  const auto own = locator.locate<T, K>(spot);
   const int end = min(int(input.channels), (blockIdx.y + 1) * chunk);
 
 #pragma unroll 1
@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(kThreads)
         for (int x = 0; x < K::kSide; ++x) {
           Pack<T, kCount> stored{};
           if (stencil.inside({x, y, z}) && channel < end) {
-            stored = fetch_pack<kCount>(pixels + stencil.offset({x, y, z}, input.stride));
+            stored = fetch_pack<kCount>(pixels + int(stencil.offset({x, y, z}, input.stride)));
           }
           const auto values = widen(stored);
           const float weight = stencil.weight[0][x] * stencil.row_weight(y, z);
@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kThreads)
       });
       const auto samples = narrow<T>(sums);
       if (packed) {
-        const int point = __shfl_sync(kAllLanes, live ? spot.point : -1, owner);
+        const int point = __shfl_sync(kAllLanes, spot.live ? spot.point : -1, owner);
         T* pixel = output.as<T>() + image * output.batch_stride + point * output.stride[0];
         if (point >= 0 && channel < end) emit_pack(pixel + channel, samples);
       } else {
@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(kThreads)
     __syncwarp();
     T* sample = output.as<T>() + spot.image * output.batch_stride + first * output.channel_stride +
                 spot.point * output.stride[0];
-    const int count = live ? min(kRun, end - first) : 0;
+    const int count = spot.live ? min(kRun, end - first) : 0;
 #pragma unroll 4
     for (int c = 0; c < count; ++c, sample += output.channel_stride) *sample = tile[c][member.lane];
     __syncwarp();
@@ -98,16 +98,15 @@ __global__ void __launch_bounds__(kThreads)
 template <class T, class K>
 __global__ void __launch_bounds__(kThreads)
     differentiate_teams(const __grid_constant__ Locator<float> locator,
-                        const __grid_constant__ Tiling<int> tiling, Image input, Image upstream,
+                        const __grid_constant__ Tiling<float> tiling, Image input, Image upstream,
                         Image sums, GridGradient grad_grid, int chunk, int bits, bool packed,
                         bool hopper) {
   constexpr int kDims = K::kDims;
   __shared__ Turned<T> tiles[kThreads / kWarp];
   auto& tile = tiles[threadIdx.x / kWarp];
   const Member<kQuad> member{bits};
-  const auto spot = tiling.first();
-  const bool live = tiling.holds(spot);
-  const auto own = locator.locate<K>(spot, live);
+  const auto spot = tiling.first<K::kDims>();
+  const auto own = locator.locate<T, K>(spot);
   const int end = min(int(input.channels), (blockIdx.y + 1) * chunk);
   float own_slopes[kDims] = {};
 
@@ -117,7 +116,7 @@ __global__ void __launch_bounds__(kThreads)
     if (!packed) {
       const T* grad = upstream.as<T>() + spot.image * upstream.batch_stride +
                       first * upstream.channel_stride + spot.point * upstream.stride[0];
-      const int count = live ? end - first : 0;
+      const int count = spot.live ? end - first : 0;
       __syncwarp();
 #pragma unroll 1
       for (int base = 0; base < kQuad << bits; base += kRun / 2) {
@@ -136,7 +135,7 @@ __global__ void __launch_bounds__(kThreads)
       const int image = __shfl_sync(kAllLanes, spot.image, owner);
       Pack<T, kQuad> stored{};
       if (packed) {
-        const int point = __shfl_sync(kAllLanes, live ? spot.point : -1, owner);
+        const int point = __shfl_sync(kAllLanes, spot.live ? spot.point : -1, owner);
         const T* pixel = upstream.as<T>() + image * upstream.batch_stride + point * upstream.stride[0];
         if (point >= 0 && channel < end) stored = fetch_pack<kQuad>(pixel + channel);
       } else {
@@ -149,7 +148,7 @@ __global__ void __launch_bounds__(kThreads)
         stencil.each_tap([&](auto tap, float weight) {
           Pack<float, kQuad> terms;
           for (int c = 0; c < kQuad; ++c) terms[c] = weight * grads[c];
-          atomic_add(pixels + stencil.offset(tap, sums.stride), terms, hopper);
+          atomic_add(pixels + int(stencil.offset(tap, sums.stride)), terms, hopper);
         });
       }
       if (!grad_grid) continue;
@@ -157,7 +156,7 @@ __global__ void __launch_bounds__(kThreads)
       const auto product = [&](auto tap) {
         Pack<T, kQuad> pixel{};
         if (stencil.inside(tap) && channel < end) {
-          pixel = fetch_pack<kQuad>(pixels + stencil.offset(tap, input.stride));
+          pixel = fetch_pack<kQuad>(pixels + int(stencil.offset(tap, input.stride)));
         }
         const auto values = widen(pixel);
         float dot = 0;
@@ -177,7 +176,7 @@ __global__ void __launch_bounds__(kThreads)
       }
     }
   }
-  if (grad_grid && live) grad_grid.write(spot, own_slopes);
+  if (grad_grid && spot.live) grad_grid.write<T>(spot, own_slopes);
 }
 
 template <class Action>
@@ -190,7 +189,7 @@ void with_kernel_types(const GridSampler& call, const Action& action) {
 }  // namespace
 
 void sample_pixels(const Context& context, const GridSample& call) {
-  const Tiling<int> tiling(call, kThreads, knob("PW", kWarp));
+  const Tiling<float> tiling(call, kThreads, knob("PW", kWarp));
   const int64_t channels = call.input.channels;
   const int64_t chunk = channel_chunk(call, 2 * resident_threads(context), kRun);
   with_kernel_types(call, [&]<class T, class K>(T, K) {
@@ -201,7 +200,7 @@ void sample_pixels(const Context& context, const GridSample& call) {
 }
 
 void differentiate_pixels(const Context& context, const GridSampleBackward& call) {
-  const Tiling<int> tiling(call, kThreads, knob("PW", kWarp));
+  const Tiling<float> tiling(call, kThreads, knob("PW", kWarp));
   const int64_t channels = call.input.channels;
   const int64_t chunk = channel_chunk(call, resident_threads(context) / 2, kRun);
   with_grid_gradient<float>(context, call, chunk, [&](const GridGradient& grad_grid) {

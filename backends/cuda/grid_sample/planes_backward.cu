@@ -2,6 +2,7 @@
 //
 // The grid's gradient gathers as the forward pass does. The input's goes through a Window, unless
 // the block finds that its points are scattered, and then straight to global memory.
+#include "cuda/grid_sample/locator.cuh"
 #include "cuda/grid_sample/parts.cuh"
 #include "cuda/grid_sample/passes.hpp"
 #include "cuda/grid_sample/window.cuh"
@@ -14,88 +15,124 @@ namespace {
 #endif
 constexpr int kThreads = BT;
 
-template <class T, class Real, class K>
-__global__ void __launch_bounds__(kThreads, (sizeof(Real) == 4 && K::kTaps <= 16 ? 1024 : 512) / kThreads)
-    differentiate_points(const __grid_constant__ Locator<Real> locator,
-                         const __grid_constant__ Tiling<IndexOf<Real>> tiling, Image input,
-                         Image upstream, Image sums, GridGradient grad_grid, IndexOf<Real> chunk) {
+// A thread's upstream gradients, in a run of channels.
+template <class T, class Real>
+struct Upstream {
   using Index = IndexOf<Real>;
-  constexpr int kCount = kTogether<T, K>;
-  constexpr bool kScatters = sizeof(Real) == 4, kInterpolates = K::kMode != Mode::nearest;
-  const Index first = blockIdx.y * chunk, count = min(chunk, Index(input.channels) - first);
-  const auto spot = tiling.first();
-  const bool live = tiling.holds(spot);
-  auto source = Cursor<T>(upstream) + spot.image * upstream.batch_stride +
-                first * upstream.channel_stride + spot.point * upstream.stride[0];
-  Real next[kCount];
-  const auto read_upstream = [&](Index left) {
-    for (int c = 0; c < kCount; ++c, source = source + upstream.channel_stride) {
-      next[c] = source.template read<Real>(live && c < left);
+  using Offset = std::make_unsigned_t<Index>;
+
+  Picture<T, Real> picture;
+  Offset place, stride;  // of the point in channel 0, and from channel to channel
+  Index first, count;
+
+  __device__ __forceinline__ Real read(Offset channel, bool wanted = true) const {
+    return picture.read_if(wanted, place + channel * stride);
+  }
+};
+
+template <class T, class Real, class K>
+__device__ __forceinline__ void gather_slopes(const Stencil<Real, K>& stencil, const Upstream<T, Real>& upstream,
+                                              const Image& input, IndexOf<Real> image, Real (&slopes)[K::kDims]) {
+  using Offset = std::make_unsigned_t<IndexOf<Real>>;
+  const Picture<T, Real> source(input, image);
+  Offset channel = upstream.first;
+  with_access<T>(stencil, input, [&](auto inner) {
+    each_group<kTogether<T, Real, K>>(upstream.count, [&](auto count) {
+      Real grads[count], total = 0;
+      for (int c = 0; c < count; ++c) total += grads[c] = upstream.read(channel + c);
+      const auto product = [&](auto tap) {
+        Real dot = 0;
+        for (int c = 0; c < count; ++c) {
+          const Offset plane = (channel + c) * Offset(input.channel_stride);
+          dot = fma(grads[c], stencil.template read<inner>(tap, source, plane, input.stride), dot);
+        }
+        return dot;
+      };
+      stencil.add_slopes(total, product, slopes);
+      channel += count;
+    });
+  });
+}
+
+// Fails if the block's points are too far apart.
+template <class T, class K>
+__device__ __forceinline__ bool scatter_by_window(const Stencil<float, K>& stencil, const Upstream<T, float>& upstream,
+                                                  const Image& sums, const Spot<float>& spot) {
+  constexpr int kMost = kTogether<T, float, K>;
+  Window<K, kThreads, kMost> window;
+  __shared__ __align__(16) typename decltype(window)::Memory memory;
+  unsigned channel = upstream.first;
+  // Upstream gradients are loaded a group ahead, since barriers keep other work from hiding them.
+  float ahead[kMost];
+  const auto load_ahead = [&](unsigned from) {
+    for (int c = 0; c < kMost; ++c) {
+      ahead[c] = upstream.read(from + c, spot.live && from + c < upstream.first + upstream.count);
     }
   };
-  read_upstream(count);
-  const auto stencil = locator.template locate<K>(spot, live);
+  load_ahead(channel);
+  if (!window.open(memory, stencil)) return false;
+  float* const totals = sums.as<float>() + spot.image * sums.batch_stride;
+  each_group<kMost>(upstream.count, [&](auto count) {
+    float grads[count];
+    for (int c = 0; c < count; ++c) grads[c] = ahead[c];
+    if (channel + count < upstream.first + upstream.count) load_ahead(channel + count);
+    window.add(memory, stencil, grads);
+    window.template flush<count>(memory, totals, channel * unsigned(sums.channel_stride), sums);
+    channel += count;
+  });
+  return true;
+}
 
-  using Sums = Window<K, kThreads, kCount>;
-  __shared__ __align__(16) typename Sums::Memory memory;
-  Sums window(memory);
-  bool windowed = false;
-  if constexpr (kScatters && kInterpolates) {
-    windowed = sums && tiling.images == 1 && window.open(stencil);
-  }
-
-  // Threads without a point still help to flush the window.
-  const Index image = tiling.images == 1 ? tiling.image_of_block() : spot.image;
-  auto plane = Cursor<T>(input) + image * input.batch_stride + first * input.channel_stride;
-  float* sum = sums.as<float>() + image * sums.batch_stride + first * sums.channel_stride;
-  Real slopes[K::kDims] = {};
-#pragma unroll 1
-  for (Index left = count; left > 0; left -= kCount) {
-    Real grads[kCount], total = 0;
-    for (int c = 0; c < kCount; ++c) total += grads[c] = next[c];
-    read_upstream(left - kCount);
-    if (kInterpolates && grad_grid) {
-      with_access<T>(stencil, input, [&](auto inner) {
-        const auto product = [&](auto tap) {
-          Real dot = 0;
-          auto channel = plane;
-          for (int c = 0; c < kCount; ++c, channel = channel + input.channel_stride) {
-            dot = fma(grads[c], read_tap<inner>(stencil, tap, input, channel, c < left), dot);
-          }
-          return dot;
-        };
-        stencil.add_slopes(total, product, slopes);
+template <class T, class K>
+__device__ __forceinline__ void scatter_directly(const Stencil<float, K>& stencil, const Upstream<T, float>& upstream,
+                                                 const Image& sums, int image) {
+  float* const totals = sums.as<float>() + image * sums.batch_stride;
+  unsigned channel = upstream.first;
+  each_group<K::kTaps == 1 ? 3 : 1>(upstream.count, [&](auto count) {
+    float grads[count];
+    for (int c = 0; c < count; ++c) grads[c] = upstream.read(channel + c);
+    for (const float grad : grads) {
+      const unsigned plane = channel++ * unsigned(sums.channel_stride);
+      stencil.each_tap([&](auto tap, float weight) {
+        add_global(totals + int(plane + stencil.offset(tap, sums.stride)), weight * grad);
       });
-      plane = plane + kCount * input.channel_stride;
     }
-    if constexpr (kScatters) {
-      if (kInterpolates && windowed) {
-        __syncthreads();
-        stencil.each_tap([&](auto tap, float weight) {
-          for (int c = 0; c < kCount; ++c) {
-            if (c < left) window.add(stencil, tap, c, weight * grads[c]);
-          }
-        });
-        __syncthreads();
-        window.flush(sum, sums, left);
-      } else if (sums) {
-        stencil.each_tap([&](auto tap, float weight) {
-          float* pixel = sum + stencil.offset(tap, sums.stride);
-          for (int c = 0; c < kCount; ++c, pixel += sums.channel_stride) {
-            if (c < left) Sums::add_global(pixel, weight * grads[c]);
-          }
-        });
-      }
-      sum += kCount * sums.channel_stride;
+  });
+}
+
+template <class T, class Real, class K>
+__global__ void __launch_bounds__(kThreads, (sizeof(Real) == 8 || K::kTaps > 16 ? 512 : K::kTaps > 4 ? 1024 : 1280) / kThreads)
+    differentiate_points(const __grid_constant__ Locator<Real> locator,
+                         const __grid_constant__ Tiling<Real> tiling, Image input,
+                         Image grad_output, Image sums, GridGradient grad_grid, IndexOf<Real> chunk) {
+  using Index = IndexOf<Real>;
+  using Offset = std::make_unsigned_t<Index>;
+  constexpr bool kInterpolates = K::kMode != Mode::nearest;
+  const auto spot = tiling.template first<K::kDims>();
+  const auto stencil = locator.template locate<T, K>(spot);
+  const Index first = blockIdx.y * chunk;
+  const Upstream<T, Real> upstream{{grad_output, spot.image}, spot.point * Offset(grad_output.stride[0]),
+                                   Offset(grad_output.channel_stride), first, min(chunk, Index(input.channels) - first)};
+  if constexpr (kInterpolates) {
+    if (grad_grid && spot.live) {
+      Real slopes[K::kDims] = {};
+      gather_slopes(stencil, upstream, input, spot.image, slopes);
+      grad_grid.write<T>(spot, slopes);
     }
   }
-  if (kInterpolates && grad_grid && live) grad_grid.write(spot, slopes);
+  if constexpr (sizeof(Real) == 4) {
+    if (!sums) return;
+    if constexpr (kInterpolates) {
+      if (tiling.images == 1 && scatter_by_window(stencil, upstream, sums, spot)) return;
+    }
+    if (spot.live) scatter_directly(stencil, upstream, sums, spot.image);
+  }
 }
 
 template <class T, class Real, Mode... kModes>
 void launch_points(const Context& context, const GridSampleBackward& call) {
-  const Tiling<IndexOf<Real>> tiling(call, kThreads, knob("BW", 16));
-  const int64_t chunk = channel_chunk(call, resident_threads(context) * knob("BC", 1) / 2, 2 * kQuad);
+  const Tiling<Real> tiling(call, kThreads, knob("BW", 16));
+  const int64_t chunk = channel_chunk(call, resident_threads(context) * knob("BC", 1) / 2, 6);
   with_grid_gradient<Real>(context, call, chunk, [&](const GridGradient& grad_grid) {
     with_kind<kModes...>(call, [&]<class K>(K) {
       launch(context, differentiate_points<T, Real, K>, tiling.grid(call.input.channels, chunk),

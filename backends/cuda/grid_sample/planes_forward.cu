@@ -3,8 +3,8 @@
 // In a smooth warp, neighbouring threads read neighbouring pixels, so the image is read in place
 // and about once. What bounds the kernel is then instructions and loads in flight: warps away from
 // the edges skip all bounds checks, and several channels are loaded before the first is used.
+#include "cuda/grid_sample/locator.cuh"
 #include "cuda/grid_sample/passes.hpp"
-#include "cuda/grid_sample/stencil.cuh"
 
 namespace pyops::cuda::grid {
 namespace {
@@ -14,39 +14,38 @@ constexpr int kThreads = 256;
 template <class T, class Real, class K>
 __global__ void __launch_bounds__(kThreads)
     sample_points(const __grid_constant__ Locator<Real> locator,
-                  const __grid_constant__ Tiling<IndexOf<Real>> tiling, Image input, Image output,
+                  const __grid_constant__ Tiling<Real> tiling, Image input, Image output,
                   IndexOf<Real> chunk) {
   using Index = IndexOf<Real>;
-  constexpr int kCount = kTogether<T, K>;
-  const Index first = blockIdx.y * chunk, count = min(chunk, Index(input.channels) - first);
-  each_point<K>(locator, tiling, [&](const auto& spot, bool live, const auto& stencil) {
-    if (!live) return;
-    auto source = Cursor<T>(input) + spot.image * input.batch_stride + first * input.channel_stride;
-    auto destination = Cursor<T>(output) + spot.image * output.batch_stride +
-                       first * output.channel_stride + spot.point * output.stride[0];
+  using Offset = std::make_unsigned_t<Index>;
+  const Index first = blockIdx.y * chunk, channels = min(chunk, Index(input.channels) - first);
+  const auto start = tiling.template first<K::kDims>();
+  const Picture<T, Real> source(input, start.image), destination(output, start.image);
+  each_point<T, K>(locator, tiling, start, [&](const auto& spot, const auto& stencil) {
+    Offset plane = first * Offset(input.channel_stride);
+    Offset place = first * Offset(output.channel_stride) + spot.point * Offset(output.stride[0]);
     with_access<T>(stencil, input, [&](auto inner) {
-#pragma unroll 1
-      for (Index left = count; left > 0; left -= kCount) {
-        Real samples[kCount];
+      each_group<kTogether<T, Real, K>>(channels, [&](auto count) {
+        Real samples[count];
 #pragma unroll
-        for (int c = 0; c < kCount; ++c, source = source + input.channel_stride) {
-          samples[c] = stencil.sample(
-              [&](auto tap) { return read_tap<inner>(stencil, tap, input, source, c < left); });
+        for (Real& sample : samples) {
+          sample = stencil.sample([&](auto tap) { return stencil.template read<inner>(tap, source, plane, input.stride); });
+          plane += Offset(input.channel_stride);
         }
-#pragma unroll
-        for (int c = 0; c < kCount; ++c, destination = destination + output.channel_stride) {
-          if (c < left) destination.write(samples[c]);
+        for (const Real sample : samples) {
+          destination.write(place, sample);
+          place += Offset(output.channel_stride);
         }
-      }
+      });
     });
   });
 }
 
 template <class T, class Real, Mode... kModes>
 void launch_points(const Context& context, const GridSample& call) {
-  const Tiling<IndexOf<Real>> tiling(call, kThreads, knob("FW", 32), knob("FR", rounds_for(context, call)));
+  const Tiling<Real> tiling(call, kThreads, knob("FW", 32), knob("FR", rounds_for(context, call)));
   with_kind<kModes...>(call, [&]<class K>(K) {
-    const int64_t chunk = channel_chunk(call, knob("FC", 2) * resident_threads(context), kTogether<T, K>);
+    const int64_t chunk = channel_chunk(call, knob("FC", 2) * resident_threads(context), kTogether<T, Real, K>);
     launch(context, sample_points<T, Real, K>, tiling.grid(call.input.channels, chunk),
            Locator<Real>(call), tiling, call.input, call.output, chunk);
   });

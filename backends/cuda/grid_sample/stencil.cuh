@@ -1,13 +1,9 @@
-// From a point's coordinates to its taps, and from the taps to a sample or its slopes.
+// A point's taps, and the way from them to a sample or its slopes.
 #pragma once
 
 #include "cuda/grid_sample/elements.cuh"
-#include "cuda/grid_sample/tiling.cuh"
 
 namespace pyops::cuda::grid {
-
-template <class Real>
-using IndexOf = decltype(to_index(Real()));
 
 // A kind of interpolation.
 template <int kDimsOf, Mode kModeOf>
@@ -33,12 +29,13 @@ void with_kind(const GridSampler& call, const Action& action) {
 template <class Real, class K>
 struct Stencil {
   using Index = IndexOf<Real>;
+  using Offset = std::make_unsigned_t<Index>;
   static constexpr int kDims = K::kDims, kSide = K::kSide;
 
-  Index index[kDims][kSide];  // -1 outside
+  Index index[kDims][kSide];  // negative outside
   Real weight[kDims][kSide], slope[kDims][kSide];
   Real background, background_slope[kDims];
-  bool inner;  // throughout the warp, taps are inside and consecutive
+  bool inner;  // for every live point of the warp, taps are inside and consecutive
 
   struct Tap {
     int x, y, z;  // its place in the stencil
@@ -59,9 +56,22 @@ struct Stencil {
   }
 
   template <class Stride>
-  __device__ __forceinline__ Index offset(Tap tap, const Stride (&stride)[3]) const {
-    const Index slice = kDims == 3 ? index[kDims - 1][tap.z] * Index(stride[2]) : 0;
-    return index[0][tap.x] * Index(stride[0]) + (index[1][tap.y] * Index(stride[1]) + slice);
+  __device__ __forceinline__ Offset offset(Tap tap, const Stride (&stride)[3]) const {
+    const Offset slice = kDims == 3 ? index[kDims - 1][tap.z] * Offset(stride[2]) : 0;
+    return index[0][tap.x] * Offset(stride[0]) + (index[1][tap.y] * Offset(stride[1]) + slice);
+  }
+
+  // The pixel at a tap of the plane that starts at `plane`. kInner needs `inner`, a live point and
+  // consecutive pixels. The taps of a row then share one address.
+  template <bool kInner, class T>
+  __device__ __forceinline__ Real read(Tap tap, const Picture<T, Real>& picture, Offset plane,
+                                       const int64_t (&stride)[3]) const {
+    if constexpr (kInner) {
+      const Offset corner = offset({}, stride), slice = kDims == 3 ? tap.z * Offset(stride[2]) : 0;
+      return picture.read(plane + corner + (tap.y * Offset(stride[1]) + slice), tap.x);
+    } else {
+      return picture.read_if(inside(tap), plane + offset(tap, stride));
+    }
   }
 
   __device__ __forceinline__ Real row_weight(int y, int z) const {
@@ -131,130 +141,26 @@ struct Stencil {
   }
 };
 
-// The grid, and the options that turn it into stencils.
-template <class Real>
-struct Locator {
-  using Index = IndexOf<Real>;
-
-  explicit Locator(const GridSampler& call)
-      : grid(call.grid),
-        grid_bytes(size_of(call.grid.dtype)),
-        batch_stride(call.grid_batch_stride),
-        displacement(call.displacement),
-        fill(call.fill),
-        nan(call.nan) {
-    for (int a = 0; a < 3; ++a) axis[a] = call.axis<Real>(a), size[a] = call.input.size[a];
-  }
-
-  template <int kDims>
-  __device__ __forceinline__ void prefetch_point(const Spot<Index>& spot) const {
-    prefetch(grid.as<char>() + offset<kDims>(spot) * grid_bytes);
-  }
-
-  // The whole warp calls this. Lanes that are not `live` get no tap.
-  template <class K>
-  __device__ __forceinline__ Stencil<Real, K> locate(const Spot<Index>& spot, bool live) const {
-    constexpr int kDims = K::kDims;
-    Real coordinate[kDims] = {};
-    if (live) {
-      switch_floating(grid.dtype, [&]<class T>(T) {
-        const T* source = grid.as<T>() + offset<kDims>(spot);
-        for (int a = 0; a < kDims; ++a) coordinate[a] = widen(fetch(source + a));
-      });
-    }
-    Real origin[kDims] = {};
-    if (displacement) {
-      for (int a = 0; a < kDims; ++a) origin[a] = spot.at[a];
-    }
-
-    // Away from the edges all paddings agree, and most of the work of locating falls away.
-    Point<kDims, K::kMode, Real> point;
-    Stencil<Real, K> stencil{};
-    bool inner = live;
-    for (int a = 0; a < kDims; ++a) {
-      Axis<Real> unpadded = axis[a];
-      unpadded.padding = Padding::constant;
-      point.axis[a].locate(unpadded, coordinate[a], origin[a]);
-      const Index first = point.axis[a].index[0];
-      inner &= (first > 0) & (first <= size[a] - K::kSide);
-      for (int k = 0; k < K::kSide; ++k) stencil.index[a][k] = first + k;
-    }
-    stencil.inner = __all_sync(kAllLanes, inner);
-    if (!stencil.inner) {
-      for (int a = 0; a < kDims; ++a) {
-        auto& taps = point.axis[a];
-        taps.locate(axis[a], coordinate[a], origin[a]);
-        for (int k = 0; k < K::kSide; ++k) {
-          stencil.index[a][k] = taps.inside[k] && live ? taps.index[k] : -1;
-        }
-      }
-      stencil.background = point.background(fill, nan);
-      for (int a = 0; a < kDims; ++a) stencil.background_slope[a] = point.background_slope(a, fill);
-    }
-    for (int a = 0; a < kDims; ++a) {
-      for (int k = 0; k < K::kSide; ++k) {
-        stencil.weight[a][k] = point.axis[a].weight[k];
-        stencil.slope[a][k] = point.axis[a].slope[k];
-      }
-    }
-    return stencil;
-  }
-
-  Axis<Real> axis[3];
-  Index size[3];
-  Array grid;
-  int grid_bytes;
-  int64_t batch_stride;
-  bool displacement;
-  Real fill, nan;
-
- private:
-  template <int kDims>
-  __device__ __forceinline__ int64_t offset(const Spot<Index>& spot) const {
-    return spot.image * batch_stride + int64_t{spot.point} * kDims;
-  }
-};
-
-// Calls visit(spot, live, stencil) for each of the thread's points.
-template <class K, class Real, class Visit>
-__device__ __forceinline__ void each_point(const Locator<Real>& locator,
-                                           const Tiling<IndexOf<Real>>& tiling,
-                                           const Visit& visit) {
-  auto next = tiling.first();
-#pragma unroll 1
-  for (int round = 1; round <= tiling.rounds; ++round) {
-    const auto spot = next;
-    tiling.advance(next);
-    if (round < tiling.rounds && tiling.holds(next)) locator.template prefetch_point<K::kDims>(next);
-    const bool live = tiling.holds(spot);
-    visit(spot, live, locator.template locate<K>(spot, live));
-  }
-}
-
-// Reads the taps of one channel. With kInner, those of a row share one address.
-template <bool kInner, class Real, class K, class T>
-__device__ __forceinline__ Real read_tap(const Stencil<Real, K>& stencil,
-                                         typename Stencil<Real, K>::Tap tap, const Image& input,
-                                         Cursor<T> plane, bool wanted) {
-  if constexpr (kInner) {
-    return (plane + stencil.offset({0, tap.y, tap.z}, input.stride) + tap.x).template read<Real>(wanted);
-  } else {
-    return (plane + stencil.offset(tap, input.stride)).template read<Real>(wanted && stencil.inside(tap));
-  }
-}
-
-// Calls action(kInner), a std::bool_constant, for read_tap.
+// Calls action(kInner), a std::bool_constant, for Stencil::read.
 template <class T, class Real, class K, class Action>
 __device__ __forceinline__ void with_access(const Stencil<Real, K>& stencil, const Image& input,
                                             const Action& action) {
-  if constexpr (sizeof(Real) == 4 && !std::is_same_v<T, Any>) {
-    if (stencil.inner && input.stride[0] == 1) return action(std::true_type{});
+  if constexpr (sizeof(Real) == 4 && !std::is_same_v<T, Any> && K::kTaps <= 16) {
+    if (stencil.inner && int(input.stride[0]) == 1) return action(std::true_type{});
   }
   action(std::false_type{});
 }
 
-// The channels whose loads are in flight together: enough for sixteen taps.
-template <class T, class K>
-inline constexpr int kTogether = K::kDims == 2 && K::kSide <= 2 && !std::is_same_v<T, Any> ? 4 : 1;
+// The channels whose loads are in flight together. Four taps alone would leave memory idle.
+template <class T, class Real, class K>
+inline constexpr int kTogether = K::kTaps <= 4 && sizeof(Real) == 4 && !std::is_same_v<T, Any> ? 3 : 1;
+
+// Calls visit(count), a std::integral_constant, until `channels` are used up.
+template <int kCount, class Index, class Visit>
+__device__ __forceinline__ void each_group(Index channels, const Visit& visit) {
+#pragma unroll 1
+  for (; channels >= kCount; channels -= kCount) visit(std::integral_constant<int, kCount>{});
+  if constexpr (kCount > 1) each_group<1>(channels, visit);
+}
 
 }  // namespace pyops::cuda::grid

@@ -7,20 +7,29 @@
 #include <algorithm>
 
 #include "cuda/launch.cuh"
+#include "ops/grid_sample.hpp"
 
 namespace pyops::cuda::grid {
 
+template <class Real>
+using IndexOf = decltype(to_index(Real()));
+
 // One point of the output.
-template <class Index>
+template <class Real>
 struct Spot {
-  Index image, at[3], point;  // `point` is its row-major number within the image
+  IndexOf<Real> image, point;  // `point` is its row-major number within the image
+  Real origin[3];              // what its coordinates are relative to
+  bool live;                   // or else it lies beyond the output
 };
 
-template <class Index>
+template <class Real>
 class Tiling {
+  using Index = IndexOf<Real>;
+
  public:
   // Tiles are `width` points wide if they can be. A block takes up to `most_rounds` in turn.
-  Tiling(const GridSampler& call, int threads, int width, int most_rounds = 1) : threads_(threads) {
+  Tiling(const GridSampler& call, int threads, int width, int most_rounds = 1)
+      : batch_(call.input.batch), points_(call.points()), moving_(call.displacement), threads_(threads) {
     const int64_t* size = call.size;
     const int depth = threads >= 16 * width ? 4 : 2;
     int64_t tile[3] = {size[0] < 2 * width ? size[0] : width, 1, std::min<int64_t>(size[2], depth)};
@@ -28,17 +37,15 @@ class Tiling {
       tile[a] = std::min(size[a], threads / (tile[(a + 1) % 3] * tile[(a + 2) % 3]));
     }
     const int64_t tile_points = tile[0] * tile[1] * tile[2];
-    images = tile_points == call.points() ? threads / tile_points : 1;
-    blocks_ = divide_up(call.input.batch, images);
-    batch_ = call.input.batch;
-    for (int a = 2; a >= 0; --a) {
-      size_[a] = size[a], tile_[a] = tile[a], span_[a] = tile[a];
-      if (rounds == 1 && tile[a] < size[a]) {
-        rounds = std::min<int64_t>(most_rounds, divide_up(size[a], tile[a]));
-        step_[a] = tile[a], span_[a] *= rounds;
-        point_step = tile[a] * (a > 0 ? size[0] : 1) * (a > 1 ? size[1] : 1);
-        if (rounds == 1) step_[a] = 0;
-      }
+    images = tile_points == points_ ? threads / tile_points : 1;
+    blocks_ = divide_up(batch_, images);
+
+    const int outermost = size[2] > 1 ? 2 : size[1] > 1;
+    rounds = std::min<int64_t>(most_rounds, divide_up(size[outermost], tile[outermost]));
+    point_step_ = tile[outermost] * (points_ / size[outermost]);
+    origin_step_[outermost] = moving_ * tile[outermost];
+    for (int a = 0; a < 3; ++a) {
+      size_[a] = size[a], tile_[a] = tile[a], span_[a] = tile[a] * (a == outermost ? rounds : 1);
       across_[a] = divide_up(size[a], span_[a]);
       blocks_ *= divide_up(size[a], span_[a]);
     }
@@ -49,44 +56,61 @@ class Tiling {
     return {.blocks = blocks_, .threads = threads_, .blocks_y = divide_up(channels, chunk)};
   }
 
-  __device__ __forceinline__ Spot<Index> first() const {
-    Spot<Index> spot;
+  // If a block takes one image, `image` is that one even where there is no point.
+  template <int kDims>
+  __device__ __forceinline__ Spot<Real> first() const {
+    Spot<Real> spot;
     int block = blockIdx.x, thread = threadIdx.x;
-    for (int a = 0; a < 3; ++a) {
+    Index at[3] = {};
+    spot.live = true;
+    for (int a = 0; a < kDims; ++a) {
       const auto outer = across_[a].divide(block);
       const auto inner = tile_[a].divide(thread);
-      spot.at[a] = Index{outer.remainder} * span_[a] + inner.remainder;
+      at[a] = Index{outer.remainder} * span_[a] + inner.remainder;
       block = outer.quotient, thread = inner.quotient;
+      spot.live &= at[a] < size_[a];
+      spot.origin[a] = moving_ * Real(at[a]);
     }
-    spot.image = thread < images ? Index{block} * images + thread : batch_;
-    spot.point = (spot.at[2] * size_[1] + spot.at[1]) * size_[0] + spot.at[0];
+    spot.image = Index{block} * images + min(thread, images - 1);
+    spot.live &= (thread < images) & (spot.image < batch_);
+    spot.point = spot.live ? (at[2] * size_[1] + at[1]) * size_[0] + at[0] : points_;
     return spot;
   }
 
-  // If blocks take one image each.
-  __device__ __forceinline__ int image_of_block() const {
-    return across_[2].quotient(across_[1].quotient(across_[0].quotient(blockIdx.x)));
+  template <int kDims>
+  __device__ __forceinline__ Spot<Real> after(Spot<Real> spot) const {
+    for (int a = 0; a < kDims; ++a) spot.origin[a] += origin_step_[a];
+    spot.point = min(spot.point + point_step_, points_);
+    spot.live = spot.point < points_;
+    return spot;
   }
 
-  __device__ __forceinline__ void advance(Spot<Index>& spot) const {
-    for (int a = 0; a < 3; ++a) spot.at[a] += step_[a];
-    spot.point += point_step;
-  }
-
-  __device__ __forceinline__ bool holds(const Spot<Index>& spot) const {
-    return (spot.image < batch_) & (spot.at[0] < size_[0]) & (spot.at[1] < size_[1]) &
-           (spot.at[2] < size_[2]);
-  }
-
-  int images;  // in a block
-  int rounds = 1;
-  Index point_step = 0;  // from one round to the next
+  int images, rounds;  // in a block
 
  private:
   Divisor<int> tile_[3], across_[3];
-  Index size_[3], batch_;
-  int span_[3], step_[3] = {}, threads_;
+  Index size_[3], batch_, points_, point_step_;
+  Real moving_, origin_step_[3] = {};
+  int span_[3], threads_;
   int64_t blocks_;
+};
+
+// Finds a point by its number, counted through the whole batch.
+template <class Real>
+struct Numbering {
+  explicit Numbering(const GridSampler& call)
+      : points(call.points()), width(call.size[0]), height(call.size[1]), moving(call.displacement) {}
+
+  __device__ __forceinline__ Spot<Real> spot(IndexOf<Real> number, bool live) const {
+    const auto [image, point] = points.divide(number);
+    if (!moving) return {image, point, {}, live};
+    const auto [line, x] = width.divide(point);
+    const auto [z, y] = height.divide(line);
+    return {image, point, {Real(x), Real(y), Real(z)}, live};
+  }
+
+  Divisor<IndexOf<Real>> points, width, height;
+  bool moving;
 };
 
 // The threads that a card runs at once.

@@ -18,12 +18,16 @@ __device__ __forceinline__ int warp_max(int value) {
 #endif
 }
 
-// For kPlanes channels at a time. The whole block calls every function but `add`.
+__device__ __forceinline__ void add_global(float* sum, float term) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(sum), "f"(term));
+}
+
+// For up to kPlanes channels at a time. The whole block calls every function.
 template <class K, int kThreads, int kPlanes>
 class Window {
   static constexpr int kDims = K::kDims, kWarps = kThreads / kWarp;
-  // Of a plane. Past as many pixels as taps, scanning the window would cost more than it saves.
-  static constexpr int kSlots = kThreads * (K::kTaps > 4 ? 2 : 1) * std::min(K::kTaps, 8);
+  // Of a plane. Past about as many pixels as taps, scanning the window costs more than it saves.
+  static constexpr int kSlots = kThreads * (K::kTaps > 4 ? 16 : 4);
   using Points = Stencil<float, K>;
 
  public:
@@ -32,63 +36,65 @@ class Window {
     int extremes[2 * kDims][kWarps];
   };
 
-  explicit __device__ Window(Memory& memory) : memory_(memory) {}
-
   // Frames the block's taps and clears the sums. Fails if the taps are too far apart.
-  __device__ __forceinline__ bool open(const Points& stencil) {
-    constexpr int kNone = -(1 << 29);
-    const int lane = threadIdx.x % kWarp;
+  __device__ __forceinline__ bool open(Memory& memory, const Points& stencil) {
+    constexpr unsigned kFar = 1 << 29;
+    const unsigned lane = threadIdx.x % kWarp;
+#pragma unroll
     for (int a = 0; a < kDims; ++a) {
-      unsigned low = -kNone;
-      int high = kNone;
+      unsigned low = kFar;
+      int high = -1;
       for (const int index : stencil.index[a]) low = min(low, unsigned(index)), high = max(high, index);
       const int negated_low = warp_max(-int(low)), warp_high = warp_max(high);
       if (lane == 0) {
-        memory_.extremes[2 * a][threadIdx.x / kWarp] = negated_low;
-        memory_.extremes[2 * a + 1][threadIdx.x / kWarp] = warp_high;
+        memory.extremes[2 * a][threadIdx.x / kWarp] = negated_low;
+        memory.extremes[2 * a + 1][threadIdx.x / kWarp] = warp_high;
       }
     }
     __syncthreads();
     float pixels = 1;
+#pragma unroll
     for (int a = 0; a < kDims; ++a) {
-      low_[a] = -warp_max(memory_.extremes[2 * a][lane % kWarps]);
-      size_[a] = max(0, warp_max(memory_.extremes[2 * a + 1][lane % kWarps]) - low_[a] + 1);
+      low_[a] = -warp_max(memory.extremes[2 * a][lane % kWarps]);
+      size_[a] = max(0, warp_max(memory.extremes[2 * a + 1][lane % kWarps]) - low_[a] + 1);
       pixels *= size_[a];
     }
     if (pixels > kSlots || pixels == 0) return false;
 
     copy_bits_ = min(5, max(0, __clz(int(pixels) - 1) - __clz(kThreads - 1)));
     slots_ = ((int(pixels) << copy_bits_) + kWarp - 1) & -kWarp;
-    origin_ = lane & ((1 << copy_bits_) - 1);
-    for (int a = 0, stride = 1 << copy_bits_; a < kDims; stride *= size_[a++]) {
-      stride_[a] = stride, origin_ -= low_[a] * unsigned(stride);
-    }
 #pragma unroll 1
     for (int slot = 4 * threadIdx.x; slot < slots_; slot += 4 * kThreads) {
-      for (auto& plane : memory_.sums) store_pack(plane + slot, Pack<float, 4>{});
+      for (auto& plane : memory.sums) store_pack(plane + slot, Pack<float, 4>{});
     }
     return true;
   }
 
-  // A barrier must separate this from `open` and from `flush`.
-  __device__ __forceinline__ void add(const Points& stencil, typename Points::Tap tap, int plane,
-                                      float term) const {
-    atomicAdd(memory_.sums[plane] + (origin_ + stencil.offset(tap, stride_)), term);
+  template <int kCount>
+  __device__ __forceinline__ void add(Memory& memory, const Points& stencil, const float (&grad)[kCount]) const {
+    const int row = size_[0] << copy_bits_, stride[3] = {1 << copy_bits_, row, row * size_[1]};
+    unsigned origin = threadIdx.x & (stride[0] - 1);  // the slot of pixel 0, were it in the window
+    for (int a = 0; a < kDims; ++a) origin -= low_[a] * unsigned(stride[a]);
+    __syncthreads();
+    stencil.each_tap([&](auto tap, float weight) {
+      const unsigned slot = origin + stencil.offset(tap, stride);
+#pragma unroll
+      for (int c = 0; c < kCount; ++c) atomicAdd(&memory.sums[c][slot], weight * grad[c]);
+    });
+    __syncthreads();
   }
 
-  // Moves `planes` channels to `sums`, which has the strides of `image`.
-  __device__ __forceinline__ void flush(float* sums, const Image& image, int planes) const {
+  // Moves the sums to the channels from `totals[plane]` on, which have the strides of `image`.
+  template <int kCount>
+  __device__ __forceinline__ void flush(Memory& memory, float* totals, unsigned plane, const Image& image) const {
     const float per_row = __fdividef(1, size_[0]), per_slice = __fdividef(1, size_[1]);
-    for (int a = 0; a < kDims; ++a) sums += low_[a] * int(image.stride[a]);
-    const bool first_copy = threadIdx.x % (1 << copy_bits_) == 0;
+    for (int a = 0; a < kDims; ++a) plane += low_[a] * unsigned(image.stride[a]);
+    const bool first_copy = (threadIdx.x & ((1 << copy_bits_) - 1)) == 0;
 #pragma unroll 1
     for (int slot = threadIdx.x; slot < slots_; slot += kThreads) {
-      float values[kPlanes];
+      float values[kCount];
       bool any = false;
-      for (int c = 0; c < kPlanes; ++c) {
-        values[c] = memory_.sums[c][slot];
-        any |= values[c] != 0;
-      }
+      for (int c = 0; c < kCount; ++c) values[c] = memory.sums[c][slot], any |= values[c] != 0;
       if (!__any_sync(kAllLanes, any)) continue;
 #pragma unroll 1
       for (int bit = 0; bit < copy_bits_; ++bit) {
@@ -97,24 +103,17 @@ class Window {
       // Small quotients are exact in float, half a step away from a whole number.
       const int pixel = slot >> copy_bits_, line = (pixel + 0.5f) * per_row;
       const int z = kDims == 3 ? int((line + 0.5f) * per_slice) : 0;
-      float* sum = sums + ((pixel - line * size_[0]) * int(image.stride[0]) +
-                           (line - z * size_[1]) * int(image.stride[1]) + z * int(image.stride[2]));
-      for (int c = 0; c < kPlanes; ++c, sum += image.channel_stride) {
-        memory_.sums[c][slot] = 0;
-        if (first_copy && c < planes && values[c] != 0) add_global(sum, values[c]);
+      unsigned offset = plane + (pixel - line * size_[0]) * unsigned(image.stride[0]) +
+                        (line - z * size_[1]) * unsigned(image.stride[1]) + z * unsigned(image.stride[2]);
+      for (int c = 0; c < kCount; ++c, offset += unsigned(image.channel_stride)) {
+        memory.sums[c][slot] = 0;
+        if (first_copy && values[c] != 0) add_global(totals + int(offset), values[c]);
       }
     }
   }
 
-  static __device__ __forceinline__ void add_global(float* sum, float term) {
-    asm volatile("red.global.add.f32 [%0], %1;" ::"l"(sum), "f"(term));
-  }
-
  private:
-  Memory& memory_;
-  int low_[kDims], size_[kDims], stride_[3] = {};
-  int copy_bits_, slots_;
-  unsigned origin_;  // the slot of pixel 0, were the window that large
+  int low_[kDims], size_[kDims], copy_bits_, slots_;
 };
 
 }  // namespace pyops::cuda::grid

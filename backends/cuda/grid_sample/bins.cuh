@@ -1,0 +1,175 @@
+// Lists of the points that touch each tile of the input.
+//
+// Each list gets an equal share of the room, several times what it needs on average, so one pass
+// both counts and lists. Only if a list overflows are all laid out by their sizes and filled again.
+#pragma once
+
+#include "cuda/grid_sample/locator.cuh"
+#include "cuda/operators.hpp"
+#include "runtime/workspace.hpp"
+
+namespace pyops::cuda::grid {
+
+inline constexpr int kTileBits = 9;  // at most
+
+// Bins are numbered (slice, owner, tile). An owner is an image of the gradient. If it has many more
+// points than pixels, they are cut into slices, or too few blocks would have all the work.
+template <class Real>
+struct Bins {
+  using Index = IndexOf<Real>;
+  using Count = unsigned long long;
+
+  explicit Bins(const GridSampleBackward& call)
+      : numbering(call), shared(call.grad_input.batch < call.input.batch) {
+    const Image& result = call.grad_input;
+    const int64_t owned = call.input.batch / result.batch * call.points();
+    // A tile should have a point for each thread of a block. Its sides are 8 pixels at least.
+    const int crowding = std::bit_width(uint64_t(3 * owned / (4 * result.pixels())));
+    const int room = std::max(3 * call.dims, knob("TB", kTileBits) - crowding);
+    for (int side = 0; side < room; ++side) {
+      for (int a = 0; a < call.dims; ++a) {
+        if ((1 << side) < result.size[a] && pixel_bits < room) ++bits[a], ++pixel_bits;
+      }
+    }
+    int64_t tile_count = 1, most_tiles = 1;
+    double overlap = 1;
+    for (int a = 0; a < 3; ++a) {
+      // Taps that wrap around a sliver of a last tile would touch three tiles.
+      const int64_t size = result.size[a], rest = size % (1 << bits[a]);
+      shift[a] = call.padding == Padding::wrap && size > rest && rest > 0 && rest < 3 ? 4 : 0;
+      across[a] = divide_up(size + shift[a], 1 << bits[a]);
+      tile_count *= across[a].value;
+      if (across[a].value == 1 || call.mode == Mode::nearest) continue;
+      most_tiles *= 2, overlap *= 1 + (taps_of(call.mode) - 1.0) / (1 << bits[a]);
+    }
+
+    constexpr int64_t kSlicePoints = 4096, kMostPartial = 1 << 22;
+    const int64_t wanted = std::min({owned / tile_count / kSlicePoints, owned / (2 * result.pixels()),
+                                     kMostPartial / result.elements()});
+    slice_points = std::min<int64_t>(divide_up(owned, std::max<int64_t>(wanted, 1)), INT32_MAX);
+    slices = divide_up(owned, slice_points.value);
+    count = slices * result.batch * tile_count;
+    if (count > INT32_MAX) fail(PYOPS_ERROR_UNSUPPORTED, "the gradient has too many tiles: ", count);
+    tiles = tile_count, owners = result.batch;
+    points = call.input.batch * call.points();
+    share = divide_up(std::max<int64_t>(most_tiles, 2) * points, count);
+    usual_size = overlap * slice_points.value * std::min(1.0, double(1 << pixel_bits) / result.pixels());
+    // Atomics on one sector take turns, so few counters are spread out.
+    spread_bits = std::clamp(20 - int(std::bit_width(uint64_t(count))), 0, 5);
+  }
+
+  __device__ __forceinline__ unsigned& size(int bin) const { return sizes[bin << spread_bits]; }
+
+  // Once they are listed.
+  __device__ __forceinline__ const unsigned* list(int bin) const {
+    return lists + (state->overflowed ? ends[bin] - size(bin) : bin * share);
+  }
+
+  Numbering<Real> numbering;
+  bool shared;
+  // A tile has 2^bits[a] pixels a side, and the first one starts at -shift[a].
+  int bits[3] = {}, shift[3], pixel_bits = 0;
+  Divisor<int> across[3], tiles, owners;
+  Divisor<Index> slice_points;
+  int64_t points, slices, count, share, usual_size;
+  int spread_bits;
+
+  struct State {
+    Count overflowed, used;
+  }* state;
+  unsigned* sizes;
+  Count* ends;
+  unsigned* lists;  // of points, counted from the start of their slice
+};
+
+template <class Real, class K>
+__global__ void __launch_bounds__(256)
+    list_points(const __grid_constant__ Locator<Real> locator, const __grid_constant__ Bins<Real> bins, bool again) {
+  using Index = IndexOf<Real>;
+  if (again && !bins.state->overflowed) return;
+  const int lane = threadIdx.x % kWarp;
+  const Index step = gridDim.x * blockDim.x;
+  const auto spot_of = [&](Index number) { return bins.numbering.spot(number, number < Index(bins.points)); };
+  Index number = thread_index();
+  auto next = spot_of(number);
+  auto ahead = locator.template load<Any, K::kDims>(next);
+#pragma unroll 1
+  for (; number - lane < Index(bins.points); number += step) {
+    const auto spot = next;
+    const auto loaded = ahead;
+    next = spot_of(number + step);
+    ahead = locator.template load<Any, K::kDims>(next);
+    const auto stencil = locator.template locate<Any, K>(spot, loaded);
+    const auto [slice, listed] = bins.slice_points.divide(bins.shared ? number : spot.point);
+    unsigned bin = (slice * bins.owners.value + (bins.shared ? 0 : spot.image)) * bins.tiles.value;
+    unsigned steps[K::kDims], stride = 1;  // from the first tile on an axis to the other
+    unsigned corners = 1;                  // a bit for each tile that the point is yet to join
+#pragma unroll
+    for (int a = 0; a < K::kDims; ++a) {
+      auto low = ~std::make_unsigned_t<Index>{};
+      Index high = -1;
+      for (const Index index : stencil.index[a]) low = min(low, decltype(low)(index)), high = max(high, index);
+      const unsigned tile = (low + bins.shift[a]) >> bins.bits[a];
+      bin += tile * stride, steps[a] = (((high + bins.shift[a]) >> bins.bits[a]) - tile) * stride;
+      corners = high < 0 ? 0 : steps[a] ? corners | corners << (1 << a) : corners;
+      stride *= bins.across[a].value;
+    }
+
+#pragma unroll 1
+    for (unsigned active; (active = __ballot_sync(kAllLanes, corners)); corners &= corners - 1) {
+      if (!corners) continue;
+      const int corner = __ffs(corners) - 1;
+      unsigned target = bin;
+      for (int a = 0; a < K::kDims; ++a) target += corner >> a & 1 ? steps[a] : 0;
+      const unsigned peers = __match_any_sync(active, target);
+      const int rank = __popc(peers & ((1u << lane) - 1)), leader = __ffs(peers) - 1;
+      if (again) {
+        const auto start = rank == 0 ? atomicAdd(bins.ends + target, __popc(peers)) : 0;
+        bins.lists[__shfl_sync(active, start, leader) + rank] = listed;
+        continue;
+      }
+      const unsigned start = rank == 0 ? atomicAdd(&bins.size(target), __popc(peers)) : 0;
+      const unsigned place = __shfl_sync(active, start, leader) + rank;
+      if (place < bins.share) bins.lists[target * bins.share + place] = listed;
+      if (place == bins.share) bins.state->overflowed = 1;
+    }
+  }
+}
+
+// Lists may lie in any order, so a warp takes their room from a counter and needs no scan.
+template <class Real>
+__global__ void place_lists(const __grid_constant__ Bins<Real> bins) {
+  if (!bins.state->overflowed) return;
+  const int64_t bin = thread_index();
+  const unsigned size = bin < bins.count ? bins.size(bin) : 0;
+  const int lane = threadIdx.x % kWarp;
+  typename Bins<Real>::Count end = size;
+  for (int step = 1; step < kWarp; step *= 2) {
+    const auto before = __shfl_up_sync(kAllLanes, end, step);
+    if (lane >= step) end += before;
+  }
+  const auto taken = lane == kWarp - 1 ? atomicAdd(&bins.state->used, end) : 0;
+  const auto base = __shfl_sync(kAllLanes, taken, kWarp - 1);
+  if (bin < bins.count) bins.ends[bin] = base + end - size;
+}
+
+// Fills `bins`, whose lists last as long as the result.
+template <class K, class Real>
+auto fill_bins(const Context& context, const Locator<Real>& locator, Bins<Real>& bins) {
+  using Count = typename Bins<Real>::Count;
+  const int64_t cleared = 2 + divide_up(bins.count << bins.spread_bits, 2);
+  Workspace<Count> memory(context, cleared + bins.count + divide_up(bins.count * bins.share, 2));
+  bins.state = reinterpret_cast<typename Bins<Real>::State*>(memory.get());
+  bins.sizes = reinterpret_cast<unsigned*>(bins.state + 1);
+  bins.ends = memory.get() + cleared;
+  bins.lists = reinterpret_cast<unsigned*>(bins.ends + bins.count);
+
+  run(context, Clear{memory.get(), cleared * sizeof(Count)});
+  const auto threads = [&](int waves) { return cover(std::min(bins.points, waves * resident_threads(context))); };
+  launch(context, list_points<Real, K>, threads(knob("LW", 2)), locator, bins, false);
+  launch(context, place_lists<Real>, cover(bins.count), bins);
+  launch(context, list_points<Real, K>, threads(1), locator, bins, true);
+  return memory;
+}
+
+}  // namespace pyops::cuda::grid
