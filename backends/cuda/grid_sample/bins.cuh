@@ -5,12 +5,13 @@
 #pragma once
 
 #include "cuda/grid_sample/locator.cuh"
+#include "cuda/grid_sample/passes.hpp"
 #include "cuda/operators.hpp"
 #include "runtime/workspace.hpp"
 
 namespace pyops::cuda::grid {
 
-inline constexpr int kTileBits = 9;  // at most
+inline constexpr int kTileBits = 11;  // of the sums in a tile: 24 KB, so that many fit at once
 
 // Bins are numbered (slice, owner, tile). An owner is an image of the gradient. If it has many more
 // points than pixels, they are cut into slices, or too few blocks would have all the work.
@@ -23,28 +24,31 @@ struct Bins {
       : numbering(call), shared(call.grad_input.batch < call.input.batch) {
     const Image& result = call.grad_input;
     const int64_t owned = call.input.batch / result.batch * call.points();
-    // A tile should have a point for each thread of a block. Its sides are 8 pixels at least.
-    const int crowding = std::bit_width(uint64_t(3 * owned / (4 * result.pixels())));
-    const int room = std::max(3 * call.dims, knob("TB", kTileBits) - crowding);
+    plane_bits = std::bit_width(uint64_t(std::min<int64_t>(result.channels, kQuad) - 1));
+    // A tile's sides are 8 pixels at least, unless the image's are shorter.
+    int room = kTileBits - plane_bits;
+    if (call.grad_output.channels_last()) {
+      const int quads = std::bit_width(uint64_t(divide_up(result.channels, kQuad) - 1));
+      room -= quad_bits = std::min(quads, room - 3 * call.dims);
+    }
+    pixel_bits = bits[0] = 2;
     for (int side = 0; side < room; ++side) {
       for (int a = 0; a < call.dims; ++a) {
-        if ((1 << side) < result.size[a] && pixel_bits < room) ++bits[a], ++pixel_bits;
+        if (bits[a] == side && (1 << side) < result.size[a] && pixel_bits < room) ++bits[a], ++pixel_bits;
       }
     }
     int64_t tile_count = 1, most_tiles = 1;
-    double overlap = 1;
     for (int a = 0; a < 3; ++a) {
       // Taps that wrap around a sliver of a last tile would touch three tiles.
       const int64_t size = result.size[a], rest = size % (1 << bits[a]);
       shift[a] = call.padding == Padding::wrap && size > rest && rest > 0 && rest < 3 ? 4 : 0;
       across[a] = divide_up(size + shift[a], 1 << bits[a]);
       tile_count *= across[a].value;
-      if (across[a].value == 1 || call.mode == Mode::nearest) continue;
-      most_tiles *= 2, overlap *= 1 + (taps_of(call.mode) - 1.0) / (1 << bits[a]);
+      if (across[a].value > 1 && call.mode != Mode::nearest) most_tiles *= 2;
     }
 
     constexpr int64_t kSlicePoints = 4096, kMostPartial = 1 << 22;
-    const int64_t wanted = std::min({owned / tile_count / kSlicePoints, owned / (2 * result.pixels()),
+    const int64_t wanted = std::min({(owned / tile_count << quad_bits) / kSlicePoints, owned / (2 * result.pixels()),
                                      kMostPartial / result.elements()});
     slice_points = std::min<int64_t>(divide_up(owned, std::max<int64_t>(wanted, 1)), INT32_MAX);
     slices = divide_up(owned, slice_points.value);
@@ -53,7 +57,6 @@ struct Bins {
     tiles = tile_count, owners = result.batch;
     points = call.input.batch * call.points();
     share = divide_up(std::max<int64_t>(most_tiles, 2) * points, count);
-    usual_size = overlap * slice_points.value * std::min(1.0, double(1 << pixel_bits) / result.pixels());
     // Atomics on one sector take turns, so few counters are spread out.
     spread_bits = std::clamp(20 - int(std::bit_width(uint64_t(count))), 0, 5);
   }
@@ -68,10 +71,12 @@ struct Bins {
   Numbering<Real> numbering;
   bool shared;
   // A tile has 2^bits[a] pixels a side, and the first one starts at -shift[a].
-  int bits[3] = {}, shift[3], pixel_bits = 0;
+  int bits[3] = {}, shift[3], pixel_bits;
+  // A thread takes 2^plane_bits channels of a point, and 2^quad_bits threads share the point.
+  int plane_bits, quad_bits = 0;
   Divisor<int> across[3], tiles, owners;
   Divisor<Index> slice_points;
-  int64_t points, slices, count, share, usual_size;
+  int64_t points, slices, count, share;
   int spread_bits;
 
   struct State {

@@ -14,6 +14,7 @@ using namespace grid;
 
 constexpr int kPackBytes = 16;
 constexpr int64_t kNarrowLimit = 1 << 30;
+constexpr int64_t kShortestSide = 24;  // of an output that counts as a picture
 constexpr int64_t kManyChannels = 8;  // a sector of floats
 
 int64_t taps_per_image(const GridSampler& call) {
@@ -30,7 +31,6 @@ double taps_per_pixel(const GridSampler& call) {
 
 // Whether the output is a picture, rather than lists of queries with a few points each.
 bool looks_like_warp(const GridSampler& call) {
-  constexpr int64_t kShortestSide = 24;
   return std::min(call.size[0], call.size[1]) >= kShortestSide;
 }
 
@@ -158,7 +158,7 @@ void run(const Context& context, const GridSampleBackward& request) {
     GridSampleBackward exact = call;
     Scratch upstream;
     if (!few_points && call.input.channels >= kManyChannels && !call.grad_output.channels_last() &&
-        knob("TR", !looks_like_warp(call))) {
+        knob("TR", call.size[1] * call.size[2] < kShortestSide)) {
       exact.grad_output = upstream = Scratch::repacked(context, call.grad_output, 1);
     }
     few_points ? sum_few_points(context, exact) : sum_tiles(context, exact);

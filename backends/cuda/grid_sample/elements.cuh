@@ -8,6 +8,9 @@
 
 namespace pyops::cuda::grid {
 
+#ifndef PIXEL
+#define PIXEL fetch
+#endif
 // Any type that can be interpolated.
 struct Any {};
 
@@ -40,8 +43,27 @@ __device__ __forceinline__ void switch_interpolated(DType dtype, const Action& a
   action(std::int16_t{});
 }
 
-// One image of a batch, whose elements are found by offsets of type Index. Sums of offsets are
-// unsigned, which keeps the compiler from widening each of their terms.
+// pointer + offset, in one instruction. Left to itself, the compiler works each address out anew
+// from all of its terms, in 64 bits.
+template <class T>
+__device__ __forceinline__ T* shifted(T* global, unsigned offset) {
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(global) : "r"(offset), "n"(sizeof(T)));
+  __builtin_assume(__isGlobal(global));
+  return global;
+}
+
+template <class T>
+__device__ __forceinline__ T* shifted(T* global, uint64_t offset) {
+  return global + int64_t(offset);
+}
+
+// For data that is read once. It then does not displace what other kernels have left in the cache.
+template <class T>
+__device__ __forceinline__ T fetch_once(const T* source) {
+  return reinterpret<T>(__ldcs(reinterpret_cast<const Word<sizeof(T)>*>(source)));
+}
+
+// One image of a batch, whose elements are found by offsets of type Index.
 template <class T, class Real>
 class Picture {
  public:
@@ -61,7 +83,7 @@ class Picture {
     if constexpr (std::is_same_v<T, Any>) {
       return read_any(array_, start_ + Index(offset) + beside);
     } else {
-      return widen(fetch(array_.as<T>() + Index(offset) + beside));
+      return widen(PIXEL(shifted(array_.as<T>(), offset) + beside));
     }
   }
 
@@ -70,15 +92,17 @@ class Picture {
     if constexpr (std::is_same_v<T, Any>) {
       return wanted ? read(offset) : 0;
     } else {
-      return widen(wanted ? fetch(array_.as<T>() + Index(offset)) : T{});
+      return widen(wanted ? PIXEL(shifted(array_.as<T>(), offset)) : T{});
     }
   }
+
+  __device__ __forceinline__ void prefetch(Offset offset) const { cuda::prefetch(shifted(array_.as<T>(), offset)); }
 
   __device__ __forceinline__ void write(Offset offset, Real sample) const {
     if constexpr (std::is_same_v<T, Any>) {
       write_any(array_, start_ + Index(offset), sample);
     } else {
-      array_.as<T>()[Index(offset)] = to_element<T>(sample);
+      *shifted(array_.as<T>(), offset) = to_element<T>(sample);
     }
   }
 

@@ -26,25 +26,39 @@ class ExactSums {
         overflows_(reinterpret_cast<int*>(integers_ + slots)),
         bounds_(overflows_ + slots) {}
 
+  // `slot` is a multiple of kCount.
+  template <int kCount = 1>
   __device__ __forceinline__ void reset(int slot) const {
-    integers_[slot] = 0, overflows_[slot] = 0, bounds_[slot] = kUnit;
+    Pack<int, kCount> least;
+    for (int& bound : least.at) bound = kUnit;
+    store_pack(integers_ + slot, Pack<Unsigned, kCount>{});
+    store_pack(overflows_ + slot, Pack<int, kCount>{});
+    store_pack(bounds_ + slot, least);
   }
 
   __device__ __forceinline__ void measure(int slot, Real term) const {
     atomicMax(bounds_ + slot, kSingle ? __float_as_int(fabsf(term)) : __double2hiint(fabs(term)));
   }
 
-  // For a finite term. Beside one that is not, it adds 0.
-  __device__ __forceinline__ void add(int slot, Real term) const {
-    const Real scaled = term * power(~bounds_[slot] & kInfinite) * (kScale / 2);
-    const Integer addend = kSingle ? __float2int_rn(scaled) : __double2ll_rn(scaled);
-    const Integer before = atomicAdd(integers_ + slot, Unsigned(addend));
-    const Integer after = Unsigned(before) + Unsigned(addend);
-    if (((before ^ after) & (addend ^ after)) < 0) atomicAdd(overflows_ + slot, addend < 0 ? -1 : 1);
+  // Beside a term that is not finite, these add 0.
+  template <int kCount>
+  __device__ __forceinline__ void add_finite(const int (&slots)[kCount], const Real (&terms)[kCount]) const {
+    Integer addends[kCount], wraps[kCount], any = 0;
+    for (int i = 0; i < kCount; ++i) {
+      const Real scaled = terms[i] * power(~bounds_[slots[i]] & kInfinite) * (kScale / 2);
+      addends[i] = kSingle ? __float2int_rn(scaled) : __double2ll_rn(scaled);
+    }
+    for (int i = 0; i < kCount; ++i) {
+      const Unsigned before = atomicAdd(integers_ + slots[i], Unsigned(addends[i])), after = before + addends[i];
+      any |= wraps[i] = (before ^ after) & (addends[i] ^ after);
+    }
+    if (any >= 0) return;
+    for (int i = 0; i < kCount; ++i) atomicAdd(overflows_ + slots[i], wraps[i] >= 0 ? 0 : addends[i] < 0 ? -1 : 1);
   }
 
-  // For any other term. The integer then holds two flags.
-  __device__ __forceinline__ void flag(int slot, Real term) const {
+  // For any term. Once one is not finite, the integer holds two flags.
+  __device__ __forceinline__ void add(int slot, Real term) const {
+    if (isfinite(term)) return add_finite({slot}, {term});
     atomicOr(integers_ + slot, Unsigned(!(term < 0) + 2 * !(term > 0)));
   }
 

@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kFewTaps / K::kTaps < kWarp ? kWarp : kFewTaps
     __syncthreads();
     stencil.each_tap([&](auto tap, float weight) {
  const int slot = slot_of[tap.z][tap.y][tap.x];
- isfinite(grad) ? sums.add(slot, weight * grad) : sums.flag(slot, weight * grad); });
+ sums.add(slot, weight * grad); });
     __syncthreads();
     stencil.each_tap([&](auto tap, float) {
       if (!owns[tap.z][tap.y][tap.x]) return;

@@ -4,6 +4,8 @@
 // points all lie away from the edges, where every padding agrees, skips the padding rules.
 #pragma once
 
+#include <array>
+
 #include "cuda/grid_sample/stencil.cuh"
 
 namespace pyops::cuda::grid {
@@ -21,7 +23,7 @@ class Locator {
 
  public:
   explicit Locator(const GridSampler& call)
-      : fill(call.fill), nan(call.nan), grid_(call.grid), batch_stride_(call.grid_batch_stride) {
+      : fill(call.fill), nan(call.nan), grid_(call.grid), batch_stride_(call.grid_batch_stride / call.dims) {
     for (int a = 0; a < 3; ++a) {
       axis_[a] = call.axis<Real>(a);
       inner_places_[a] = std::max<int64_t>(call.input.size[a] - taps_of(call.mode), 0);
@@ -32,9 +34,10 @@ class Locator {
   __device__ __forceinline__ Loaded<Real, kDims> load(const Spot<Real>& spot) const {
     Loaded<Real, kDims> loaded{};
     const auto read = [&]<class G>(G, auto keep) {
-      const G* source = grid_.as<G>() + spot.image * batch_stride_ + int64_t{spot.point} * kDims;
+      const auto* points = reinterpret_cast<const std::array<G, kDims>*>(grid_.data);
+      const G* source = shifted(points, spot.image * batch_stride_ + spot.point)->data();
       for (int a = 0; a < kDims; ++a) {
-        if (spot.live) loaded.at[a] = keep(fetch(source + a));
+        if (spot.live) loaded.at[a] = keep(fetch_once(source + a));
       }
     };
     if constexpr (sizeof(Real) == 8) {
@@ -146,7 +149,7 @@ class Locator {
   // The first tap can be at this many pixels from pixel 1 on. At 0, a clipped slope differs.
   std::make_unsigned_t<Index> inner_places_[3];
   Array grid_;
-  int64_t batch_stride_;
+  std::make_unsigned_t<Index> batch_stride_;  // in points
 };
 
 // Calls visit(spot, stencil) for each of the thread's points, with the next one on its way.

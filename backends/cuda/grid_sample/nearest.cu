@@ -29,11 +29,11 @@ __global__ void __launch_bounds__(kThreads)
     each_group<kBatch>(channels, [&](auto count) {
       Unit values[count];
       for (Unit& value : values) {
-        value = stencil.inside({}) ? fetch(source + Index(pixel)) : outside;
+        value = stencil.inside({}) ? fetch(shifted(source, pixel)) : outside;
         pixel += Offset(input.channel_stride);
       }
       for (const Unit& value : values) {
-        destination[Index(place)] = value;
+        *shifted(destination, place) = value;
         place += Offset(output.channel_stride);
       }
     });

@@ -2,6 +2,8 @@
 // are summed in a fixed order.
 #pragma once
 
+#include <array>
+
 #include "cuda/grid_sample/stencil.cuh"
 #include "cuda/operators.hpp"
 #include "runtime/workspace.hpp"
@@ -26,14 +28,16 @@ void sum_parts(const Context& context, const Array& result, int64_t parts, int64
 
 // The grid's gradient, with a part for each blockIdx.y.
 struct GridGradient : Array {
-  int64_t points, part_stride;
+  int64_t batch, points;
 
   // T is the image's type.
   template <class T, class Real, int kDims>
   __device__ __forceinline__ void write(const Spot<Real>& spot, const Real (&slopes)[kDims]) const {
-    const int64_t offset = blockIdx.y * part_stride + (spot.image * points + spot.point) * kDims;
+    using Offset = std::make_unsigned_t<IndexOf<Real>>;
+    const auto number = (blockIdx.y * Offset(batch) + spot.image) * Offset(points) + spot.point;
     const auto store = [&]<class G>(G) {
-      for (int a = 0; a < kDims; ++a) as<G>()[offset + a] = narrow<G>(slopes[a]);
+      auto& point = *shifted(as<std::array<G, kDims>>(), number);
+      for (int a = 0; a < kDims; ++a) point[a] = narrow<G>(slopes[a]);
     };
     if constexpr (sizeof(Real) == 8) {
       switch_floating(dtype, store);
@@ -49,7 +53,7 @@ void with_grid_gradient(const Context& context, const GridSampleBackward& call, 
                         const Queue& queue) {
   const int64_t count = call.input.batch * call.points() * call.dims;
   sum_parts<Real>(context, call.grad_grid, divide_up(call.input.channels, chunk), count,
-                  [&](const Array& parts) { queue(GridGradient{parts, call.points(), count}); });
+                  [&](const Array& parts) { queue(GridGradient{parts, call.input.batch, call.points()}); });
 }
 
 }  // namespace pyops::cuda::grid

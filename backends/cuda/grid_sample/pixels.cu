@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(kThreads)
         for (int x = 0; x < K::kSide; ++x) {
           Pack<T, kCount> stored{};
           if (stencil.inside({x, y, z}) && channel < end) {
-            stored = fetch_pack<kCount>(pixels + int(stencil.offset({x, y, z}, input.stride)));
+            stored = fetch_pack<kCount>(shifted(pixels, stencil.offset({x, y, z}, input.stride)));
           }
           const auto values = widen(stored);
           const float weight = stencil.weight[0][x] * stencil.row_weight(y, z);
@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(kThreads)
       for (int base = 0; base < kQuad << bits; base += kRun / 2) {
         T values[kRun / 2];
         for (int c = 0; c < kRun / 2; ++c, grad += upstream.channel_stride) {
-          values[c] = base + c < count ? fetch(grad) : T{};
+          values[c] = base + c < count ? fetch_once(grad) : T{};
         }
         for (int c = 0; c < kRun / 2; ++c) tile[base + c][member.lane] = values[c];
       }
@@ -148,7 +148,7 @@ __global__ void __launch_bounds__(kThreads)
         stencil.each_tap([&](auto tap, float weight) {
           Pack<float, kQuad> terms;
           for (int c = 0; c < kQuad; ++c) terms[c] = weight * grads[c];
-          atomic_add(pixels + int(stencil.offset(tap, sums.stride)), terms, hopper);
+          atomic_add(shifted(pixels, stencil.offset(tap, sums.stride)), terms, hopper);
         });
       }
       if (!grad_grid) continue;
@@ -156,7 +156,7 @@ __global__ void __launch_bounds__(kThreads)
       const auto product = [&](auto tap) {
         Pack<T, kQuad> pixel{};
         if (stencil.inside(tap) && channel < end) {
-          pixel = fetch_pack<kQuad>(pixels + int(stencil.offset(tap, input.stride)));
+          pixel = fetch_pack<kQuad>(shifted(pixels, stencil.offset(tap, input.stride)));
         }
         const auto values = widen(pixel);
         float dot = 0;

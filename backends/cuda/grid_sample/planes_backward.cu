@@ -54,52 +54,6 @@ __device__ __forceinline__ void gather_slopes(const Stencil<Real, K>& stencil, c
   });
 }
 
-// Fails if the block's points are too far apart.
-template <class T, class K>
-__device__ __forceinline__ bool scatter_by_window(const Stencil<float, K>& stencil, const Upstream<T, float>& upstream,
-                                                  const Image& sums, const Spot<float>& spot) {
-  constexpr int kMost = kTogether<T, float, K>;
-  Window<K, kThreads, kMost> window;
-  __shared__ __align__(16) typename decltype(window)::Memory memory;
-  unsigned channel = upstream.first;
-  // Upstream gradients are loaded a group ahead, since barriers keep other work from hiding them.
-  float ahead[kMost];
-  const auto load_ahead = [&](unsigned from) {
-    for (int c = 0; c < kMost; ++c) {
-      ahead[c] = upstream.read(from + c, spot.live && from + c < upstream.first + upstream.count);
-    }
-  };
-  load_ahead(channel);
-  if (!window.open(memory, stencil)) return false;
-  float* const totals = sums.as<float>() + spot.image * sums.batch_stride;
-  each_group<kMost>(upstream.count, [&](auto count) {
-    float grads[count];
-    for (int c = 0; c < count; ++c) grads[c] = ahead[c];
-    if (channel + count < upstream.first + upstream.count) load_ahead(channel + count);
-    window.add(memory, stencil, grads);
-    window.template flush<count>(memory, totals, channel * unsigned(sums.channel_stride), sums);
-    channel += count;
-  });
-  return true;
-}
-
-template <class T, class K>
-__device__ __forceinline__ void scatter_directly(const Stencil<float, K>& stencil, const Upstream<T, float>& upstream,
-                                                 const Image& sums, int image) {
-  float* const totals = sums.as<float>() + image * sums.batch_stride;
-  unsigned channel = upstream.first;
-  each_group<K::kTaps == 1 ? 3 : 1>(upstream.count, [&](auto count) {
-    float grads[count];
-    for (int c = 0; c < count; ++c) grads[c] = upstream.read(channel + c);
-    for (const float grad : grads) {
-      const unsigned plane = channel++ * unsigned(sums.channel_stride);
-      stencil.each_tap([&](auto tap, float weight) {
-        add_global(totals + int(plane + stencil.offset(tap, sums.stride)), weight * grad);
-      });
-    }
-  });
-}
-
 template <class T, class Real, class K>
 __global__ void __launch_bounds__(kThreads, (sizeof(Real) == 8 || K::kTaps > 16 ? 512 : K::kTaps > 4 ? 1024 : 1280) / kThreads)
     differentiate_points(const __grid_constant__ Locator<Real> locator,
@@ -122,17 +76,46 @@ __global__ void __launch_bounds__(kThreads, (sizeof(Real) == 8 || K::kTaps > 16 
   }
   if constexpr (sizeof(Real) == 4) {
     if (!sums) return;
+    float* const totals = sums.as<float>() + spot.image * sums.batch_stride;
+    const unsigned end = first + upstream.count, stride = sums.channel_stride;
+    unsigned channel = first;
+    // Upstream gradients are loaded a group ahead, since barriers keep other work from hiding them.
+    constexpr int kMost = kTogether<T, float, K>;
+    float ahead[kMost];
+    const auto load_ahead = [&] {
+      for (int c = 0; c < kMost; ++c) ahead[c] = upstream.read(channel + c, spot.live && channel + c < end);
+    };
+    const auto each_gradient = [&](auto add) {
+      each_group<kMost>(upstream.count, [&](auto count) {
+        float grads[count];
+        for (int c = 0; c < count; ++c) grads[c] = ahead[c];
+        channel += count;
+        if (channel < end) load_ahead();
+        add(grads, channel - count);
+      });
+    };
+    load_ahead();
+
     if constexpr (kInterpolates) {
-      if (tiling.images == 1 && scatter_by_window(stencil, upstream, sums, spot)) return;
+      using Sums = Window<K, kThreads, kMost>;
+      __shared__ __align__(16) typename Sums::Memory memory;
+      if (tiling.images == 1) {
+        if (Sums window(memory); window.open(stencil)) {
+          return each_gradient([&](const auto& grads, unsigned from) { window.add(grads, totals, from * stride, sums); });
+        }
+      }
     }
-    if (spot.live) scatter_directly(stencil, upstream, sums, spot.image);
+    each_gradient([&](const auto& grads, unsigned from) {
+#pragma unroll
+      for (const float grad : grads) scatter_point(stencil, grad, totals, from++ * stride, sums.stride);
+    });
   }
 }
 
 template <class T, class Real, Mode... kModes>
 void launch_points(const Context& context, const GridSampleBackward& call) {
   const Tiling<Real> tiling(call, kThreads, knob("BW", 16));
-  const int64_t chunk = channel_chunk(call, resident_threads(context) * knob("BC", 1) / 2, 6);
+  const int64_t chunk = channel_chunk(call, resident_threads(context) * knob("BC", 4) / 2, 6);
   with_grid_gradient<Real>(context, call, chunk, [&](const GridGradient& grad_grid) {
     with_kind<kModes...>(call, [&]<class K>(K) {
       launch(context, differentiate_points<T, Real, K>, tiling.grid(call.input.channels, chunk),

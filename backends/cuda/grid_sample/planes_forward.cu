@@ -12,21 +12,30 @@ namespace {
 constexpr int kThreads = 256;
 
 template <class T, class Real, class K>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, sizeof(Real) == 8 || K::kTaps > 16 ? 2 : K::kTaps > 8 ? 4 : 5)
     sample_points(const __grid_constant__ Locator<Real> locator,
                   const __grid_constant__ Tiling<Real> tiling, Image input, Image output,
-                  IndexOf<Real> chunk) {
+                  IndexOf<Real> chunk, int ahead) {
   using Index = IndexOf<Real>;
   using Offset = std::make_unsigned_t<Index>;
   const Index first = blockIdx.y * chunk, channels = min(chunk, Index(input.channels) - first);
   const auto start = tiling.template first<K::kDims>();
   const Picture<T, Real> source(input, start.image), destination(output, start.image);
   each_point<T, K>(locator, tiling, start, [&](const auto& spot, const auto& stencil) {
+    Index left = channels;
     Offset plane = first * Offset(input.channel_stride);
     Offset place = first * Offset(output.channel_stride) + spot.point * Offset(output.stride[0]);
     with_access<T>(stencil, input, [&](auto inner) {
       each_group<kTogether<T, Real, K>>(channels, [&](auto count) {
         Real samples[count];
+        if constexpr (inner) {
+          // Registers hold the loads of one group alone, so those of later ones start as prefetches.
+          for (int c = 0; c < count; ++c) {
+            const Offset later = plane + (ahead + c) * Offset(input.channel_stride);
+            if (ahead && ahead + c < left) source.prefetch(later + stencil.offset({1, 1, K::kDims == 3}, input.stride));
+          }
+          left -= count;
+        }
 #pragma unroll
         for (Real& sample : samples) {
           sample = stencil.sample([&](auto tap) { return stencil.template read<inner>(tap, source, plane, input.stride); });
@@ -47,7 +56,7 @@ void launch_points(const Context& context, const GridSample& call) {
   with_kind<kModes...>(call, [&]<class K>(K) {
     const int64_t chunk = channel_chunk(call, knob("FC", 2) * resident_threads(context), kTogether<T, Real, K>);
     launch(context, sample_points<T, Real, K>, tiling.grid(call.input.channels, chunk),
-           Locator<Real>(call), tiling, call.input, call.output, chunk);
+           Locator<Real>(call), tiling, call.input, call.output, chunk, knob("PF", 0) * kTogether<T, Real, K>);
   });
 }
 

@@ -1,153 +1,170 @@
 // The input's gradient with the same bits on every run, and no floating atomics.
 //
-// A block owns one tile of the gradient. It takes the points that touch the tile through ExactSums,
-// a few channels at a time, and writes each pixel once, in its own type. There is usually a thread
-// for each point, which then locates it once for all passes and channels.
-#include "cuda/grid_sample/passes.hpp"
+// A block owns one tile of a few channels. It takes the points that touch the tile through
+// ExactSums, and writes each pixel once, in its own type.
 #include "cuda/grid_sample/bins.cuh"
 #include "cuda/grid_sample/exact_sums.cuh"
 #include "cuda/grid_sample/parts.cuh"
+#include "cuda/grid_sample/passes.hpp"
 
 namespace pyops::cuda::grid {
 namespace {
 
-// Taps in other tiles go to a spare slot for each lane, which costs less than a branch.
-constexpr int kPlaneSlots = (1 << kTileBits) + kWarp;
+constexpr int kThreads = 256;
+constexpr int kSlots = (1 << kTileBits) + kQuad * kWarp;
 
-template <class Real, class K>
-constexpr int kMostThreads = sizeof(Real) == 4 && K::kTaps <= 16 ? 1024 : 512;
-
-// Writes the sums of `planes` channels of a pixel, and resets them.
+// Slots are numbered (plane, z, y, x, quad). Each plane ends in a spare slot for each lane, which
+// takes the taps that lie in other tiles: that costs less than a branch.
 template <class Real>
-__device__ __noinline__ void settle(ExactSums<Real> sums, int slot, int planes, Array result, int64_t offset,
-                                    int64_t channel_stride) {
-  Pack<Real, kQuad> totals{};
-  for (int c = 0; c < kQuad; ++c, slot += kPlaneSlots) {
-    if (c < planes) totals[c] = sums.total(slot), sums.reset(slot);
+struct Tile {
+  using Index = IndexOf<Real>;
+  int part, slice, owner;  // part = (slice, owner)
+  Index corner[3];
+  int used, pitch;  // slots of a plane, without and with the spare ones
+
+  explicit __device__ Tile(const Bins<Real>& bins) : used(1 << (bins.pixel_bits + bins.quad_bits)), pitch(used + kWarp) {
+    auto [stacked, tile] = bins.tiles.divide(blockIdx.x);
+    part = stacked, slice = bins.owners.quotient(part), owner = part - slice * bins.owners.value;
+    for (int a = 0; a < 3; ++a) {
+      const auto [outer, place] = bins.across[a].divide(tile);
+      corner[a] = (Index{place} << bins.bits[a]) - bins.shift[a], tile = outer;
+    }
   }
-  switch_floating(result.dtype, [&]<class T>(T) {
-    T* pixel = result.as<T>() + offset;
-    const auto values = narrow<T>(totals);
-    if (channel_stride == 1 && planes == kQuad && is_aligned(pixel, sizeof values)) return emit_pack(pixel, values);
-    for (int c = 0; c < kQuad; ++c, pixel += channel_stride) {
-      if (c < planes) *pixel = values[c];
+};
+
+// A thread writes four elements that are consecutive in memory.
+template <class Real>
+__device__ __noinline__ void write_tile(const Bins<Real>& bins, const Image& result, IndexOf<Real> first_channel) {
+  using Offset = std::make_unsigned_t<IndexOf<Real>>;
+  const Tile<Real> tile(bins);
+  const ExactSums<Real> sums(shared_memory<char>(), kSlots);
+  const bool along_channels = result.channel_stride == 1 && bins.plane_bits == 2;
+  const int step = along_channels ? tile.pitch : 1 << bins.quad_bits;
+  const int quad = threadIdx.x & ((1 << bins.quad_bits) - 1);
+  const Offset stride = along_channels ? 1 : result.stride[0];
+#pragma unroll 1
+  for (int item = threadIdx.x; item < (tile.used << bins.plane_bits) / 4; item += kThreads) {
+    int rest = item >> bins.quad_bits << (along_channels ? 0 : 2), slot = (rest << bins.quad_bits) + quad;
+    Offset at[3], offset = 0;
+    bool inside = true;
+    for (int a = 0; a < 3; rest >>= bins.bits[a++]) {
+      at[a] = tile.corner[a] + (rest & ((1 << bins.bits[a]) - 1));
+      inside &= at[a] < Offset(result.size[a]), offset += at[a] * Offset(result.stride[a]);
+    }
+    const Offset channel = first_channel + (quad << bins.plane_bits) + rest;
+    if (!inside || channel >= Offset(result.channels)) continue;
+    slot += rest * kWarp, offset += channel * Offset(result.channel_stride);
+    const Offset room = along_channels ? Offset(result.channels) - channel : Offset(result.size[0]) - at[0];
+    Pack<Real, 4> totals;
+    for (int i = 0; i < 4; ++i) totals[i] = sums.total(slot + i * step);
+    switch_floating(result.dtype, [&]<class T>(T) {
+      T* destination = shifted(result.as<T>() + tile.part * result.batch_stride, offset);
+      const auto values = narrow<T>(totals);
+      if (room >= 4 && stride == 1 && is_aligned(destination, sizeof values)) return emit_pack(destination, values);
+      for (unsigned i = 0; i < 4; ++i) {
+        if (i < room) *shifted(destination, i * stride) = values[i];
+      }
+    });
+  }
+}
+
+template <class Real>
+__device__ __noinline__ void add_rarely(int slot, Real term) {
+  ExactSums<Real>(shared_memory<char>(), kSlots).add(slot, term);
+}
+
+// Measures or adds the terms of one point's channels.
+template <class Real, class K>
+__device__ __forceinline__ void visit_point(const Stencil<Real, K>& stencil, const Real (&grads)[kQuad], int planes,
+                                            const Bins<Real>& bins, const Tile<Real>& tile, bool adding) {
+  constexpr int kDims = K::kDims, kSide = K::kSide, kRows = kSide == 2 ? 2 : 1;
+  const ExactSums<Real> sums(shared_memory<char>(), kSlots);
+  const int spare = tile.used + threadIdx.x % kWarp;
+  int steps[kDims][kSide];
+  for (int a = 0, shift = bins.quad_bits; a < kDims; shift += bins.bits[a++]) {
+    for (int k = 0; k < kSide; ++k) {
+      const std::make_unsigned_t<IndexOf<Real>> local = stencil.index[a][k] - tile.corner[a];
+      steps[a][k] = stencil.index[a][k] >= 0 && local >> bins.bits[a] == 0 ? local << shift : kSlots;
+      if (a == 0) steps[a][k] += threadIdx.x & ((1 << bins.quad_bits) - 1);
+    }
+  }
+  const bool finite = isfinite((grads[0] * 0 + grads[1] * 0) + (grads[2] * 0 + grads[3] * 0));
+
+  // Four taps at a time, so that their atomics overlap.
+  constexpr int kCount = kRows * kSide;
+  stencil.each_row([&](int y, int z) {
+    if (y % kRows) return;
+    int slots[kCount];
+    Real weights[kCount];
+    for (int i = 0; i < kCount; ++i) {
+      const int row = y + i / kSide, x = i % kSide;
+      slots[i] = min(steps[0][x] + steps[1][row] + (kDims == 3 ? steps[kDims - 1][z] : 0), spare);
+      weights[i] = stencil.weight[0][x] * stencil.row_weight(row, z);
+    }
+    const auto each_plane = [&](auto visit) {
+#pragma unroll
+      for (int c = 0; c < kQuad; ++c) {
+        if (c >= planes) break;
+        Real terms[kCount];
+        for (int i = 0; i < kCount; ++i) terms[i] = weights[i] * grads[c];
+        visit(terms);
+        for (int& slot : slots) slot += tile.pitch;
+      }
+    };
+    if (!adding) {
+      each_plane([&](const auto& terms) {
+        for (int i = 0; i < kCount; ++i) sums.measure(slots[i], terms[i]);
+      });
+    } else if (finite) {
+      each_plane([&](const auto& terms) { sums.add_finite(slots, terms); });
+    } else {
+      each_plane([&](const auto& terms) {
+        for (int i = 0; i < kCount; ++i) add_rarely(slots[i], terms[i]);
+      });
     }
   });
 }
 
 template <class Real, class K>
-__global__ void __launch_bounds__(kMostThreads<Real, K>)
+__global__ void __launch_bounds__(kThreads, sizeof(Real) == 8 || K::kTaps > 16 ? 2 : K::kTaps > 4 ? 4 : 5)
     sum_tile(const __grid_constant__ Locator<Real> locator, const __grid_constant__ Bins<Real> bins,
-             Image upstream, Image result, IndexOf<Real> chunk) {
+             Image upstream, const __grid_constant__ Image result) {
   using Index = IndexOf<Real>;
   using Offset = std::make_unsigned_t<Index>;
-  constexpr int kDims = K::kDims, kSlots = kQuad * kPlaneSlots;
-  __shared__ __align__(8) char memory[kSlots * ExactSums<Real>::kSlotBytes];
-  const ExactSums<Real> sums(memory, kSlots);
-  const unsigned size = bins.size(blockIdx.x), lane = threadIdx.x % kWarp;
+  const Tile<Real> tile(bins);
+  const ExactSums<Real> sums(shared_memory<char>(), kSlots);
+  const unsigned size = bins.size(blockIdx.x);
   const unsigned* list = bins.list(blockIdx.x);
-
-  auto [part, tile] = bins.tiles.divide(blockIdx.x);
-  const auto [slice, owner] = bins.owners.divide(part);
-  const Index first_point = owner * bins.numbering.points.value + slice * bins.slice_points.value;
-  Index corner[kDims];
-  for (int a = 0; a < kDims; ++a) {
-    const auto [outer, place] = bins.across[a].divide(tile);
-    corner[a] = (Index{place} << bins.bits[a]) - bins.shift[a], tile = outer;
-  }
-
-  Index channel = blockIdx.y * chunk;
-  const Index end = min(channel + chunk, Index(result.channels));
-#pragma unroll 1
-  for (int slot = threadIdx.x; slot < min(end - channel, Index{kQuad}) * kPlaneSlots; slot += blockDim.x) {
-    sums.reset(slot);
-  }
-
-  // The point in hand. Each pass starts with the one that the pass before it ended on.
-  int held = -1, slots[K::kTaps];
-  Real weights[K::kTaps], grads[kQuad];
-  int64_t source;
-  bool live;
-  const auto take = [&](int turn) {
-    const unsigned item = turn * blockDim.x + threadIdx.x;
-    live = item < size, held = turn;
-    const auto spot = bins.numbering.spot(first_point + (live ? list[item] : 0), live);
-    source = spot.image * upstream.batch_stride + Index(spot.point * Offset(upstream.stride[0]));
-    return spot;
-  };
-  const auto place_taps = [&](const Stencil<Real, K>& stencil) {
-    int steps[kDims][K::kSide];
-    for (int a = 0, shift = 0; a < kDims; shift += bins.bits[a++]) {
-      for (int k = 0; k < K::kSide; ++k) {
-        const Offset local = stencil.index[a][k] - corner[a];
-        steps[a][k] = stencil.index[a][k] >= 0 && local >> bins.bits[a] == 0 ? local << shift : kPlaneSlots;
-      }
-    }
-    stencil.each_row([&](int y, int z) {
-      for (int x = 0; x < K::kSide; ++x) {
-        const int tap = (z * K::kSide + y) * K::kSide + x;
-        const int slot = steps[0][x] + steps[1][y] + (kDims == 3 ? steps[kDims - 1][z] : 0);
-        slots[tap] = min(slot, kPlaneSlots - kWarp + int(lane));
-        weights[tap] = stencil.weight[0][x] * stencil.row_weight(y, z);
-      }
-    });
-  };
-  constexpr int kUnrolled = K::kTaps > 16 ? 4 : K::kTaps;
-  const int turns = (max(size, threadIdx.x - lane) - (threadIdx.x - lane) + blockDim.x - 1) / blockDim.x;
+  const Index first_point = tile.owner * bins.numbering.points.value + tile.slice * bins.slice_points.value;
+  const unsigned step = kThreads >> bins.quad_bits, ahead = threadIdx.x % kWarp >> bins.quad_bits;
+  const int group_bits = bins.plane_bits + bins.quad_bits;
 
 #pragma unroll 1
-  for (; channel < end; channel += kQuad) {
-    const int planes = min(end - channel, Index{kQuad});
+  for (Index first = Index(blockIdx.y) << group_bits; first < Index(result.channels); first += Index(gridDim.y) << group_bits) {
+    const Index channel = first + ((threadIdx.x & ((1 << bins.quad_bits) - 1)) << bins.plane_bits);
+    const int planes = min(Index(result.channels) - channel, Index{1} << bins.plane_bits);
+    for (int slot = 4 * threadIdx.x; slot < tile.pitch << bins.plane_bits; slot += 4 * kThreads) sums.template reset<4>(slot);
 #pragma unroll 1
     for (int adding = 0; adding < 2; ++adding) {
+      unsigned item = threadIdx.x >> bins.quad_bits, next = item < size ? list[item] : 0;
       __syncthreads();
 #pragma unroll 1
-      for (int step = 0; step < turns; ++step) {
-        const int turn = adding ? turns - 1 - step : step;
-        const bool fresh = turn != held;
-        Spot<Real> spot;
-        Loaded<Real, kDims> loaded;
-        if (fresh) spot = take(turn), loaded = locator.template load<Any, kDims>(spot);
-        if (fresh || !adding) {
-          switch_floating(upstream.dtype, [&]<class T>(T) {
-            for (int c = 0; c < kQuad; ++c) {
-              const T* grad = upstream.as<T>() + source + Index((channel + c) * Offset(upstream.channel_stride));
-              grads[c] = widen(live && c < planes ? fetch(grad) : T{});
-            }
-          });
-        }
-        if (fresh) place_taps(locator.template locate<Any, K>(spot, loaded));
-        const auto each_term = [&](int c, auto visit) {
-#pragma unroll kUnrolled
-          for (int tap = 0; tap < K::kTaps; ++tap) visit(c * kPlaneSlots + slots[tap], weights[tap] * grads[0]);
-        };
-        // The gradients rotate, so that the loop need not be unrolled for them to stay in registers.
-        const Real kept[kQuad] = {grads[0], grads[1], grads[2], grads[3]};
-#pragma unroll 1
-        for (int c = 0; c < planes; ++c) {
-          if (!adding) {
-            each_term(c, [&](int slot, Real term) { sums.measure(slot, term); });
-          } else if (isfinite(grads[0])) {
-            each_term(c, [&](int slot, Real term) { sums.add(slot, term); });
-          } else {
-            each_term(c, [&](int slot, Real term) { sums.flag(slot, term); });
-          }
-          for (int i = 1; i < kQuad; ++i) grads[i - 1] = grads[i];
-        }
-        for (int c = 0; c < kQuad; ++c) grads[c] = kept[c];
+      for (; item - ahead < size; item += step) {
+        const auto spot = bins.numbering.spot(first_point + next, item < size);
+        if (item + step < size) next = list[item + step];
+        const auto loaded = locator.template load<Any, K::kDims>(spot);
+        const Offset place = spot.point * Offset(upstream.stride[0]) + channel * Offset(upstream.channel_stride);
+        Real grads[kQuad];
+        switch_floating(upstream.dtype, [&]<class T>(T) {
+          const Picture<T, Real> source(upstream, spot.image);
+          for (int c = 0; c < kQuad; ++c) grads[c] = source.read_if(c < planes, place + c * Offset(upstream.channel_stride));
+        });
+        visit_point(locator.template locate<Any, K>(spot, loaded), grads, planes, bins, tile, adding);
       }
     }
     __syncthreads();
-#pragma unroll 1
-    for (int slot = threadIdx.x; slot < 1 << bins.pixel_bits; slot += blockDim.x) {
-      Offset offset = channel * Offset(result.channel_stride);
-      bool inside = true;
-      for (int a = 0, rest = slot; a < kDims; rest >>= bins.bits[a++]) {
-        const Offset at = corner[a] + (rest & ((1 << bins.bits[a]) - 1));
-        inside &= at < Offset(result.size[a]), offset += at * Offset(result.stride[a]);
-      }
-      if (inside) settle(sums, slot, planes, result, part * result.batch_stride + Index(offset), result.channel_stride);
-    }
+    write_tile(bins, result, first);
+    __syncthreads();
   }
 }
 
@@ -159,13 +176,11 @@ void launch_tiles(const Context& context, const GridSampleBackward& call) {
 
   Image result = call.grad_input;
   result.batch_stride = result.channels * result.pixels();
-  const int threads = std::clamp<int64_t>(round_up(bins.usual_size * knob("TS", 115) / 100, kWarp), 128, kMostThreads<Real, K>);
-  const int64_t chunks = divide_up(knob("TC", 4) * resident_threads(context), bins.count * threads);
-  const int64_t chunk = round_up(divide_up(result.channels, chunks), 2 * kQuad);
+  const int64_t groups = divide_up(result.channels, 1 << (bins.plane_bits + bins.quad_bits));
+  const Grid grid{bins.count, kThreads, kSlots * ExactSums<Real>::kSlotBytes, std::min<int64_t>(groups, UINT16_MAX)};
   sum_parts<Real>(context, call.grad_input, bins.slices, result.elements(), [&](const Array& parts) {
     static_cast<Array&>(result) = parts;
-    launch(context, sum_tile<Real, K>, {bins.count, threads, 0, divide_up(result.channels, chunk)},
-           locator, bins, call.grad_output, result, chunk);
+    launch(context, sum_tile<Real, K>, grid, locator, bins, call.grad_output, result);
   });
 }
 
