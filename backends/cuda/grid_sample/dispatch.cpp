@@ -152,16 +152,20 @@ void run(const Context& context, const GridSampleBackward& request) {
   const bool single = call.coordinate == DType::f32;
   const bool few_points =
       single && call.grad_input.batch == call.input.batch && taps_per_image(call) <= kFewTaps;
-  // Float sums for a half image cost five times its own traffic, even where no tap lands.
-  const bool sparse_half = few_points && is_half(call.input.dtype) && taps_per_pixel(call) < 0.25;
-  if (call.grad_input && (call.deterministic || !single || sparse_half)) {
+  // Atomics would need a pass of their own to clear the image, and a half one two more.
+  const bool sparse = taps_per_pixel(call) < knob("SP", 25) / 100.0;
+  if (call.grad_input && few_points && (call.deterministic || sparse)) {
+    return differentiate_few_points(context, call);
+  }
+  if (call.grad_input && (call.deterministic || !single)) {
+    // Points in one long list are likely to be scattered, and so would be their upstream gradients.
     GridSampleBackward exact = call;
     Scratch upstream;
-    if (!few_points && call.input.channels >= kManyChannels && !call.grad_output.channels_last() &&
-        knob("TR", call.size[1] * call.size[2] < kShortestSide)) {
+    if (call.input.channels >= kManyChannels && !call.grad_output.channels_last() &&
+        call.size[1] * call.size[2] < kShortestSide) {
       exact.grad_output = upstream = Scratch::repacked(context, call.grad_output, 1);
     }
-    few_points ? sum_few_points(context, exact) : sum_tiles(context, exact);
+    sum_tiles(context, exact);
     call.grad_input = {};
   }
   if (call.grad_input || call.grad_grid) differentiate(context, call);

@@ -8,9 +8,6 @@
 
 namespace pyops::cuda::grid {
 
-#ifndef PIXEL
-#define PIXEL fetch
-#endif
 // Any type that can be interpolated.
 struct Any {};
 
@@ -83,7 +80,7 @@ class Picture {
     if constexpr (std::is_same_v<T, Any>) {
       return read_any(array_, start_ + Index(offset) + beside);
     } else {
-      return widen(PIXEL(shifted(array_.as<T>(), offset) + beside));
+      return widen(fetch(shifted(array_.as<T>(), offset) + beside));
     }
   }
 
@@ -92,11 +89,9 @@ class Picture {
     if constexpr (std::is_same_v<T, Any>) {
       return wanted ? read(offset) : 0;
     } else {
-      return widen(wanted ? PIXEL(shifted(array_.as<T>(), offset)) : T{});
+      return widen(wanted ? fetch(shifted(array_.as<T>(), offset)) : T{});
     }
   }
-
-  __device__ __forceinline__ void prefetch(Offset offset) const { cuda::prefetch(shifted(array_.as<T>(), offset)); }
 
   __device__ __forceinline__ void write(Offset offset, Real sample) const {
     if constexpr (std::is_same_v<T, Any>) {

@@ -39,7 +39,7 @@ struct GridGradient : Array {
       auto& point = *shifted(as<std::array<G, kDims>>(), number);
       for (int a = 0; a < kDims; ++a) point[a] = narrow<G>(slopes[a]);
     };
-    if constexpr (sizeof(Real) == 8) {
+    if constexpr (sizeof(Real) == 8 || std::is_same_v<T, Any>) {
       switch_floating(dtype, store);
     } else {
       kIsHalf<T> && dtype != DType::f32 ? store(T{}) : store(float{});

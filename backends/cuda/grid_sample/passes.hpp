@@ -26,10 +26,11 @@ void differentiate_planes(const Context&, const GridSampleBackward&);
 void sample_pixels(const Context&, const GridSample&);
 void differentiate_pixels(const Context&, const GridSampleBackward&);
 
-// These overwrite the input's gradient, in its own type and with the same bits on every run.
+// These overwrite the input's gradient, in its own type and with the same bits on every run. The
+// first leaves the grid's gradient alone.
 void sum_tiles(const Context&, const GridSampleBackward&);
 // For f32 coordinates, and images that are not shared and have at most kFewTaps taps each.
-void sum_few_points(const Context&, const GridSampleBackward&);
+void differentiate_few_points(const Context&, const GridSampleBackward&);
 inline constexpr int kFewTaps = 1024;
 
 }  // namespace pyops::cuda::grid

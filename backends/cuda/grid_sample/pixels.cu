@@ -189,7 +189,7 @@ void with_kernel_types(const GridSampler& call, const Action& action) {
 }  // namespace
 
 void sample_pixels(const Context& context, const GridSample& call) {
-  const Tiling<float> tiling(call, kThreads, knob("PW", kWarp));
+  const Tiling<float> tiling(call, kThreads, kWarp);
   const int64_t channels = call.input.channels;
   const int64_t chunk = channel_chunk(call, 2 * resident_threads(context), kRun);
   with_kernel_types(call, [&]<class T, class K>(T, K) {
@@ -200,7 +200,7 @@ void sample_pixels(const Context& context, const GridSample& call) {
 }
 
 void differentiate_pixels(const Context& context, const GridSampleBackward& call) {
-  const Tiling<float> tiling(call, kThreads, knob("PW", kWarp));
+  const Tiling<float> tiling(call, kThreads, kWarp);
   const int64_t channels = call.input.channels;
   const int64_t chunk = channel_chunk(call, resident_threads(context) / 2, kRun);
   with_grid_gradient<float>(context, call, chunk, [&](const GridGradient& grad_grid) {

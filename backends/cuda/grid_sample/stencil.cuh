@@ -26,6 +26,23 @@ void with_kind(const GridSampler& call, const Action& action) {
   (choose(Kind<2, kModes>{}, Kind<3, kModes>{}), ...);
 }
 
+// Calls action(T{}, Real{}) with the types of the kernel for a floating image, or for any image if
+// coordinates are double. Rare combinations share a kernel, which spares compile time.
+template <class K, class Action>
+void with_floating_kernel(const GridSampler& call, const Action& action) {
+  const DType dtype = call.input.dtype;
+  if (call.coordinate == DType::f64) {
+    if constexpr (K::kMode == Mode::linear) {
+      if (dtype == DType::f64) return action(double{}, double{});
+    }
+    action(Any{}, double{});
+  } else if constexpr (K::kTaps > 16) {
+    dtype == DType::f32 ? action(float{}, float{}) : action(Any{}, float{});
+  } else {
+    with_type<float, Half, BFloat16>(dtype, [&](auto type) { action(type, float{}); });
+  }
+}
+
 template <class Real, class K>
 struct Stencil {
   using Index = IndexOf<Real>;
@@ -154,6 +171,17 @@ __device__ __forceinline__ void with_access(const Stencil<Real, K>& stencil, con
 // The channels whose loads are in flight together. Four taps alone would leave memory idle.
 template <class T, class Real, class K>
 inline constexpr int kTogether = K::kTaps <= 4 && sizeof(Real) == 4 && !std::is_same_v<T, Any> ? 3 : 1;
+
+// The blocks of 256 threads that must fit a multiprocessor, which sets a kernel's registers. The
+// compiler would use more, and leave too few warps to hide memory.
+template <class Real, class K>
+constexpr int resident_blocks() {
+  if (sizeof(Real) == 8 || K::kTaps > 16) return 2;
+#if __CUDA_ARCH__ >= 800
+  if (K::kTaps <= 8) return 5;
+#endif
+  return 4;
+}
 
 // Calls visit(count), a std::integral_constant, until `channels` are used up.
 template <int kCount, class Index, class Visit>

@@ -42,8 +42,9 @@ class Window {
   // Of a plane. Past about as many pixels as taps, scanning the window costs more than it saves.
   static constexpr int kSlots = kThreads * (K::kTaps > 4 ? 16 : 4);
   static constexpr int kCells = 2 * kThreads;
-  // A gradient that would keep fewer bits, beside a much larger one, goes straight to memory.
-  static constexpr float kFaintest = 0x1p16f;
+  // A gradient this many bits below the block's largest goes straight to memory, as a float.
+  static constexpr int kFaint = 11;
+  static constexpr int kLeast = 30;  // So does one with a biased exponent this low.
   using Points = Stencil<float, K>;
 
  public:
@@ -129,7 +130,7 @@ class Window {
       units[c] = __int_as_float(unit << 23);
       const float scaled = grads[c] * __int_as_float((254 - unit) << 23);
       if (!touches_ || grads[c] == 0) continue;
-      if (fabsf(scaled) < kFaintest || peak == 255) {
+      if (__float_as_int(fabsf(grads[c])) >> 23 <= max(peak - kFaint, kLeast) || peak == 255) {
         // The empty statement keeps this rare case's addresses from being worked out in advance.
         Points stencil = stencil_;
         for (auto& axis : stencil.index) for (int& index : axis) asm volatile("" : "+r"(index));
