@@ -196,6 +196,24 @@ def test_nan_coordinate_gives_an_integer_image_its_fill(backend):
         assert_values(sample_row([np.nan], ROW.astype(np.int32), **options), 7)
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize(("channels", "size"), [(4, (50, 70)), (9, (70, 20)), (2, (9, 11))])
+def test_wild_upstream_gradients_stay_at_their_own_pixels(backend, channels, size, deterministic):
+    rng = np.random.default_rng(0)
+    shape = (2, channels, *size)
+    scales = [0, 1e-30, 1e-8, 1, 1e20, np.inf, -np.inf, np.nan]
+    upstream = rng.choice(scales, shape, p=[0.1, 0.3, 0.3, 0.29, 0.007, 0.001, 0.001, 0.001])
+    upstream = np.float32(upstream * rng.uniform(1, 2, shape))
+    shifts = np.float32(rng.integers(-4, 4, (2, *size, 2)) / 2 + 0.25)
+    arrays = upstream, np.zeros(shape, np.float32), shifts
+    grads = pyops.grid_sample_backward(
+        *arrays, coords="displacement", needs="input", deterministic=deterministic
+    )
+    with np.errstate(invalid="ignore"):
+        exact = reference.grid_sample_backward(*arrays, coords="displacement")["input"]
+    np.testing.assert_allclose(grads.input, exact, rtol=1e-5)
+
+
 IMAGE, GRID = np.ones((2, 3, 4, 5), np.float32), np.zeros((2, 6, 7, 2), np.float32)
 UPSTREAM = np.ones((2, 3, 6, 7), np.float32)
 BAD_ARGUMENTS = [

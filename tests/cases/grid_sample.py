@@ -330,6 +330,10 @@ ROWS = {
     "medium-features": _mixed(
         FEATURES.vary(pattern=("smooth", "scattered", "collapsed"), layout=PACKINGS)
     ),
+    "medium-wrap-seams": [
+        FRAME.but(size=(65, 130), channels=channels, mode="bicubic", padding_mode="wrap")
+        for channels in (1, 3, 9)
+    ],
     "medium-features-types": _mixed(
         FEATURES.but(channels=64, batch=1).vary(dtype=FLOATS[1:], layout=PACKINGS),
         pattern=("smooth", "scattered"),
@@ -353,6 +357,11 @@ ROWS = {
     "correlation-windows": GridSample(
         batch=300, channels=1, out=(9, 9), pattern="window", align_corners=True
     ).vary(size=((23, 31), (5, 7)), dtype=("float32", "float16")),
+    "many-odd-windows": _mixed(
+        GridSample(batch=1201, channels=2, size=(13, 17), out=(3, 4), pattern="window").vary(
+            dtype=("float32", "float16"), layout=PACKINGS
+        )
+    ),
     "few-points-of-a-large-image": _mixed(
         [
             *GridSample(batch=1, size=(301, 403), out=(1, 19)).vary(mode=MODES),

@@ -183,7 +183,7 @@ def grid_sample_backward(
     grad_grid = np.zeros((batch, points, grid.shape[-1]))
     for tap in sampling.taps:
         target = (sampling.image * plane + tap.pixel)[..., None] * channels + np.arange(channels)
-        share = upstream * (tap.weight * tap.inside)[..., None]
+        share = np.where(tap.inside[..., None], upstream, 0) * tap.weight[..., None]
         np.add.at(grad_pixels, target.ravel(), share.ravel())
         if mode != "nearest":
             along = np.einsum("npc,npc->np", upstream, sampling.read(tap, fill))

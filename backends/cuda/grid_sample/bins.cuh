@@ -24,11 +24,11 @@ struct Bins {
       : numbering(call), shared(call.grad_input.batch < call.input.batch) {
     const Image& result = call.grad_input;
     const int64_t owned = call.input.batch / result.batch * call.points();
-    plane_bits = std::bit_width(uint64_t(std::min<int64_t>(result.channels, call.dims == 2 ? knob("TP", 2) * kQuad : kQuad) - 1));
+    plane_bits = std::bit_width(uint64_t(std::min<int64_t>(result.channels, kQuad) - 1));
     // A tile's sides are 8 pixels at least, unless the image's are shorter.
     int room = kTileBits - plane_bits;
     if (call.grad_output.channels_last()) {
-      const int quads = std::bit_width(uint64_t(divide_up(result.channels, 1 << plane_bits) - 1));
+      const int quads = std::bit_width(uint64_t(divide_up(result.channels, kQuad) - 1));
       room -= quad_bits = std::min(quads, room - 3 * call.dims);
     }
     pixel_bits = bits[0] = 2;

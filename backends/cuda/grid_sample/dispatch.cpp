@@ -17,17 +17,17 @@ constexpr int64_t kNarrowLimit = 1 << 30;
 constexpr int64_t kShortestSide = 24;  // of an output that counts as a picture
 constexpr int64_t kManyChannels = 8;  // a sector of floats
 
-int64_t taps_per_image(const GridSampler& call) {
+int taps_per_point(const GridSampler& call) {
   const int side = taps_of(call.mode);
-  return call.points() * side * side * (call.dims == 3 ? side : 1);
+  return side * side * (call.dims == 3 ? side : 1);
 }
 
-bool is_shared(const GridSampler& call) { return call.input.batch_stride == 0; }
-
-// How often a pixel is read, on average.
-double taps_per_pixel(const GridSampler& call) {
-  return double(taps_per_image(call)) * (is_shared(call) ? call.input.batch : 1) / call.input.pixels();
+double points_per_pixel(const GridSampler& call) {
+  const int64_t sharers = call.input.batch_stride == 0 ? call.input.batch : 1;
+  return double(call.points()) * sharers / call.input.pixels();
 }
+
+double taps_per_pixel(const GridSampler& call) { return points_per_pixel(call) * taps_per_point(call); }
 
 // Whether the output is a picture, rather than lists of queries with a few points each.
 bool looks_like_warp(const GridSampler& call) {
@@ -48,11 +48,12 @@ bool is_in_packs(const Image& image, int count) {
 }
 
 // Two more passes over the image pay if it is read many times over. A scattered tap wastes most of
-// a sector in each channel, so a few such taps are enough.
-bool repacking_pays(const GridSampler& call) {
-  if (knob("RP", 0)) return knob("RP", 0) > 0;
-  const bool smooth = looks_like_warp(call) && call.input.channel_stride != 1;
-  return taps_per_pixel(call) >= (smooth ? 8 : 0.5);
+// a sector in each channel, so a few such taps are enough. The rows of a warp are seldom straight in
+// a volume, which costs as much as repacking it for the forward pass in float, and more otherwise.
+bool repacking_pays(const GridSampler& call, bool forward) {
+  if (!looks_like_warp(call) || call.input.channel_stride == 1) return taps_per_pixel(call) >= 0.5;
+  const bool bent = call.dims == 3 && (!forward || is_half(call.input.dtype));
+  return points_per_pixel(call) >= (bent ? 0.5 : 2);
 }
 
 void copy_image(const Context& context, const Image& from, const Image& to) {
@@ -110,26 +111,50 @@ Request countable(Request call) {
   return call;
 }
 
-// The grid's gradient, and the input's by floating atomics.
-void differentiate(const Context& context, GridSampleBackward call) {
+bool by_pixels(const GridSampler& call, int pack, bool forward) {
+  return suits_pixel_kernels(call) && (is_in_packs(call.input, pack) || repacking_pays(call, forward));
+}
+
+// The grid's gradient, and the input's by floating atomics. `turned` is for differentiate_pixels.
+void differentiate(const Context& context, GridSampleBackward call, const Image& turned = {}) {
   const Image result = call.grad_input;
-  const bool in_place = is_in_packs(call.input, kQuad);
-  const bool by_pixels = suits_pixel_kernels(call) && (in_place || repacking_pays(call));
+  const bool pixels = by_pixels(call, kQuad, false);
   Scratch input, sums;
-  if (by_pixels && !in_place && call.grad_grid) {
+  if (pixels && call.grad_grid && !is_in_packs(call.input, kQuad)) {
     call.input = input = Scratch::repacked(context, call.input, kQuad);
   }
   if (result) {
     std::size_t bytes = result.elements() * sizeof(float);
-    if (result.dtype != DType::f32 || (by_pixels && !is_in_packs(result, kQuad))) {
-      const int pack = by_pixels ? kQuad : result.channels_last();
-      call.grad_input = sums = Scratch(context, result, DType::f32, pack);
+    if (result.dtype != DType::f32 || (pixels && !is_in_packs(result, kQuad))) {
+      call.grad_input = sums = Scratch(context, result, DType::f32, pixels ? kQuad : result.channels_last());
       bytes = sums.bytes;
     }
     run(context, Clear{call.grad_input.data, bytes});
   }
-  by_pixels ? differentiate_pixels(context, call) : differentiate_planes(context, call);
+  pixels ? differentiate_pixels(context, call, turned) : differentiate_planes(context, call);
   if (sums) copy_image(context, sums, result);
+}
+
+// Points in one long list are likely to be scattered, and a tile would then read its upstream
+// gradients all over their planes. They are turned first, in passing if that is possible.
+void differentiate_exactly(const Context& context, GridSampleBackward call) {
+  const Image upstream = call.grad_output;
+  Scratch turned;
+  if (upstream.channels >= kManyChannels && !upstream.channels_last() && call.size[1] * call.size[2] < kShortestSide) {
+    Image shape = upstream;
+    shape.batch_stride = 1;  // not shared
+    turned = Scratch(context, shape, upstream.dtype, kQuad);
+  }
+  if (call.grad_grid) {
+    GridSampleBackward slopes = call;
+    slopes.grad_input = {};
+    differentiate(context, slopes, turned);
+  }
+  if (turned) {
+    if (!call.grad_grid || !by_pixels(call, kQuad, false)) copy_image(context, upstream, turned);
+    call.grad_output = turned;
+  }
+  sum_tiles(context, call);
 }
 
 }  // namespace
@@ -138,37 +163,22 @@ void run(const Context& context, const GridSample& request) {
   GridSample call = countable(request);
   if (call.mode == Mode::nearest) return copy_nearest(context, call);
   const int pack = kPackBytes / size_of(call.input.dtype);
-  const bool in_place = is_in_packs(call.input, pack);
-  if (!suits_pixel_kernels(call) || !(in_place || repacking_pays(call))) {
-    return sample_planes(context, call);
-  }
+  if (!by_pixels(call, pack, true)) return sample_planes(context, call);
   Scratch input;
-  if (!in_place) call.input = input = Scratch::repacked(context, call.input, pack);
+  if (!is_in_packs(call.input, pack)) call.input = input = Scratch::repacked(context, call.input, pack);
   sample_pixels(context, call);
 }
 
 void run(const Context& context, const GridSampleBackward& request) {
-  GridSampleBackward call = countable(request);
+  const GridSampleBackward call = countable(request);
+  if (!call.grad_input) return differentiate(context, call);
   const bool single = call.coordinate == DType::f32;
-  const bool few_points =
-      single && call.grad_input.batch == call.input.batch && taps_per_image(call) <= kFewTaps;
-  // Atomics would need a pass of their own to clear the image, and a half one two more.
+  const bool few_points = single && call.grad_input.batch == call.input.batch &&
+                          call.points() * taps_per_point(call) <= kFewTaps;
+  // Atomics need a pass of their own to clear the image, and two more if it is half.
   const bool sparse = taps_per_pixel(call) < knob("SP", 25) / 100.0;
-  if (call.grad_input && few_points && (call.deterministic || sparse)) {
-    return differentiate_few_points(context, call);
-  }
-  if (call.grad_input && (call.deterministic || !single)) {
-    // Points in one long list are likely to be scattered, and so would be their upstream gradients.
-    GridSampleBackward exact = call;
-    Scratch upstream;
-    if (call.input.channels >= kManyChannels && !call.grad_output.channels_last() &&
-        call.size[1] * call.size[2] < kShortestSide) {
-      exact.grad_output = upstream = Scratch::repacked(context, call.grad_output, 1);
-    }
-    sum_tiles(context, exact);
-    call.grad_input = {};
-  }
-  if (call.grad_input || call.grad_grid) differentiate(context, call);
+  if (few_points && (call.deterministic || sparse)) return differentiate_few_points(context, call);
+  call.deterministic || !single ? differentiate_exactly(context, call) : differentiate(context, call);
 }
 
 }  // namespace pyops::cuda

@@ -31,7 +31,11 @@ __global__ void __launch_bounds__(kFewTaps / K::kTaps < kWarp ? kWarp : kFewTaps
   auto spot = numbering.spot(threadIdx.x, threadIdx.x < numbering.points.value);
   spot.image = blockIdx.x;
   const auto loaded = locator.load<Any, K::kDims>(spot);
-  if (cleared) clear(result.as<std::uint16_t>() + int64_t{spot.image} * cleared, cleared);
+  // Half of the blocks clear first and the others last, so that memory is busy all the time.
+  const auto clear_if = [&](bool now) {
+    if (cleared && now) clear(result.as<std::uint16_t>() + int64_t{spot.image} * cleared, cleared);
+  };
+  clear_if(blockIdx.x % 2 == 0);
 
   const int slots = 1 << slot_bits;
   int* keys = shared_memory<int>();
@@ -66,6 +70,7 @@ __global__ void __launch_bounds__(kFewTaps / K::kTaps < kWarp ? kWarp : kFewTaps
     stencil.each_tap([&](auto tap, float weight) { sums.measure(slot_of[tap.z][tap.y][tap.x], weight * grad); });
     __syncthreads();
     stencil.each_tap([&](auto tap, float weight) { sums.add(slot_of[tap.z][tap.y][tap.x], weight * grad); });
+    clear_if(blockIdx.x % 2 == 1 && channel == 0);
     __syncthreads();
     stencil.each_tap([&](auto tap, float) {
       if (!owns[tap.z][tap.y][tap.x]) return;

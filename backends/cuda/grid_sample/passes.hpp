@@ -24,7 +24,8 @@ void differentiate_planes(const Context&, const GridSampleBackward&);
 // Several threads for each point, and f32 coordinates. In the input and the sums, a pixel's
 // channels are consecutive and aligned, and padded with zeros to whole packs (forward) or quads.
 void sample_pixels(const Context&, const GridSample&);
-void differentiate_pixels(const Context&, const GridSampleBackward&);
+// `turned`, unless null, receives the upstream gradient in that form too.
+void differentiate_pixels(const Context&, const GridSampleBackward&, const Image& turned);
 
 // These overwrite the input's gradient, in its own type and with the same bits on every run. The
 // first leaves the grid's gradient alone.

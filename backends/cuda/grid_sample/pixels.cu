@@ -50,6 +50,7 @@ __global__ void __launch_bounds__(kThreads)
   auto& tile = tiles[threadIdx.x / kWarp];
   const Member<kCount> member{bits};
   const auto spot = tiling.first<K::kDims>();
+  locator.prefetch_later(spot);
   const auto own = locator.locate<T, K>(spot);
   const int end = min(int(input.channels), (blockIdx.y + 1) * chunk);
 
@@ -99,13 +100,14 @@ template <class T, class K>
 __global__ void __launch_bounds__(kThreads)
     differentiate_teams(const __grid_constant__ Locator<float> locator,
                         const __grid_constant__ Tiling<float> tiling, Image input, Image upstream,
-                        Image sums, GridGradient grad_grid, int chunk, int bits, bool packed,
+                        Image sums, Image turned, GridGradient grad_grid, int chunk, int bits, bool packed,
                         bool hopper) {
   constexpr int kDims = K::kDims;
   __shared__ Turned<T> tiles[kThreads / kWarp];
   auto& tile = tiles[threadIdx.x / kWarp];
   const Member<kQuad> member{bits};
   const auto spot = tiling.first<K::kDims>();
+  locator.prefetch_later(spot);
   const auto own = locator.locate<T, K>(spot);
   const int end = min(int(input.channels), (blockIdx.y + 1) * chunk);
   float own_slopes[kDims] = {};
@@ -134,12 +136,16 @@ __global__ void __launch_bounds__(kThreads)
       const auto stencil = own.template of_lane<true>(owner);
       const int image = __shfl_sync(kAllLanes, spot.image, owner);
       Pack<T, kQuad> stored{};
+      const int point = __shfl_sync(kAllLanes, spot.live ? spot.point : -1, owner);
+      const bool wanted = point >= 0 && channel < end;
       if (packed) {
-        const int point = __shfl_sync(kAllLanes, spot.live ? spot.point : -1, owner);
         const T* pixel = upstream.as<T>() + image * upstream.batch_stride + point * upstream.stride[0];
-        if (point >= 0 && channel < end) stored = fetch_pack<kQuad>(pixel + channel);
+        if (wanted) stored = fetch_pack<kQuad>(pixel + channel);
       } else {
         for (int c = 0; c < kQuad; ++c) stored[c] = tile[member.channel() + c][owner];
+        if (turned && wanted) {
+          emit_pack(turned.as<T>() + image * turned.batch_stride + point * turned.stride[0] + channel, stored);
+        }
       }
       const auto grads = widen(stored);
 
@@ -193,20 +199,21 @@ void sample_pixels(const Context& context, const GridSample& call) {
   const int64_t channels = call.input.channels;
   const int64_t chunk = channel_chunk(call, 2 * resident_threads(context), kRun);
   with_kernel_types(call, [&]<class T, class K>(T, K) {
+    cudaFuncSetAttribute((const void*)sample_teams<T, K>, cudaFuncAttributePreferredSharedMemoryCarveout, knob("CO", -1));
     launch(context, sample_teams<T, K>, tiling.grid(channels, chunk), Locator<float>(call), tiling,
            call.input, call.output, chunk, team_bits(channels, kPackCount<T>),
            is_packed(call.output, kPackCount<T>));
   });
 }
 
-void differentiate_pixels(const Context& context, const GridSampleBackward& call) {
+void differentiate_pixels(const Context& context, const GridSampleBackward& call, const Image& turned) {
   const Tiling<float> tiling(call, kThreads, kWarp);
   const int64_t channels = call.input.channels;
   const int64_t chunk = channel_chunk(call, resident_threads(context) / 2, kRun);
   with_grid_gradient<float>(context, call, chunk, [&](const GridGradient& grad_grid) {
     with_kernel_types(call, [&]<class T, class K>(T, K) {
       launch(context, differentiate_teams<T, K>, tiling.grid(channels, chunk), Locator<float>(call),
-             tiling, call.input, call.grad_output, call.grad_input, grad_grid, chunk,
+             tiling, call.input, call.grad_output, call.grad_input, turned, grad_grid, chunk,
              team_bits(channels, kQuad), is_packed(call.grad_output, kQuad),
              device_of(context).hopper);
     });

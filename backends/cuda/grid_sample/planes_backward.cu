@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kThreads, resident_blocks<float, K>() - (K::kT
   constexpr bool kInterpolates = K::kMode != Mode::nearest;
   constexpr int kMost = kTogether<T, float, K>;
   const auto spot = tiling.first<K::kDims>();
-  const auto loaded = locator.load<T, K::kDims>(spot);
+  locator.prefetch_later(spot);
   const Upstream<T, float> upstream(grad_output, spot, chunk);
 
   // Upstream gradients are loaded a group ahead, since barriers keep other work from hiding them.
@@ -62,12 +62,12 @@ __global__ void __launch_bounds__(kThreads, resident_blocks<float, K>() - (K::kT
       add(grads, (channel - count) * stride);
     });
   };
-  load_ahead();
 
-  const auto stencil = locator.locate<T, K>(spot, loaded);
+  const auto stencil = locator.locate<T, K>(spot);
   float* const totals = sums.as<float>() + spot.image * sums.batch_stride;
   if constexpr (kInterpolates) {
     if (grad_grid && spot.live) write_slopes(stencil, upstream, input, spot, grad_grid);
+    load_ahead();
     using Sums = Window<K, kThreads, kMost>;
     __shared__ __align__(16) typename Sums::Memory memory;
     if (tiling.images == 1) {
@@ -80,6 +80,7 @@ __global__ void __launch_bounds__(kThreads, resident_blocks<float, K>() - (K::kT
       ++channel;
     });
   } else {
+    load_ahead();
     each_gradient([&](const auto& grads, unsigned plane) {
       for (const float grad : grads) scatter_point(stencil, grad, totals, plane, sums.stride), plane += stride;
     });
@@ -87,7 +88,7 @@ __global__ void __launch_bounds__(kThreads, resident_blocks<float, K>() - (K::kT
 }
 
 template <class T, class Real, class K>
-__global__ void __launch_bounds__(kThreads, resident_blocks<Real, K>())
+__global__ void __launch_bounds__(kThreads, resident_blocks<Real, K>() - (sizeof(Real) == 4 && K::kTaps > 4 && K::kTaps <= 16))
     slope_points(const __grid_constant__ Locator<Real> locator, const __grid_constant__ Tiling<Real> tiling,
                  Image input, Image grad_output, GridGradient grad_grid, IndexOf<Real> chunk) {
   each_point<T, K>(locator, tiling, tiling.template first<K::kDims>(), [&](const auto& spot, const auto& stencil) {

@@ -11,7 +11,7 @@ namespace pyops::cuda::grid {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kSlots = (1 << kTileBits) + 2 * kQuad * kWarp;
+constexpr int kSlots = (1 << kTileBits) + kQuad * kWarp;
 
 // Slots are numbered (plane, z, y, x, quad). Each plane ends in a spare slot for each lane, which
 // takes the taps that lie in other tiles: that costs less than a branch.
@@ -38,7 +38,7 @@ __device__ __noinline__ void write_tile(const Bins<Real>& bins, const Image& res
   using Offset = std::make_unsigned_t<IndexOf<Real>>;
   const Tile<Real> tile(bins);
   const ExactSums<Real> sums(shared_memory<char>(), kSlots);
-  const bool along_channels = result.channel_stride == 1 && bins.plane_bits >= 2;
+  const bool along_channels = result.channel_stride == 1 && bins.plane_bits == 2;
   const int step = along_channels ? tile.pitch : 1 << bins.quad_bits;
   const int quad = threadIdx.x & ((1 << bins.quad_bits) - 1);
   const Offset stride = along_channels ? 1 : result.stride[0];
@@ -51,10 +51,9 @@ __device__ __noinline__ void write_tile(const Bins<Real>& bins, const Image& res
       at[a] = tile.corner[a] + (rest & ((1 << bins.bits[a]) - 1));
       inside &= at[a] < Offset(result.size[a]), offset += at[a] * Offset(result.stride[a]);
     }
-    const int plane = along_channels ? 4 * rest : rest;
-    const Offset channel = first_channel + (quad << bins.plane_bits) + plane;
+    const Offset channel = first_channel + (quad << bins.plane_bits) + rest;
     if (!inside || channel >= Offset(result.channels)) continue;
-    slot += plane * tile.pitch - rest * tile.used, offset += channel * Offset(result.channel_stride);
+    slot += rest * kWarp, offset += channel * Offset(result.channel_stride);
     const Offset room = along_channels ? Offset(result.channels) - channel : Offset(result.size[0]) - at[0];
     Pack<Real, 4> totals;
     for (int i = 0; i < 4; ++i) totals[i] = sums.total(slot + i * step);
@@ -76,7 +75,7 @@ __device__ __noinline__ void add_rarely(int slot, Real term) {
 
 // Measures or adds the terms of one point's channels.
 template <class Real, class K>
-__device__ __forceinline__ void visit_point(const Stencil<Real, K>& stencil, const Real (&grads)[kQuad], int first, int planes,
+__device__ __forceinline__ void visit_point(const Stencil<Real, K>& stencil, const Real (&grads)[kQuad], int planes,
                                             const Bins<Real>& bins, const Tile<Real>& tile, bool adding) {
   constexpr int kDims = K::kDims, kSide = K::kSide, kRows = kSide == 2 ? 2 : 1;
   const ExactSums<Real> sums(shared_memory<char>(), kSlots);
@@ -99,13 +98,13 @@ __device__ __forceinline__ void visit_point(const Stencil<Real, K>& stencil, con
     Real weights[kCount];
     for (int i = 0; i < kCount; ++i) {
       const int row = y + i / kSide, x = i % kSide;
-      slots[i] = min(steps[0][x] + steps[1][row] + (kDims == 3 ? steps[kDims - 1][z] : 0), spare) + first * tile.pitch;
+      slots[i] = min(steps[0][x] + steps[1][row] + (kDims == 3 ? steps[kDims - 1][z] : 0), spare);
       weights[i] = stencil.weight[0][x] * stencil.row_weight(row, z);
     }
     const auto each_plane = [&](auto visit) {
 #pragma unroll
       for (int c = 0; c < kQuad; ++c) {
-        if (first + c >= planes) break;
+        if (c >= planes) break;
         Real terms[kCount];
         for (int i = 0; i < kCount; ++i) terms[i] = weights[i] * grads[c];
         visit(terms);
@@ -155,21 +154,12 @@ __global__ void __launch_bounds__(kThreads, resident_blocks<Real, K>() - (K::kTa
         if (item + step < size) next = list[item + step];
         const auto loaded = locator.template load<Any, K::kDims>(spot);
         const Offset place = spot.point * Offset(upstream.stride[0]) + channel * Offset(upstream.channel_stride);
-        Real grads[kQuad], later[kQuad] = {};
+        Real grads[kQuad];
         switch_floating(upstream.dtype, [&]<class T>(T) {
           const Picture<T, Real> source(upstream, spot.image);
-          const auto read = [&](int c) { return source.read_if(c < planes, place + c * Offset(upstream.channel_stride)); };
-          for (int c = 0; c < kQuad; ++c) grads[c] = read(c);
-          if (K::kDims == 2 && planes > kQuad) {
-            for (int c = 0; c < kQuad; ++c) later[c] = read(kQuad + c);
-          }
+          for (int c = 0; c < kQuad; ++c) grads[c] = source.read_if(c < planes, place + c * Offset(upstream.channel_stride));
         });
-        const auto stencil = locator.template locate<Any, K>(spot, loaded);
-#pragma unroll 1
-        for (int plane = 0; plane < (K::kDims == 2 ? planes : 1); plane += kQuad) {
-          visit_point(stencil, grads, plane, planes, bins, tile, adding);
-          for (int c = 0; c < kQuad; ++c) grads[c] = later[c];
-        }
+        visit_point(locator.template locate<Any, K>(spot, loaded), grads, planes, bins, tile, adding);
       }
     }
     __syncthreads();
