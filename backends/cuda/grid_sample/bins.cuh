@@ -34,7 +34,8 @@ struct Bins {
     pixel_bits = bits[0] = 2;
     for (int side = 0; side < room; ++side) {
       for (int a = 0; a < call.dims; ++a) {
-        if (bits[a] == side && (1 << side) < result.size[a] && pixel_bits < room) ++bits[a], ++pixel_bits;
+        if (bits[a] == side && (1 << side) < result.size[a] && pixel_bits < room)
+          ++bits[a], ++pixel_bits;
       }
     }
     int64_t tile_count = 1, most_tiles = 1;
@@ -48,12 +49,14 @@ struct Bins {
     }
 
     constexpr int64_t kSlicePoints = 4096, kMostPartial = 1 << 22;
-    const int64_t wanted = std::min({(owned / tile_count << quad_bits) / kSlicePoints, owned / (2 * result.pixels()),
-                                     kMostPartial / result.elements()});
+    const int64_t wanted =
+        std::min({(owned / tile_count << quad_bits) / kSlicePoints, owned / (2 * result.pixels()),
+                  kMostPartial / result.elements()});
     slice_points = std::min<int64_t>(divide_up(owned, std::max<int64_t>(wanted, 1)), INT32_MAX);
     slices = divide_up(owned, slice_points.value);
     count = slices * result.batch * tile_count;
-    if (count > INT32_MAX) fail(PYOPS_ERROR_UNSUPPORTED, "the gradient has too many tiles: ", count);
+    if (count > INT32_MAX)
+      fail(PYOPS_ERROR_UNSUPPORTED, "the gradient has too many tiles: ", count);
     tiles = tile_count, owners = result.batch;
     points = call.input.batch * call.points();
     share = divide_up(std::max<int64_t>(most_tiles, 2) * points, count);
@@ -89,12 +92,15 @@ struct Bins {
 
 template <class Real, class K>
 __global__ void __launch_bounds__(256)
-    list_points(const __grid_constant__ Locator<Real> locator, const __grid_constant__ Bins<Real> bins, bool again) {
+    list_points(const __grid_constant__ Locator<Real> locator,
+                const __grid_constant__ Bins<Real> bins, bool again) {
   using Index = IndexOf<Real>;
   if (again && !bins.state->overflowed) return;
   const int lane = threadIdx.x % kWarp;
   const Index step = gridDim.x * blockDim.x;
-  const auto spot_of = [&](Index number) { return bins.numbering.spot(number, number < Index(bins.points)); };
+  const auto spot_of = [&](Index number) {
+    return bins.numbering.spot(number, number < Index(bins.points));
+  };
   Index number = thread_index();
   auto next = spot_of(number);
   auto ahead = locator.template load<Any, K::kDims>(next);
@@ -113,7 +119,8 @@ __global__ void __launch_bounds__(256)
     for (int a = 0; a < K::kDims; ++a) {
       auto low = ~std::make_unsigned_t<Index>{};
       Index high = -1;
-      for (const Index index : stencil.index[a]) low = min(low, decltype(low)(index)), high = max(high, index);
+      for (const Index index : stencil.index[a])
+        low = min(low, decltype(low)(index)), high = max(high, index);
       const unsigned tile = (low + bins.shift[a]) >> bins.bits[a];
       bin += tile * stride, steps[a] = (((high + bins.shift[a]) >> bins.bits[a]) - tile) * stride;
       corners = high < 0 ? 0 : steps[a] ? corners | corners << (1 << a) : corners;
@@ -170,7 +177,9 @@ auto fill_bins(const Context& context, const Locator<Real>& locator, Bins<Real>&
   bins.lists = reinterpret_cast<unsigned*>(bins.ends + bins.count);
 
   run(context, Clear{memory.get(), cleared * sizeof(Count)});
-  const auto threads = [&](int waves) { return cover(std::min(bins.points, waves * resident_threads(context))); };
+  const auto threads = [&](int waves) {
+    return cover(std::min(bins.points, waves * resident_threads(context)));
+  };
   launch(context, list_points<Real, K>, threads(2), locator, bins, false);
   launch(context, place_lists<Real>, cover(bins.count), bins);
   launch(context, list_points<Real, K>, threads(1), locator, bins, true);

@@ -15,7 +15,7 @@ using namespace grid;
 constexpr int kPackBytes = 16;
 constexpr int64_t kNarrowLimit = 1 << 30;
 constexpr int64_t kShortestSide = 24;  // of an output that counts as a picture
-constexpr int64_t kManyChannels = 8;  // a sector of floats
+constexpr int64_t kManyChannels = 8;   // a sector of floats
 
 int taps_per_point(const GridSampler& call) {
   const int side = taps_of(call.mode);
@@ -27,7 +27,9 @@ double points_per_pixel(const GridSampler& call) {
   return double(call.points()) * sharers / call.input.pixels();
 }
 
-double taps_per_pixel(const GridSampler& call) { return points_per_pixel(call) * taps_per_point(call); }
+double taps_per_pixel(const GridSampler& call) {
+  return points_per_pixel(call) * taps_per_point(call);
+}
 
 // Whether the output is a picture, rather than lists of queries with a few points each.
 bool looks_like_warp(const GridSampler& call) {
@@ -48,8 +50,9 @@ bool is_in_packs(const Image& image, int count) {
 }
 
 // Two more passes over the image pay if it is read many times over. A scattered tap wastes most of
-// a sector in each channel, so a few such taps are enough. The rows of a warp are seldom straight in
-// a volume, which costs as much as repacking it for the forward pass in float, and more otherwise.
+// a sector in each channel, so a few such taps are enough. The rows of a warp are seldom straight
+// in a volume, which costs as much as repacking it for the forward pass in float, and more
+// otherwise.
 bool repacking_pays(const GridSampler& call, bool forward) {
   if (!looks_like_warp(call) || call.input.channel_stride == 1) return taps_per_pixel(call) >= 0.5;
   const bool bent = call.dims == 3 && (!forward || is_half(call.input.dtype));
@@ -112,7 +115,8 @@ Request countable(Request call) {
 }
 
 bool by_pixels(const GridSampler& call, int pack, bool forward) {
-  return suits_pixel_kernels(call) && (is_in_packs(call.input, pack) || repacking_pays(call, forward));
+  return suits_pixel_kernels(call) &&
+         (is_in_packs(call.input, pack) || repacking_pays(call, forward));
 }
 
 // The grid's gradient, and the input's by floating atomics. `turned` is for differentiate_pixels.
@@ -126,7 +130,8 @@ void differentiate(const Context& context, GridSampleBackward call, const Image&
   if (result) {
     std::size_t bytes = result.elements() * sizeof(float);
     if (result.dtype != DType::f32 || (pixels && !is_in_packs(result, kQuad))) {
-      call.grad_input = sums = Scratch(context, result, DType::f32, pixels ? kQuad : result.channels_last());
+      call.grad_input = sums =
+          Scratch(context, result, DType::f32, pixels ? kQuad : result.channels_last());
       bytes = sums.bytes;
     }
     run(context, Clear{call.grad_input.data, bytes});
@@ -140,7 +145,8 @@ void differentiate(const Context& context, GridSampleBackward call, const Image&
 void differentiate_exactly(const Context& context, GridSampleBackward call) {
   const Image upstream = call.grad_output;
   Scratch turned;
-  if (upstream.channels >= kManyChannels && !upstream.channels_last() && call.size[1] * call.size[2] < kShortestSide) {
+  if (upstream.channels >= kManyChannels && !upstream.channels_last() &&
+      call.size[1] * call.size[2] < kShortestSide) {
     Image shape = upstream;
     shape.batch_stride = 1;  // not shared
     turned = Scratch(context, shape, upstream.dtype, kQuad);
@@ -165,7 +171,8 @@ void run(const Context& context, const GridSample& request) {
   const int pack = kPackBytes / size_of(call.input.dtype);
   if (!by_pixels(call, pack, true)) return sample_planes(context, call);
   Scratch input;
-  if (!is_in_packs(call.input, pack)) call.input = input = Scratch::repacked(context, call.input, pack);
+  if (!is_in_packs(call.input, pack))
+    call.input = input = Scratch::repacked(context, call.input, pack);
   sample_pixels(context, call);
 }
 
@@ -176,9 +183,10 @@ void run(const Context& context, const GridSampleBackward& request) {
   const bool few_points = single && call.grad_input.batch == call.input.batch &&
                           call.points() * taps_per_point(call) <= kFewTaps;
   // Atomics need a pass of their own to clear the image, and two more if it is half.
-  const bool sparse = taps_per_pixel(call) < knob("SP", 25) / 100.0;
+  const bool sparse = taps_per_pixel(call) < 0.25;
   if (few_points && (call.deterministic || sparse)) return differentiate_few_points(context, call);
-  call.deterministic || !single ? differentiate_exactly(context, call) : differentiate(context, call);
+  call.deterministic || !single ? differentiate_exactly(context, call)
+                                : differentiate(context, call);
 }
 
 }  // namespace pyops::cuda

@@ -3,8 +3,8 @@
 
 #include <limits>
 
-#include "cuda/element.cuh"
 #include "cuda/grid_sample/tiling.cuh"
+#include "cuda/streaming.cuh"
 
 namespace pyops::cuda::grid {
 
@@ -40,13 +40,10 @@ __device__ __forceinline__ void switch_interpolated(DType dtype, const Action& a
   action(std::int16_t{});
 }
 
-// pointer + offset, in one instruction. Left to itself, the compiler works each address out anew
-// from all of its terms, in 64 bits.
+// Offsets are unsigned, so that their sums may wrap on the way. The totals are signed.
 template <class T>
 __device__ __forceinline__ T* shifted(T* global, unsigned offset) {
-  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(global) : "r"(offset), "n"(sizeof(T)));
-  __builtin_assume(__isGlobal(global));
-  return global;
+  return cuda::shifted(global, int(offset));
 }
 
 template <class T>
@@ -54,7 +51,7 @@ __device__ __forceinline__ T* shifted(T* global, uint64_t offset) {
   return global + int64_t(offset);
 }
 
-// For data that is read once. It then does not displace what other kernels have left in the cache.
+// As a StreamReader, without the registers for its policy.
 template <class T>
 __device__ __forceinline__ T fetch_once(const T* source) {
   return reinterpret<T>(__ldcs(reinterpret_cast<const Word<sizeof(T)>*>(source)));
@@ -104,12 +101,14 @@ class Picture {
  private:
   static __device__ __noinline__ Real read_any(Array array, int64_t offset) {
     Real value;
-    switch_interpolated(array.dtype, [&]<class S>(S) { value = widen(fetch(array.as<S>() + offset)); });
+    switch_interpolated(array.dtype,
+                        [&]<class S>(S) { value = widen(fetch(array.as<S>() + offset)); });
     return value;
   }
 
   static __device__ __noinline__ void write_any(Array array, int64_t offset, Real sample) {
-    switch_interpolated(array.dtype, [&]<class S>(S) { array.as<S>()[offset] = to_element<S>(sample); });
+    switch_interpolated(array.dtype,
+                        [&]<class S>(S) { array.as<S>()[offset] = to_element<S>(sample); });
   }
 
   Array array_;

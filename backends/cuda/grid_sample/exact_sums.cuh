@@ -42,18 +42,21 @@ class ExactSums {
 
   // Beside a term that is not finite, these add 0.
   template <int kCount>
-  __device__ __forceinline__ void add_finite(const int (&slots)[kCount], const Real (&terms)[kCount]) const {
+  __device__ __forceinline__ void add_finite(const int (&slots)[kCount],
+                                             const Real (&terms)[kCount]) const {
     Integer addends[kCount], wraps[kCount], any = 0;
     for (int i = 0; i < kCount; ++i) {
       const Real scaled = terms[i] * power(~bounds_[slots[i]] & kInfinite) * (kScale / 2);
       addends[i] = kSingle ? __float2int_rn(scaled) : __double2ll_rn(scaled);
     }
     for (int i = 0; i < kCount; ++i) {
-      const Unsigned before = atomicAdd(integers_ + slots[i], Unsigned(addends[i])), after = before + addends[i];
+      const Unsigned before = atomicAdd(integers_ + slots[i], Unsigned(addends[i])),
+                     after = before + addends[i];
       any |= wraps[i] = (before ^ after) & (addends[i] ^ after);
     }
     if (any >= 0) return;
-    for (int i = 0; i < kCount; ++i) atomicAdd(overflows_ + slots[i], wraps[i] >= 0 ? 0 : addends[i] < 0 ? -1 : 1);
+    for (int i = 0; i < kCount; ++i)
+      atomicAdd(overflows_ + slots[i], wraps[i] >= 0 ? 0 : addends[i] < 0 ? -1 : 1);
   }
 
   // For any term. Once one is not finite, the integer holds two flags.
@@ -65,7 +68,8 @@ class ExactSums {
   __device__ __forceinline__ Real total(int slot) const {
     const int exponent = bounds_[slot] & kInfinite;
     const Integer integer = integers_[slot];
-    if (exponent == kInfinite) return Real(integer & 1 ? INFINITY : 0) - Real(integer & 2 ? INFINITY : 0);
+    if (exponent == kInfinite)
+      return Real(integer & 1 ? INFINITY : 0) - Real(integer & 2 ? INFINITY : 0);
     const Real sum = fma(Real(overflows_[slot]), Real(kSingle ? 0x1p32 : 0x1p64), Real(integer));
     return sum * (1 / kScale) * power(exponent);
   }

@@ -20,14 +20,16 @@ __device__ __noinline__ void clear(std::uint16_t* start, int count) {
   const int packs = (count - head) / kCount, tail = head + packs * kCount;
   if (threadIdx.x < head) start[threadIdx.x] = 0;
   if (tail + threadIdx.x < count) start[tail + threadIdx.x] = 0;
-  for (int i = threadIdx.x; i < packs; i += blockDim.x) emit_pack(start + head + i * kCount, Pack<std::uint16_t, kCount>{});
+  for (int i = threadIdx.x; i < packs; i += blockDim.x)
+    emit_pack(start + head + i * kCount, Pack<std::uint16_t, kCount>{});
 }
 
 // `cleared` is the size of an image in halves, or 0 if the result is clear already.
 template <class K>
 __global__ void __launch_bounds__(kFewTaps / K::kTaps < kWarp ? kWarp : kFewTaps / K::kTaps)
-    sum_hashed(const __grid_constant__ Locator<float> locator, Numbering<float> numbering, Image input,
-               Image grad_output, Image result, GridGradient grad_grid, int chunk, int slot_bits, int cleared) {
+    sum_hashed(const __grid_constant__ Locator<float> locator, Numbering<float> numbering,
+               Image input, Image grad_output, Image result, GridGradient grad_grid, int chunk,
+               int slot_bits, int cleared) {
   auto spot = numbering.spot(threadIdx.x, threadIdx.x < numbering.points.value);
   spot.image = blockIdx.x;
   const auto loaded = locator.load<Any, K::kDims>(spot);
@@ -67,9 +69,11 @@ __global__ void __launch_bounds__(kFewTaps / K::kTaps < kWarp ? kWarp : kFewTaps
   for (int channel = upstream.first; channel < upstream.first + upstream.count; ++channel) {
     const float grad = upstream.read(channel, spot.live);
     __syncthreads();
-    stencil.each_tap([&](auto tap, float weight) { sums.measure(slot_of[tap.z][tap.y][tap.x], weight * grad); });
+    stencil.each_tap(
+        [&](auto tap, float weight) { sums.measure(slot_of[tap.z][tap.y][tap.x], weight * grad); });
     __syncthreads();
-    stencil.each_tap([&](auto tap, float weight) { sums.add(slot_of[tap.z][tap.y][tap.x], weight * grad); });
+    stencil.each_tap(
+        [&](auto tap, float weight) { sums.add(slot_of[tap.z][tap.y][tap.x], weight * grad); });
     clear_if(blockIdx.x % 2 == 1 && channel == 0);
     __syncthreads();
     stencil.each_tap([&](auto tap, float) {
@@ -86,7 +90,8 @@ __global__ void __launch_bounds__(kFewTaps / K::kTaps < kWarp ? kWarp : kFewTaps
 void differentiate_few_points(const Context& context, const GridSampleBackward& call) {
   const Image& result = call.grad_input;
   const int64_t chunk = channel_chunk(call, resident_threads(context), 1);
-  const int64_t bytes = result.elements() * size_of(result.dtype), halves = bytes / result.batch / 2;
+  const int64_t bytes = result.elements() * size_of(result.dtype),
+                halves = bytes / result.batch / 2;
   // Blocks clear their own images if there are enough of them to keep memory busy.
   const bool blocks_clear = chunk >= result.channels && halves < kNarrowLimit &&
                             result.batch >= 8 * device_of(context).multiprocessors;
@@ -95,7 +100,8 @@ void differentiate_few_points(const Context& context, const GridSampleBackward& 
     with_kind<Mode::nearest, Mode::linear, Mode::cubic>(call, [&]<class K>(K) {
       const int slot_bits = std::bit_width(uint64_t(3 * K::kTaps * call.points() / 2));
       const Grid grid{result.batch, int(round_up(call.points(), kWarp)),
-                      int64_t{sizeof(int) + Sums::kSlotBytes} << slot_bits, divide_up(result.channels, chunk)};
+                      int64_t{sizeof(int) + Sums::kSlotBytes} << slot_bits,
+                      divide_up(result.channels, chunk)};
       launch(context, sum_hashed<K>, grid, Locator<float>(call), Numbering<float>(call), call.input,
              call.grad_output, result, grad_grid, chunk, slot_bits, blocks_clear ? halves : 0);
     });

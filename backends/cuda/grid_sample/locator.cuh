@@ -6,7 +6,6 @@
 
 #include <array>
 
-#include "cuda/grid_sample/passes.hpp"
 #include "cuda/grid_sample/stencil.cuh"
 
 namespace pyops::cuda::grid {
@@ -24,10 +23,10 @@ class Locator {
 
  public:
   explicit Locator(const GridSampler& call)
-      : fill(call.fill), nan(call.nan), grid_(call.grid), batch_stride_(call.grid_batch_stride / call.dims) {
-    count_ = knob("LD", 1) ? (call.input.batch - 1) * batch_stride_ + call.points() : 0;
-    lead_ = knob("LD", 1) << 17;
-    point_bytes_ = call.dims * size_of(grid_.dtype);
+      : fill(call.fill),
+        nan(call.nan),
+        grid_(call.grid),
+        batch_stride_(call.grid_batch_stride / call.dims) {
     for (int a = 0; a < 3; ++a) {
       axis_[a] = call.axis<Real>(a);
       inner_places_[a] = std::max<int64_t>(call.input.size[a] - taps_of(call.mode), 0);
@@ -45,19 +44,13 @@ class Locator {
       }
     };
     if constexpr (sizeof(Real) == 8) {
-      switch_floating(grid_.dtype, [&](auto type) { read(type, [](auto value) { return widen(value); }); });
+      switch_floating(grid_.dtype,
+                      [&](auto type) { read(type, [](auto value) { return widen(value); }); });
     } else {
       const auto bits = [](unsigned value) { return value; };
       is_half<T>() ? read(std::uint16_t{}, bits) : read(unsigned{}, bits);
     }
     return loaded;
-  }
-
-  // A thread with one point waits for its coordinates, and then for its pixels. This shortens the
-  // first wait for a thread of a later block.
-  __device__ __forceinline__ void prefetch_later(const Spot<Real>& spot) const {
-    const auto number = spot.image * batch_stride_ + spot.point + lead_;
-    if (number < count_) prefetch(grid_.as<char>() + uint64_t{number} * point_bytes_);
   }
 
   // The whole warp calls this. A point that is not live gets no tap.
@@ -90,7 +83,8 @@ class Locator {
           }
         }
         stencil.background = point.background(fill, nan);
-        for (int a = 0; a < kDims; ++a) stencil.background_slope[a] = point.background_slope(a, fill);
+        for (int a = 0; a < kDims; ++a)
+          stencil.background_slope[a] = point.background_slope(a, fill);
       };
       const Padding padding = axis_[0].padding;
       if (sizeof(Real) == 4 && (padding == Padding::constant || padding == Padding::border)) {
@@ -101,7 +95,9 @@ class Locator {
           return taps;
         });
       } else {
-        pad([](Axis<Real> axis, Real at, Real origin) { return any_padding<K::kMode>(axis, at, origin); });
+        pad([](Axis<Real> axis, Real at, Real origin) {
+          return any_padding<K::kMode>(axis, at, origin);
+        });
       }
     }
     for (int a = 0; a < kDims; ++a) {
@@ -150,7 +146,8 @@ class Locator {
 
   // Compiled once, and not into every kernel.
   template <Mode kMode>
-  static __device__ __noinline__ Taps<kMode, Real> any_padding(Axis<Real> axis, Real at, Real origin) {
+  static __device__ __noinline__ Taps<kMode, Real> any_padding(Axis<Real> axis, Real at,
+                                                               Real origin) {
     Taps<kMode, Real> taps;
     taps.locate(axis, at, origin);
     return taps;
@@ -160,8 +157,7 @@ class Locator {
   // The first tap can be at this many pixels from pixel 1 on. At 0, a clipped slope differs.
   std::make_unsigned_t<Index> inner_places_[3];
   Array grid_;
-  std::make_unsigned_t<Index> batch_stride_, count_;  // in points
-  unsigned point_bytes_, lead_;
+  std::make_unsigned_t<Index> batch_stride_;  // in points
 };
 
 // Calls visit(spot, stencil) for each of the thread's points, with the next one on its way.
@@ -169,7 +165,6 @@ template <class T, class K, class Real, class Visit>
 __device__ __forceinline__ void each_point(const Locator<Real>& locator, const Tiling<Real>& tiling,
                                            Spot<Real> next, const Visit& visit) {
   auto ahead = locator.template load<T, K::kDims>(next);
-  if (tiling.rounds == 1) locator.prefetch_later(next);
 #pragma unroll 1
   for (int left = tiling.rounds - 1; left >= 0; --left) {
     const auto spot = next;

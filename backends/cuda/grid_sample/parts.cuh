@@ -42,7 +42,7 @@ struct GridGradient : Array {
     if constexpr (sizeof(Real) == 8 || std::is_same_v<T, Any>) {
       switch_floating(dtype, store);
     } else {
-      kIsHalf<T> && dtype != DType::f32 ? store(T{}) : store(float{});
+      kIsHalf<T>&& dtype != DType::f32 ? store(T{}) : store(float{});
     }
   }
 };
@@ -52,8 +52,9 @@ template <class Real, class Queue>
 void with_grid_gradient(const Context& context, const GridSampleBackward& call, int64_t chunk,
                         const Queue& queue) {
   const int64_t count = call.input.batch * call.points() * call.dims;
-  sum_parts<Real>(context, call.grad_grid, divide_up(call.input.channels, chunk), count,
-                  [&](const Array& parts) { queue(GridGradient{parts, call.input.batch, call.points()}); });
+  sum_parts<Real>(
+      context, call.grad_grid, divide_up(call.input.channels, chunk), count,
+      [&](const Array& parts) { queue(GridGradient{parts, call.input.batch, call.points()}); });
 }
 
 }  // namespace pyops::cuda::grid

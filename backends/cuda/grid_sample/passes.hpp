@@ -8,11 +8,6 @@
 
 namespace pyops::cuda::grid {
 
-inline int knob(const char* name, int usual) {
-  const char* value = std::getenv(name);
-  return value ? std::atoi(value) : usual;
-}
-
 inline constexpr int kQuad = 4;  // the channels that a thread of a backward kernel takes at a time
 
 // A thread for each point. Any layout and type.

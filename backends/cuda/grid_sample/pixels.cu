@@ -36,7 +36,8 @@ int team_bits(int64_t channels, int count) {
 
 // Whether whole packs of `count` channels can be moved at every pixel.
 bool is_packed(const Image& image, int count) {
-  return image.channels_last() && (image.channels | image.batch_stride | image.stride[0]) % count == 0 &&
+  return image.channels_last() &&
+         (image.channels | image.batch_stride | image.stride[0]) % count == 0 &&
          is_aligned(image.data, count * size_of(image.dtype));
 }
 
@@ -50,7 +51,6 @@ __global__ void __launch_bounds__(kThreads)
   auto& tile = tiles[threadIdx.x / kWarp];
   const Member<kCount> member{bits};
   const auto spot = tiling.first<K::kDims>();
-  locator.prefetch_later(spot);
   const auto own = locator.locate<T, K>(spot);
   const int end = min(int(input.channels), (blockIdx.y + 1) * chunk);
 
@@ -100,14 +100,13 @@ template <class T, class K>
 __global__ void __launch_bounds__(kThreads)
     differentiate_teams(const __grid_constant__ Locator<float> locator,
                         const __grid_constant__ Tiling<float> tiling, Image input, Image upstream,
-                        Image sums, Image turned, GridGradient grad_grid, int chunk, int bits, bool packed,
-                        bool hopper) {
+                        Image sums, Image turned, GridGradient grad_grid, int chunk, int bits,
+                        bool packed, bool hopper) {
   constexpr int kDims = K::kDims;
   __shared__ Turned<T> tiles[kThreads / kWarp];
   auto& tile = tiles[threadIdx.x / kWarp];
   const Member<kQuad> member{bits};
   const auto spot = tiling.first<K::kDims>();
-  locator.prefetch_later(spot);
   const auto own = locator.locate<T, K>(spot);
   const int end = min(int(input.channels), (blockIdx.y + 1) * chunk);
   float own_slopes[kDims] = {};
@@ -139,12 +138,15 @@ __global__ void __launch_bounds__(kThreads)
       const int point = __shfl_sync(kAllLanes, spot.live ? spot.point : -1, owner);
       const bool wanted = point >= 0 && channel < end;
       if (packed) {
-        const T* pixel = upstream.as<T>() + image * upstream.batch_stride + point * upstream.stride[0];
+        const T* pixel =
+            upstream.as<T>() + image * upstream.batch_stride + point * upstream.stride[0];
         if (wanted) stored = fetch_pack<kQuad>(pixel + channel);
       } else {
         for (int c = 0; c < kQuad; ++c) stored[c] = tile[member.channel() + c][owner];
         if (turned && wanted) {
-          emit_pack(turned.as<T>() + image * turned.batch_stride + point * turned.stride[0] + channel, stored);
+          emit_pack(
+              turned.as<T>() + image * turned.batch_stride + point * turned.stride[0] + channel,
+              stored);
         }
       }
       const auto grads = widen(stored);
@@ -199,14 +201,14 @@ void sample_pixels(const Context& context, const GridSample& call) {
   const int64_t channels = call.input.channels;
   const int64_t chunk = channel_chunk(call, 2 * resident_threads(context), kRun);
   with_kernel_types(call, [&]<class T, class K>(T, K) {
-    cudaFuncSetAttribute((const void*)sample_teams<T, K>, cudaFuncAttributePreferredSharedMemoryCarveout, knob("CO", -1));
     launch(context, sample_teams<T, K>, tiling.grid(channels, chunk), Locator<float>(call), tiling,
            call.input, call.output, chunk, team_bits(channels, kPackCount<T>),
            is_packed(call.output, kPackCount<T>));
   });
 }
 
-void differentiate_pixels(const Context& context, const GridSampleBackward& call, const Image& turned) {
+void differentiate_pixels(const Context& context, const GridSampleBackward& call,
+                          const Image& turned) {
   const Tiling<float> tiling(call, kThreads, kWarp);
   const int64_t channels = call.input.channels;
   const int64_t chunk = channel_chunk(call, resident_threads(context) / 2, kRun);

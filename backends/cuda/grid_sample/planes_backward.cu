@@ -15,14 +15,17 @@ constexpr int kThreads = 256;
 // Scattered atomics cost a sector each. Two lanes therefore add the two neighbouring taps of one
 // point together, and then those of the other.
 template <class K>
-__device__ __forceinline__ void scatter_in_pairs(const Stencil<float, K>& stencil, float grad, float* totals,
-                                                 unsigned plane, const int64_t (&stride)[3]) {
+__device__ __forceinline__ void scatter_in_pairs(const Stencil<float, K>& stencil, float grad,
+                                                 float* totals, unsigned plane,
+                                                 const int64_t (&stride)[3]) {
   const bool odd = threadIdx.x % 2;
   stencil.each_row([&](int y, int z) {
     for (int x = 0; x < K::kSide; x += 2) {
       float *sums[2], terms[2];
       for (int i = 0; i < 2; ++i) {
-        sums[i] = stencil.inside({x + i, y, z}) ? shifted(totals, plane + stencil.offset({x + i, y, z}, stride)) : nullptr;
+        sums[i] = stencil.inside({x + i, y, z})
+                      ? shifted(totals, plane + stencil.offset({x + i, y, z}, stride))
+                      : nullptr;
         terms[i] = stencil.weight[0][x + i] * stencil.row_weight(y, z) * grad;
       }
       const auto address = reinterpret_cast<std::uintptr_t>(odd ? sums[0] : sums[1]);
@@ -38,12 +41,12 @@ __device__ __forceinline__ void scatter_in_pairs(const Stencil<float, K>& stenci
 
 template <class T, class K>
 __global__ void __launch_bounds__(kThreads, resident_blocks<float, K>() - (K::kTaps == 8))
-    scatter_points(const __grid_constant__ Locator<float> locator, const __grid_constant__ Tiling<float> tiling,
-                   Image input, Image grad_output, Image sums, GridGradient grad_grid, int chunk) {
+    scatter_points(const __grid_constant__ Locator<float> locator,
+                   const __grid_constant__ Tiling<float> tiling, Image input, Image grad_output,
+                   Image sums, GridGradient grad_grid, int chunk) {
   constexpr bool kInterpolates = K::kMode != Mode::nearest;
   constexpr int kMost = kTogether<T, float, K>;
   const auto spot = tiling.first<K::kDims>();
-  locator.prefetch_later(spot);
   const Upstream<T, float> upstream(grad_output, spot, chunk);
 
   // Upstream gradients are loaded a group ahead, since barriers keep other work from hiding them.
@@ -51,7 +54,8 @@ __global__ void __launch_bounds__(kThreads, resident_blocks<float, K>() - (K::kT
   unsigned channel = upstream.first;
   float ahead[kMost];
   const auto load_ahead = [&] {
-    for (int c = 0; c < kMost; ++c) ahead[c] = upstream.read(channel + c, spot.live && channel + c < end);
+    for (int c = 0; c < kMost; ++c)
+      ahead[c] = upstream.read(channel + c, spot.live && channel + c < end);
   };
   const auto each_gradient = [&](auto add) {
     each_group<kMost>(upstream.count, [&](auto count) {
@@ -72,28 +76,36 @@ __global__ void __launch_bounds__(kThreads, resident_blocks<float, K>() - (K::kT
     __shared__ __align__(16) typename Sums::Memory memory;
     if (tiling.images == 1) {
       if (Sums window(memory); window.open(stencil)) {
-        return each_gradient([&](const auto& grads, unsigned plane) { window.add(grads, totals, plane, sums); });
+        return each_gradient(
+            [&](const auto& grads, unsigned plane) { window.add(grads, totals, plane, sums); });
       }
     }
     each_group<1>(upstream.count, [&](auto) {
-      scatter_in_pairs(stencil, upstream.read(channel, spot.live), totals, channel * stride, sums.stride);
+      scatter_in_pairs(stencil, upstream.read(channel, spot.live), totals, channel * stride,
+                       sums.stride);
       ++channel;
     });
   } else {
     load_ahead();
     each_gradient([&](const auto& grads, unsigned plane) {
-      for (const float grad : grads) scatter_point(stencil, grad, totals, plane, sums.stride), plane += stride;
+      for (const float grad : grads)
+        scatter_point(stencil, grad, totals, plane, sums.stride), plane += stride;
     });
   }
 }
 
 template <class T, class Real, class K>
-__global__ void __launch_bounds__(kThreads, resident_blocks<Real, K>() - (sizeof(Real) == 4 && K::kTaps > 4 && K::kTaps <= 16))
-    slope_points(const __grid_constant__ Locator<Real> locator, const __grid_constant__ Tiling<Real> tiling,
-                 Image input, Image grad_output, GridGradient grad_grid, IndexOf<Real> chunk) {
-  each_point<T, K>(locator, tiling, tiling.template first<K::kDims>(), [&](const auto& spot, const auto& stencil) {
-    write_slopes(stencil, Upstream<T, Real>(grad_output, spot, chunk), input, spot, grad_grid);
-  });
+__global__ void __launch_bounds__(kThreads,
+                                  resident_blocks<Real, K>() -
+                                      (sizeof(Real) == 4 && K::kTaps > 4 && K::kTaps <= 16))
+    slope_points(const __grid_constant__ Locator<Real> locator,
+                 const __grid_constant__ Tiling<Real> tiling, Image input, Image grad_output,
+                 GridGradient grad_grid, IndexOf<Real> chunk) {
+  each_point<T, K>(locator, tiling, tiling.template first<K::kDims>(),
+                   [&](const auto& spot, const auto& stencil) {
+                     write_slopes(stencil, Upstream<T, Real>(grad_output, spot, chunk), input, spot,
+                                  grad_grid);
+                   });
 }
 
 template <class T, class Real, class K>
@@ -106,14 +118,14 @@ void launch_points(const Context& context, const GridSampleBackward& call) {
       if (call.grad_input) {
         // A window's surplus grows with the tile's longest side, and faster in a volume.
         const Tiling<float> tiling(call, kThreads, K::kDims == 2 ? kWarp : kWarp / 2);
-        return launch(context, scatter_points<T, K>, tiling.grid(channels, chunk), locator, tiling, call.input,
-                      call.grad_output, call.grad_input, grad_grid, chunk);
+        return launch(context, scatter_points<T, K>, tiling.grid(channels, chunk), locator, tiling,
+                      call.input, call.grad_output, call.grad_input, grad_grid, chunk);
       }
     }
     if constexpr (K::kMode != Mode::nearest) {
       const Tiling<Real> tiling(call, kThreads, kWarp, rounds_for(context, call));
-      launch(context, slope_points<T, Real, K>, tiling.grid(channels, chunk), locator, tiling, call.input,
-             call.grad_output, grad_grid, chunk);
+      launch(context, slope_points<T, Real, K>, tiling.grid(channels, chunk), locator, tiling,
+             call.input, call.grad_output, grad_grid, chunk);
     }
   });
 }
@@ -122,7 +134,8 @@ void launch_points(const Context& context, const GridSampleBackward& call) {
 
 void differentiate_planes(const Context& context, const GridSampleBackward& call) {
   with_kind<Mode::nearest, Mode::linear, Mode::cubic>(call, [&]<class K>(K) {
-    with_floating_kernel<K>(call, [&]<class T, class Real>(T, Real) { launch_points<T, Real, K>(context, call); });
+    with_floating_kernel<K>(
+        call, [&]<class T, class Real>(T, Real) { launch_points<T, Real, K>(context, call); });
   });
 }
 

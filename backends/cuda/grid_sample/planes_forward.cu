@@ -29,7 +29,9 @@ __global__ void __launch_bounds__(kThreads, resident_blocks<Real, K>())
         Real samples[count];
 #pragma unroll
         for (Real& sample : samples) {
-          sample = stencil.sample([&](auto tap) { return stencil.template read<inner>(tap, source, plane, input.stride); });
+          sample = stencil.sample([&](auto tap) {
+            return stencil.template read<inner>(tap, source, plane, input.stride);
+          });
           plane += Offset(input.channel_stride);
         }
         for (const Real sample : samples) {
@@ -47,15 +49,18 @@ void sample_planes(const Context& context, const GridSample& call) {
   with_kind<Mode::linear, Mode::cubic>(call, [&]<class K>(K) {
     const auto queue = [&]<class T, class Real>(T, Real) {
       const Tiling<Real> tiling(call, kThreads, kWarp, rounds_for(context, call));
-      const int64_t chunk = channel_chunk(call, 2 * resident_threads(context), kTogether<T, Real, K>);
+      const int64_t chunk =
+          channel_chunk(call, 2 * resident_threads(context), kTogether<T, Real, K>);
       launch(context, sample_points<T, Real, K>, tiling.grid(call.input.channels, chunk),
              Locator<Real>(call), tiling, call.input, call.output, chunk);
     };
     const DType dtype = call.input.dtype;
-    if (is_floating(dtype) || call.coordinate == DType::f64) return with_floating_kernel<K>(call, queue);
+    if (is_floating(dtype) || call.coordinate == DType::f64)
+      return with_floating_kernel<K>(call, queue);
     if constexpr (K::kMode == Mode::linear) {
       if (dtype != DType::i8) {
-        return with_type<std::uint8_t, std::uint16_t, std::int16_t>(dtype, [&](auto type) { queue(type, float{}); });
+        return with_type<std::uint8_t, std::uint16_t, std::int16_t>(
+            dtype, [&](auto type) { queue(type, float{}); });
       }
     }
     queue(Any{}, float{});

@@ -29,8 +29,10 @@ struct Upstream {
 };
 
 template <class T, class Real, class K>
-__device__ __forceinline__ void write_slopes(const Stencil<Real, K>& stencil, const Upstream<T, Real>& upstream,
-                                              const Image& input, const Spot<Real>& spot, const GridGradient& grad_grid) {
+__device__ __forceinline__ void write_slopes(const Stencil<Real, K>& stencil,
+                                             const Upstream<T, Real>& upstream, const Image& input,
+                                             const Spot<Real>& spot,
+                                             const GridGradient& grad_grid) {
   using Offset = std::make_unsigned_t<IndexOf<Real>>;
   const Picture<T, Real> source(input, spot.image);
   Real slopes[K::kDims] = {};

@@ -151,7 +151,8 @@ struct Stencil {
         const bool complement = K::kMode == Mode::linear && k == 1;
         other.weight[a][kSide - 1 - k] =
             complement ? 1 - other.weight[a][1] : take(weight[a][kSide - 1 - k]);
-        if constexpr (kSlopes) other.slope[a][k] = complement ? -other.slope[a][0] : take(slope[a][k]);
+        if constexpr (kSlopes)
+          other.slope[a][k] = complement ? -other.slope[a][0] : take(slope[a][k]);
       }
     }
     return other;
@@ -170,7 +171,8 @@ __device__ __forceinline__ void with_access(const Stencil<Real, K>& stencil, con
 
 // The channels whose loads are in flight together. Four taps alone would leave memory idle.
 template <class T, class Real, class K>
-inline constexpr int kTogether = K::kTaps <= 4 && sizeof(Real) == 4 && !std::is_same_v<T, Any> ? 3 : 1;
+inline constexpr int kTogether =
+    K::kTaps <= 4 && sizeof(Real) == 4 && !std::is_same_v<T, Any> ? 3 : 1;
 
 // The blocks of 256 threads that must fit a multiprocessor, which sets a kernel's registers. The
 // compiler would use more, and leave too few warps to hide memory.

@@ -22,7 +22,8 @@ struct Tile {
   Index corner[3];
   int used, pitch;  // slots of a plane, without and with the spare ones
 
-  explicit __device__ Tile(const Bins<Real>& bins) : used(1 << (bins.pixel_bits + bins.quad_bits)), pitch(used + kWarp) {
+  explicit __device__ Tile(const Bins<Real>& bins)
+      : used(1 << (bins.pixel_bits + bins.quad_bits)), pitch(used + kWarp) {
     auto [stacked, tile] = bins.tiles.divide(blockIdx.x);
     part = stacked, slice = bins.owners.quotient(part), owner = part - slice * bins.owners.value;
     for (int a = 0; a < 3; ++a) {
@@ -34,7 +35,8 @@ struct Tile {
 
 // A thread writes four elements that are consecutive in memory.
 template <class Real>
-__device__ __noinline__ void write_tile(const Bins<Real>& bins, const Image& result, IndexOf<Real> first_channel) {
+__device__ __noinline__ void write_tile(const Bins<Real>& bins, const Image& result,
+                                        IndexOf<Real> first_channel) {
   using Offset = std::make_unsigned_t<IndexOf<Real>>;
   const Tile<Real> tile(bins);
   const ExactSums<Real> sums(shared_memory<char>(), kSlots);
@@ -44,7 +46,8 @@ __device__ __noinline__ void write_tile(const Bins<Real>& bins, const Image& res
   const Offset stride = along_channels ? 1 : result.stride[0];
 #pragma unroll 1
   for (int item = threadIdx.x; item < (tile.used << bins.plane_bits) / 4; item += kThreads) {
-    int rest = item >> bins.quad_bits << (along_channels ? 0 : 2), slot = (rest << bins.quad_bits) + quad;
+    int rest = item >> bins.quad_bits << (along_channels ? 0 : 2),
+        slot = (rest << bins.quad_bits) + quad;
     Offset at[3], offset = 0;
     bool inside = true;
     for (int a = 0; a < 3; rest >>= bins.bits[a++]) {
@@ -54,13 +57,15 @@ __device__ __noinline__ void write_tile(const Bins<Real>& bins, const Image& res
     const Offset channel = first_channel + (quad << bins.plane_bits) + rest;
     if (!inside || channel >= Offset(result.channels)) continue;
     slot += rest * kWarp, offset += channel * Offset(result.channel_stride);
-    const Offset room = along_channels ? Offset(result.channels) - channel : Offset(result.size[0]) - at[0];
+    const Offset room =
+        along_channels ? Offset(result.channels) - channel : Offset(result.size[0]) - at[0];
     Pack<Real, 4> totals;
     for (int i = 0; i < 4; ++i) totals[i] = sums.total(slot + i * step);
     switch_floating(result.dtype, [&]<class T>(T) {
       T* destination = shifted(result.as<T>() + tile.part * result.batch_stride, offset);
       const auto values = narrow<T>(totals);
-      if (room >= 4 && stride == 1 && is_aligned(destination, sizeof values)) return emit_pack(destination, values);
+      if (room >= 4 && stride == 1 && is_aligned(destination, sizeof values))
+        return emit_pack(destination, values);
       for (unsigned i = 0; i < 4; ++i) {
         if (i < room) *shifted(destination, i * stride) = values[i];
       }
@@ -75,8 +80,10 @@ __device__ __noinline__ void add_rarely(int slot, Real term) {
 
 // Measures or adds the terms of one point's channels.
 template <class Real, class K>
-__device__ __forceinline__ void visit_point(const Stencil<Real, K>& stencil, const Real (&grads)[kQuad], int planes,
-                                            const Bins<Real>& bins, const Tile<Real>& tile, bool adding) {
+__device__ __forceinline__ void visit_point(const Stencil<Real, K>& stencil,
+                                            const Real (&grads)[kQuad], int planes,
+                                            const Bins<Real>& bins, const Tile<Real>& tile,
+                                            bool adding) {
   constexpr int kDims = K::kDims, kSide = K::kSide, kRows = kSide == 2 ? 2 : 1;
   const ExactSums<Real> sums(shared_memory<char>(), kSlots);
   const int spare = tile.used + threadIdx.x % kWarp;
@@ -84,7 +91,8 @@ __device__ __forceinline__ void visit_point(const Stencil<Real, K>& stencil, con
   for (int a = 0, shift = bins.quad_bits; a < kDims; shift += bins.bits[a++]) {
     for (int k = 0; k < kSide; ++k) {
       const std::make_unsigned_t<IndexOf<Real>> local = stencil.index[a][k] - tile.corner[a];
-      steps[a][k] = stencil.index[a][k] >= 0 && local >> bins.bits[a] == 0 ? local << shift : kSlots;
+      steps[a][k] =
+          stencil.index[a][k] >= 0 && local >> bins.bits[a] == 0 ? local << shift : kSlots;
       if (a == 0) steps[a][k] += threadIdx.x & ((1 << bins.quad_bits) - 1);
     }
   }
@@ -135,15 +143,18 @@ __global__ void __launch_bounds__(kThreads, resident_blocks<Real, K>() - (K::kTa
   const ExactSums<Real> sums(shared_memory<char>(), kSlots);
   const unsigned size = bins.size(blockIdx.x);
   const unsigned* list = bins.list(blockIdx.x);
-  const Index first_point = tile.owner * bins.numbering.points.value + tile.slice * bins.slice_points.value;
+  const Index first_point =
+      tile.owner * bins.numbering.points.value + tile.slice * bins.slice_points.value;
   const unsigned step = kThreads >> bins.quad_bits, ahead = threadIdx.x % kWarp >> bins.quad_bits;
   const int group_bits = bins.plane_bits + bins.quad_bits;
 
 #pragma unroll 1
-  for (Index first = Index(blockIdx.y) << group_bits; first < Index(result.channels); first += Index(gridDim.y) << group_bits) {
+  for (Index first = Index(blockIdx.y) << group_bits; first < Index(result.channels);
+       first += Index(gridDim.y) << group_bits) {
     const Index channel = first + ((threadIdx.x & ((1 << bins.quad_bits) - 1)) << bins.plane_bits);
     const int planes = min(Index(result.channels) - channel, Index{1} << bins.plane_bits);
-    for (int slot = 4 * threadIdx.x; slot < tile.pitch << bins.plane_bits; slot += 4 * kThreads) sums.template reset<4>(slot);
+    for (int slot = 4 * threadIdx.x; slot < tile.pitch << bins.plane_bits; slot += 4 * kThreads)
+      sums.template reset<4>(slot);
 #pragma unroll 1
     for (int adding = 0; adding < 2; ++adding) {
       unsigned item = threadIdx.x >> bins.quad_bits, next = item < size ? list[item] : 0;
@@ -153,13 +164,16 @@ __global__ void __launch_bounds__(kThreads, resident_blocks<Real, K>() - (K::kTa
         const auto spot = bins.numbering.spot(first_point + next, item < size);
         if (item + step < size) next = list[item + step];
         const auto loaded = locator.template load<Any, K::kDims>(spot);
-        const Offset place = spot.point * Offset(upstream.stride[0]) + channel * Offset(upstream.channel_stride);
+        const Offset place =
+            spot.point * Offset(upstream.stride[0]) + channel * Offset(upstream.channel_stride);
         Real grads[kQuad];
         switch_floating(upstream.dtype, [&]<class T>(T) {
           const Picture<T, Real> source(upstream, spot.image);
-          for (int c = 0; c < kQuad; ++c) grads[c] = source.read_if(c < planes, place + c * Offset(upstream.channel_stride));
+          for (int c = 0; c < kQuad; ++c)
+            grads[c] = source.read_if(c < planes, place + c * Offset(upstream.channel_stride));
         });
-        visit_point(locator.template locate<Any, K>(spot, loaded), grads, planes, bins, tile, adding);
+        visit_point(locator.template locate<Any, K>(spot, loaded), grads, planes, bins, tile,
+                    adding);
       }
     }
     __syncthreads();
@@ -177,11 +191,13 @@ void launch_tiles(const Context& context, const GridSampleBackward& call) {
   Image result = call.grad_input;
   result.batch_stride = result.channels * result.pixels();
   const int64_t groups = divide_up(result.channels, 1 << (bins.plane_bits + bins.quad_bits));
-  const Grid grid{bins.count, kThreads, kSlots * ExactSums<Real>::kSlotBytes, std::min<int64_t>(groups, UINT16_MAX)};
-  sum_parts<Real>(context, call.grad_input, bins.slices, result.elements(), [&](const Array& parts) {
-    static_cast<Array&>(result) = parts;
-    launch(context, sum_tile<Real, K>, grid, locator, bins, call.grad_output, result);
-  });
+  const Grid grid{bins.count, kThreads, kSlots * ExactSums<Real>::kSlotBytes,
+                  std::min<int64_t>(groups, UINT16_MAX)};
+  sum_parts<Real>(
+      context, call.grad_input, bins.slices, result.elements(), [&](const Array& parts) {
+        static_cast<Array&>(result) = parts;
+        launch(context, sum_tile<Real, K>, grid, locator, bins, call.grad_output, result);
+      });
 }
 
 }  // namespace

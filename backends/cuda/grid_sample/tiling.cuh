@@ -29,7 +29,10 @@ class Tiling {
  public:
   // Tiles are `width` points wide if they can be. A block takes up to `most_rounds` in turn.
   Tiling(const GridSampler& call, int threads, int width, int most_rounds = 1)
-      : batch_(call.input.batch), points_(call.points()), moving_(call.displacement), threads_(threads) {
+      : batch_(call.input.batch),
+        points_(call.points()),
+        moving_(call.displacement),
+        threads_(threads) {
     const int64_t* size = call.size;
     const int depth = threads >= 16 * width ? 4 : 2;
     int64_t tile[3] = {size[0] < 2 * width ? size[0] : width, 1, std::min<int64_t>(size[2], depth)};
@@ -99,7 +102,10 @@ class Tiling {
 template <class Real>
 struct Numbering {
   explicit Numbering(const GridSampler& call)
-      : points(call.points()), width(call.size[0]), height(call.size[1]), moving(call.displacement) {}
+      : points(call.points()),
+        width(call.size[0]),
+        height(call.size[1]),
+        moving(call.displacement) {}
 
   __device__ __forceinline__ Spot<Real> spot(IndexOf<Real> number, bool live) const {
     const auto [image, point] = points.divide(number);
@@ -128,7 +134,8 @@ inline int64_t channel_chunk(const GridSampler& call, int64_t threads, int unit)
 inline int rounds_for(const Context& context, const GridSampler& call) {
   constexpr int64_t kMostRounds = 4, kEnoughChannels = 12;
   const int64_t waves = call.input.batch * call.points() / resident_threads(context);
-  return std::clamp<int64_t>(std::min(waves, kEnoughChannels / call.input.channels), 1, kMostRounds);
+  return std::clamp<int64_t>(std::min(waves, kEnoughChannels / call.input.channels), 1,
+                             kMostRounds);
 }
 
 }  // namespace pyops::cuda::grid

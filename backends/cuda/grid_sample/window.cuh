@@ -15,21 +15,25 @@ __device__ __forceinline__ int warp_max(int value) {
 #if __CUDA_ARCH__ >= 800
   return __reduce_max_sync(kAllLanes, value);
 #else
-  for (int step = kWarp / 2; step; step /= 2) value = max(value, __shfl_xor_sync(kAllLanes, value, step));
+  for (int step = kWarp / 2; step; step /= 2)
+    value = max(value, __shfl_xor_sync(kAllLanes, value, step));
   return value;
 #endif
 }
 
 __device__ __forceinline__ void add_global_if(bool wanted, float* sum, float term) {
-  asm volatile("{ .reg .pred p; setp.ne.s32 p, %2, 0; @p red.global.add.f32 [%0], %1; }" ::"l"(sum), "f"(term), "r"(int{wanted}));
+  asm volatile("{ .reg .pred p; setp.ne.s32 p, %2, 0; @p red.global.add.f32 [%0], %1; }" ::"l"(sum),
+               "f"(term), "r"(int{wanted}));
 }
 
 template <class K>
-__device__ __forceinline__ void scatter_point(const Stencil<float, K>& stencil, float grad, float* totals, unsigned plane,
+__device__ __forceinline__ void scatter_point(const Stencil<float, K>& stencil, float grad,
+                                              float* totals, unsigned plane,
                                               const int64_t (&stride)[3]) {
   stencil.each_row([&](int y, int z) {
     for (int x = 0; x < K::kSide; ++x) {
-      add_global_if(stencil.inside({x, y, z}), shifted(totals, plane + stencil.offset({x, y, z}, stride)),
+      add_global_if(stencil.inside({x, y, z}),
+                    shifted(totals, plane + stencil.offset({x, y, z}, stride)),
                     stencil.weight[0][x] * stencil.row_weight(y, z) * grad);
     }
   });
@@ -58,7 +62,8 @@ class Window {
 
   explicit __device__ Window(Memory& memory) : memory_(memory) {
     for (int i = threadIdx.x; i < kCells; i += kThreads) memory.crowds[i] = 0;
-    if (threadIdx.x < 8) memory.frame[threadIdx.x] = memory.peaks[threadIdx.x / 4][threadIdx.x % 4] = 0;
+    if (threadIdx.x < 8)
+      memory.frame[threadIdx.x] = memory.peaks[threadIdx.x / 4][threadIdx.x % 4] = 0;
     __syncthreads();
   }
 
@@ -70,7 +75,8 @@ class Window {
     touches_ = true;
     for (int a = kDims - 1; a >= 0; --a) {
       low[a] = kFar, high[a] = -1;
-      for (const int index : stencil.index[a]) low[a] = min(low[a], unsigned(index)), high[a] = max(high[a], index);
+      for (const int index : stencil.index[a])
+        low[a] = min(low[a], unsigned(index)), high[a] = max(high[a], index);
       touches_ &= high[a] >= 0, cell = cell * 23 + low[a];
     }
     for (int a = 0; a < kDims; ++a) {
@@ -113,7 +119,8 @@ class Window {
 
   // Adds the gradients to the channels from `totals[plane]` on, which have the strides of `image`.
   template <int kCount>
-  __device__ __forceinline__ void add(const float (&grads)[kCount], float* totals, unsigned plane, const Image& image) {
+  __device__ __forceinline__ void add(const float (&grads)[kCount], float* totals, unsigned plane,
+                                      const Image& image) {
     int* peaks = memory_.peaks[turn_];
     turn_ ^= 1;
     for (int c = 0; c < kCount; ++c) {
@@ -133,14 +140,17 @@ class Window {
       if (__float_as_int(fabsf(grads[c])) >> 23 <= max(peak - kFaint, kLeast) || peak == 255) {
         // The empty statement keeps this rare case's addresses from being worked out in advance.
         Points stencil = stencil_;
-        for (auto& axis : stencil.index) for (int& index : axis) asm volatile("" : "+r"(index));
-        scatter_point(stencil, grads[c], totals, plane + c * unsigned(image.channel_stride), image.stride);
+        for (auto& axis : stencil.index)
+          for (int& index : axis) asm volatile("" : "+r"(index));
+        scatter_point(stencil, grads[c], totals, plane + c * unsigned(image.channel_stride),
+                      image.stride);
         continue;
       }
       Points::each_row([&](int y, int z) {
         const float row = scaled * stencil_.row_weight(y, z);
         int* sums = memory_.sums[c] + steps_[1][y] + (kDims == 3 ? steps_[kDims - 1][z] : 0);
-        for (int x = 0; x < K::kSide; ++x) atomicAdd(sums + steps_[0][x], __float2int_rn(row * stencil_.weight[0][x]));
+        for (int x = 0; x < K::kSide; ++x)
+          atomicAdd(sums + steps_[0][x], __float2int_rn(row * stencil_.weight[0][x]));
       });
     }
     __syncthreads();
@@ -150,11 +160,14 @@ class Window {
  private:
   // For one lane. The compiler would gather the warp's values first.
   static __device__ __forceinline__ void raise(int* shared, int value) {
-    asm volatile("red.shared.max.s32 [%0], %1;" ::"r"(unsigned(__cvta_generic_to_shared(shared))), "r"(value) : "memory");
+    asm volatile("red.shared.max.s32 [%0], %1;" ::"r"(unsigned(__cvta_generic_to_shared(shared))),
+                 "r"(value)
+                 : "memory");
   }
 
   template <int kCount>
-  __device__ __forceinline__ void flush(const float (&units)[kCount], float* totals, unsigned plane, const Image& image) const {
+  __device__ __forceinline__ void flush(const float (&units)[kCount], float* totals, unsigned plane,
+                                        const Image& image) const {
     const float per_row = __fdividef(1, size_[0]), per_slice = __fdividef(1, size_[1]);
     for (int a = 0; a < kDims; ++a) plane += low_[a] * unsigned(image.stride[a]);
 #pragma unroll 1
@@ -174,7 +187,8 @@ class Window {
       const int pixel = slot >> copy_bits_, line = (pixel + 0.5f) * per_row;
       const int z = kDims == 3 ? int((line + 0.5f) * per_slice) : 0;
       unsigned offset = plane + (pixel - line * size_[0]) * unsigned(image.stride[0]) +
-                        (line - z * size_[1]) * unsigned(image.stride[1]) + z * unsigned(image.stride[2]);
+                        (line - z * size_[1]) * unsigned(image.stride[1]) +
+                        z * unsigned(image.stride[2]);
       for (int c = 0; c < kCount; ++c, offset += unsigned(image.channel_stride)) {
         add_global_if(sums[c] != 0, shifted(totals, offset), sums[c] * units[c]);
       }
