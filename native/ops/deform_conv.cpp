@@ -157,7 +157,8 @@ pyops_status pyops_deform_conv_backward(
     request.grad_output = call.image(grad_output, dtype, Form::flat);
     request.grad_input = call.result_image(grad_input, given.input.order());
     request.grad_offset = call.result_array(grad_offset, request.offset.dtype);
-    request.grad_mask = call.result_array(grad_mask, dtype);
+    request.grad_mask =
+        call.result_array(grad_mask, grad_mask.dtype == dtype ? dtype : sum_dtype(dtype));
     request.grad_weight = call.result_array(grad_weight, sum_dtype(dtype));
     request.grad_bias = call.result_array(grad_bias, sum_dtype(dtype));
     call.run(request);

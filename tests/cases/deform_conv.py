@@ -33,7 +33,7 @@ class DeformConv(Case):
     bias: bool = True
     mask: bool = True
     spread: float = 1.5  # the offsets' standard deviation, in pixels
-    offsets: str = "random"  # or "lattice" (halves of a pixel), "infinite", "hostile"
+    offsets: str = "random"  # or "lattice" (halves of a pixel), "infinite", "hostile", "focused"
     im2col_step: int | None = None
     allow_tf32: bool = False
     dtype: str = "float32"
@@ -106,6 +106,9 @@ class DeformConv(Case):
             offset = sprinkle(rng, offset, HOSTILE[1:], 0.1)
         elif self.offsets == "hostile":
             offset = sprinkle(rng, offset, HOSTILE, 0.05)
+        elif self.offsets == "focused":  # all taps of all points sample around one pixel
+            position = tap_positions(0 * offset, kernel, self.stride, self.padding, self.dilation)
+            offset += 3 - position.reshape(offset.shape)
         dtype = self.weight_dtype or self.dtype
         arrays = {
             "input": noise(rng, (self.batch, self.channels, *self.size), self.dtype),
@@ -299,6 +302,40 @@ ROWS = {
             LAYER.but(batch=1, channels=5, filters=9, size=(90, 41), stride=2, dilation=3),
             LAYER.but(batch=1, channels=4, filters=9, size=(3, 30), padding=(20, 1)),
             VOLUME.but(batch=1, size=(24, 6, 7), spread=0.5),
+        ]
+    ),
+    # On the GPU, 64 channels that share their offsets have their cells listed once.
+    "shared-cells": _mixed(
+        [
+            *PLANE.but(channels=64).vary(
+                offsets=("random", "hostile"), dtype=("float32", *HALVES), filters=(9, 70)
+            ),
+            PLANE.but(channels=128, offset_groups=2, dtype="float16", offset_dtype="float32"),
+            PLANE.but(channels=96, groups=3, kernel=(2, 3), size=(18, 21)),
+        ]
+    ),
+    # Its blocks sum the input's gradient in a patch of pixels, which narrows to reach further.
+    "medium-patches": _mixed(
+        [
+            *WIDE.but(batch=1, filters=9, size=(50, 54)).vary(stride=(1, 2, 3), spread=(1.5, 9.0)),
+            WIDE.but(batch=1, channels=56, filters=9, size=(37, 40), dtype="float16"),
+            VOLUME.but(batch=1, channels=32, size=(13, 14, 16), kernel=2, dtype="bfloat16"),
+        ]
+    ),
+    "medium-overloaded-patches": _mixed(
+        [
+            base.but(offsets="focused", spread=0.3, dtype=dtype)
+            for base in (LAYER.but(filters=9), VOLUME.but(channels=8, size=(6, 7, 8)))
+            for dtype in ("float32", "float16")
+        ]
+    ),
+    # Its tiles hold several small images, and its workspace may hold only some of the batch.
+    "medium-small-images": _mixed(
+        [
+            *WIDE.but(batch=23, filters=9).vary(
+                size=((7, 7), (2, 3)), dtype=("float32", "float16")
+            ),
+            VOLUME.but(batch=2501, channels=3, filters=16, size=(1, 1, 2), kernel=1, padding=0),
         ]
     ),
     "long-batch": [

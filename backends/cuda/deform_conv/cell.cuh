@@ -1,10 +1,10 @@
-// Where a tap of an output point samples, and how the corners of that cell make up the sample.
+// For the direct kernels: where a tap of a point samples, and how that cell makes up the sample.
 #pragma once
 
 #include "cuda/element.cuh"
 #include "ops/deform_conv.hpp"
 
-namespace pyops::cuda::deform {
+namespace pyops::cuda::deform::direct {
 
 // The 2 x 2 (x 2) pixels around a position. Corner c is at first + (c & 1, c >> 1 & 1, c >> 2).
 template <class Real, class Index>
@@ -123,4 +123,4 @@ struct TapGradients {
   }
 };
 
-}  // namespace pyops::cuda::deform
+}  // namespace pyops::cuda::deform::direct

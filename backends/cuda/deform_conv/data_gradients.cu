@@ -13,25 +13,28 @@
 namespace pyops::cuda::deform {
 namespace {
 
+template <class T>
+constexpr int kStageSlices = kIsHalf<T> ? 2 : 1;  // see Plan::filter_slices
 template <class T, bool kHopper>
-using WeightRing = Ring<kHopper, kOperandPieces<T>, kIsHalf<T> ? 6 : 2>;
+using WeightRing = Ring<kHopper, kStageSlices<T> * kOperandPieces<T>, kIsHalf<T> ? 3 : 2>;
 
 struct DataGradients {
   Totals totals;
   PatchRules rules;
   Array offset, mask;  // the gradients, or arrays of their parts
-  int64_t part_size;   // of the mask's
-  int batch;
-  Divisor<int> slabs, groups, tiles, patch_width, patch_height;
+  int part_size;       // of the mask's
+  bool paired;         // whether every pair is whole, and aligned in both
+  int stages;          // of a round
+  int zeros;           // a piece of Buffers::upstream
+  Divisor<int> slabs, groups, patch_width, patch_height;
 };
 
-// Each lane of a quad loads its own octet of filters, of which there are `octets` from its first.
 template <class T>
-__device__ __forceinline__ Fragment<T> load_upstream(const uint4* first, int octets) {
+__device__ __forceinline__ Fragment<T> load_upstream(const uint4* first) {
   Fragment<T> fragment;
   for (int point = 0; point < 2; ++point) {
-    Terms<T> terms = {};
-    for (int t = 0; t < kTerms<T> && octets > 0; ++t) {
+    Terms<T> terms;
+    for (int t = 0; t < kTerms<T>; ++t) {
       asm volatile("ld.global.nc.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
                    : "=r"(terms[t][0]), "=r"(terms[t][1]), "=r"(terms[t][2]), "=r"(terms[t][3])
                    : "l"(first + t * kSlice + 8 * point));
@@ -41,25 +44,29 @@ __device__ __forceinline__ Fragment<T> load_upstream(const uint4* first, int oct
   return fragment;
 }
 
+// Each lane of a quad loads its own octet of each slice of filters, from piece `upstream` on.
 template <class T, bool kHopper>
-__device__ __forceinline__ Sums multiply(const Source& source, const uint4* upstream,
-                                         const WeightRing<T, kHopper>& weights, int round) {
-  constexpr int kBatch = kIsHalf<T> && kHopper ? 4 : 1;  // slices whose loads overlap
-  const int slices = source.plan.filter_slices();
+__device__ __forceinline__ Sums multiply(const Source& source, const DataGradients& op,
+                                         int upstream, const WeightRing<T, kHopper>& weights,
+                                         int round) {
+  constexpr int kSlices = kStageSlices<T>;
+  constexpr int kBatch = kIsHalf<T> && kHopper ? 2 : 1;  // stages whose loads overlap
+  const int stages = op.stages;
   Sums sums[1];
 #pragma unroll 1
-  for (int first = 0; first < slices; first += kBatch) {
-    Fragment<T> left[kBatch];
+  for (int first = 0; first < stages; first += kBatch) {
+    Fragment<T> left[kBatch][kSlices];
 #pragma unroll
-    for (int b = 0; b < kBatch; ++b) {
-      const int octet = (first + b) * kQuad;
-      left[b] = load_upstream<T>(upstream + octet * kOctetPieces<T>,
-                                 source.plan.filter_octets() - octet - quad_lane());
+    for (int k = 0; k < kBatch * kSlices; ++k) {
+      const int octet = (first * kSlices + k) * kQuad;
+      const bool exists = (octet + quad_lane()) * kOctet < source.plan.filters;
+      left[k / kSlices][k % kSlices] = load_upstream<T>(
+          source.buffers.upstream + (exists ? upstream + octet * kOctetPieces<T> : op.zeros));
     }
 #pragma unroll
     for (int b = 0; b < kBatch; ++b) {
-      if (first + b == slices) break;
-      const int stage = round * slices + first + b;
+      if (first + b == stages) break;
+      const int stage = round * stages + first + b;
       Product<T, kHopper, Along::inner>::add(sums, left[b], weights.take(stage), source.tf32);
       weights.release(stage);
     }
@@ -77,12 +84,16 @@ __device__ __forceinline__ Slopes find_slopes(const Source& source, const Cell& 
                                               const Sides& x, const Sides& y,
                                               const Octet& gradients) {
   Slopes slopes{};
-  Sampler<T, kFlat>::for_each_plane(source, cell, [&](int z, float share, int first) {
+#pragma unroll 1
+  for (int z = 0; z < dims_of<kFlat>(source) - 1; ++z) {
+    const int plane = (cell.first[2] + z) * source.plane, pitch = source.plan.pitch;
+    const Corners<T> corners(source, cell.piece, x.at,
+                             {plane + y.at[0] * pitch, plane + y.at[1] * pitch});
+    const float share = plane_weight(cell, z);
     float dots[4] = {};
 #pragma unroll
     for (int c = 0; c < 4; ++c) {
-      const Octet corner = Sampler<T, kFlat>::read(
-          source, cell.piece, first + y.at[c / 2] * source.plan.pitch + x.at[c % 2]);
+      const Octet corner = corners[c];
       for (int e = 0; e < kOctet; ++e) dots[c] = fmaf(gradients[e], corner[e], dots[c]);
     }
     const float near = x.weight[0] * dots[0] + x.weight[1] * dots[1];
@@ -93,18 +104,25 @@ __device__ __forceinline__ Slopes find_slopes(const Source& source, const Cell& 
     slopes.along[1] += share * (far - near);
     slopes.along[2] += z ? sample : -sample;
     slopes.mask += share * sample;
-  });
+  }
   slopes.along[0] *= x.flip ? -cell.mask : cell.mask;
   slopes.along[1] *= y.flip ? -cell.mask : cell.mask;
   slopes.along[2] *= cell.mask;
   return slopes;
 }
 
+// Calls action(elements) if the array, of T or of floats, is wanted.
+template <class T, class Action>
+__device__ __forceinline__ void with_elements(const Array& array, const Action& action) {
+  if (!array) return;
+  kIsHalf<T>&& array.dtype != DType::f32 ? action(array.as<T>()) : action(array.as<float>());
+}
+
 // Sums the slopes of the lanes that share a cell, and stores them.
 template <class T, bool kFlat>
 __device__ __forceinline__ void store_slopes(const Source& source, const DataGradients& op,
-                                             int image, Pair pair, Slot slot, Slopes (&slopes)[2]) {
-  const int dims = Sampler<T, kFlat>::dims(source), sharing = source.plan.sharing;
+                                             Pair pair, Slot slot, Slopes (&slopes)[2]) {
+  const int dims = dims_of<kFlat>(source), sharing = source.plan.sharing;
 #pragma unroll 1
   for (int lanes = 1; lanes < sharing; lanes *= 2) {
     for (Slopes& own : slopes) {
@@ -114,34 +132,31 @@ __device__ __forceinline__ void store_slopes(const Source& source, const DataGra
       }
     }
   }
-  if (slot.part < 0 || threadIdx.x & (sharing - 1)) return;
-  const int64_t row =
-      slot.part * op.part_size + (image * source.image_taps + slot.tap) * source.points;
-  const auto store_offset = [&](auto* to) {
-    to += row * dims + pair.index();
-    for (int a = (kFlat ? 1 : 2); a >= 0; --a) {
-      if (a >= dims) continue;
-      store_two(to, slopes[0].along[a], slopes[1].along[a], pair.count());
-      to += source.points;
+  if (slot.part < 0 || pair.count() == 0 || threadIdx.x & (sharing - 1)) return;
+  const int row =
+      slot.part * op.part_size + (pair.image * source.image_taps + slot.tap) * source.points;
+  const auto store = [&](auto* to, int index, float first, float second) {
+    const auto two = narrow<std::remove_pointer_t<decltype(to)>>(Pack<float, 2>{first, second});
+    if (op.paired) return store_pack(to + index, two);
+    to[index] = two[0];
+    if (pair.count() == 2) to[index + 1] = two[1];
+  };
+  with_elements<T>(op.offset, [&](auto* to) {
+    for (int a = 0; a < (kFlat ? 2 : 3); ++a) {
+      const int index = row * dims + pair.index() + (dims - 1 - a) * source.points;
+      if (a < dims) store(to, index, slopes[0].along[a], slopes[1].along[a]);
     }
-  };
-  const auto store_mask = [&](auto* to) {
-    store_two(to + row + pair.index(), slopes[0].mask, slopes[1].mask, pair.count());
-  };
-  const auto store = [](const Array& array, const auto& action) {
-    if (!array) return;
-    kIsHalf<T>&& array.dtype != DType::f32 ? action(array.as<T>()) : action(array.as<float>());
-  };
-  store(op.offset, store_offset);
-  store(op.mask, store_mask);
+  });
+  with_elements<T>(
+      op.mask, [&](auto* to) { store(to, row + pair.index(), slopes[0].mask, slopes[1].mask); });
 }
 
 // `pixel` is the image's first, as Totals counts them.
 template <bool kHopper, bool kFlat>
 __device__ __forceinline__ void add_directly(const Source& source, const Totals& totals, int pixel,
                                              const Cell& cell, const Octet& gradients) {
-  const int dims = Sampler<float, kFlat>::dims(source);
-  if (!Sampler<float, kFlat>::touches_image(source, cell)) return;
+  const int dims = dims_of<kFlat>(source);
+  if (!touches_image<kFlat>(source, cell)) return;
 #pragma unroll 1
   for (int c = 0; c < 1 << dims; ++c) {
     float weight = cell.mask;
@@ -159,66 +174,64 @@ __device__ __forceinline__ void add_directly(const Source& source, const Totals&
 }
 
 template <class T, bool kHopper, bool kFlat>
-__global__ void __launch_bounds__(kTileThreads)
+__global__ void __launch_bounds__(kTileThreads, 1)
     spread_tiles(const __grid_constant__ Source source, const __grid_constant__ DataGradients op) {
   if constexpr (kHopperCode || !kHopper) {
     using Weights = WeightRing<T, kHopper>;
     using TilePatch = Patch<patch_octets(kHopper, kAmpereCode ? 80 : 75), kFlat>;
     const Plan& plan = source.plan;
     const auto [rest, slab] = op.slabs.divide(blockIdx.x);
-    const auto [stacked_tile, group] = op.groups.divide(rest);
-    const auto [image, tile] = op.tiles.divide(stacked_tile);
+    const auto [tile, group] = op.groups.divide(rest);
+
     const int slab_steps = min(plan.slab_steps, plan.steps - slab * plan.slab_steps);
     const int first_round = plan.slab_rounds() * blockIdx.y / gridDim.y;
     const int end_round = plan.slab_rounds() * (blockIdx.y + 1) / gridDim.y;
-    const int first = slab * plan.slab_steps + 2 * first_round;
+    const int first = group * plan.steps + slab * plan.slab_steps + 2 * first_round;
     const int steps = min(2 * end_round, slab_steps) - 2 * first_round;
     if (steps <= 0) return;
-    const int plane = image * source.groups + group, first_pixel = plane * plan.area + plan.lead;
+    const auto first_pixel = [&](int image) {
+      return (image * source.groups + group) * plan.area + plan.lead;
+    };
     const Pair pair = source.pair(tile * kTilePairs + threadIdx.x / kQuad);
-    const auto slot_of = [&](int step) { return source.slot(group, first + min(step, steps - 1)); };
 
-    const int slices = plan.filter_slices();
-    const uint4* const operands =
-        source.buffers.weights + ((group * plan.slabs + slab) * plan.slab_rounds() + first_round) *
-                                     slices * kOperandPieces<T>;
+    constexpr int kStage = kStageSlices<T> * kOperandPieces<T>;
+    const int round = (group * plan.slabs + slab) * plan.slab_rounds() + first_round;
     const int point_slice =
-        ((group * op.batch + image) * plan.tiles + tile) * (kTilePoints / kSlice) +
-        threadIdx.x / (2 * kWarp);
-    const uint4* const upstream =
-        source.buffers.upstream + quad_row() % kSlice +
-        int64_t{point_slice * plan.filter_octets() + quad_lane()} * kOctetPieces<T>;
-    TilePatch patch(
-        source, op.rules,
-        *reinterpret_cast<typename TilePatch::Memory*>(shared_memory<Piece>() + Weights::kPieces),
-        source.pair(tile * kTilePairs));
+        (group * plan.tiles + tile) * (kTilePoints / kSlice) + threadIdx.x / (2 * kWarp);
+    const int upstream =
+        (point_slice * plan.filter_octets() + quad_lane()) * kOctetPieces<T> + quad_row() % kSlice;
+    const unsigned memory = shared_address(shared_memory<char>());
+    TilePatch patch(source, op.rules, memory + Weights::kBytes, source.pair(tile * kTilePairs),
+                    pair);
 
     // If the patch turns out overloaded, a second pass adds the cells that it took directly.
 #pragma unroll 1
     for (bool again = false;; again = true) {
-      Sampler<T, kFlat> sampler(source);
-      sampler.request(source, image, pair, slot_of(0));
-      const Weights weights(shared_memory<Piece>(), operands, kOperandPieces<T>, kOperandPieces<T>,
-                            (steps + 1) / 2 * slices);
+      Locator<T, kFlat> locator(source);
+      locator.request(pair, source.slot(first));
+      const Weights weights(memory, source.buffers.weights + round * op.stages * kStage, kStage,
+                            kStage, (steps + 1) / 2 * op.stages);
       Sums sums;
 #pragma unroll 1
       for (int step = 0; step < steps; ++step) {
-        const Slot next = slot_of(step + 1);
         if (step % 2 == 0) {
-          sums = multiply<T, kHopper>(source, upstream, weights, step / 2);
+          sums = multiply<T, kHopper>(source, op, upstream, weights, step / 2);
         } else {
           for (int i = 0; i < Sums::kCount / 2; ++i) sums.at[i] = sums.at[Sums::kCount / 2 + i];
         }
+        const Slot slot = source.slot(first + step), next = source.slot(first + step + 1);
+        const Cell cells[2] = {locator.find(0), locator.find(1)};
         if (step == 0 && !again && patch.exists()) {
-          float peak = 0;
-          for (const float sum : sums.at) peak = fmaxf(peak, fabsf(sum));
-          patch.choose_scale(peak, fmaxf(fmaxf(0, fabsf(sampler.mask(0))), fabsf(sampler.mask(1))));
+          float gradient = 0, mask = 0;
+          for (const float sum : sums.at) gradient = fmaxf(gradient, fabsf(sum));
+          for (const Cell& cell : cells) {
+            if (touches_image<kFlat>(source, cell)) mask = fmaxf(mask, fabsf(cell.mask));
+          }
+          patch.choose_scale(gradient, mask);
         }
 
-        const Cell cells[2] = {sampler.cell(source, 0), sampler.cell(source, 1)};
-        sampler.request(source, image, pair, next);
         const auto sides = [&](int point, int axis) {
-          return Sides(cells[point], axis, sampler.lead() >> axis);
+          return Sides(cells[point], axis, quad_index() >> axis);
         };
         Octet gradients[2];
         for (int i = 0; i < 2 * kOctet; ++i) gradients[i / 2 % 2][i / 4 * 2 + i % 2] = sums.at[i];
@@ -230,8 +243,9 @@ __global__ void __launch_bounds__(kTileThreads)
             slopes[p] =
                 find_slopes<T, kFlat>(source, cells[p], sides(p, 0), sides(p, 1), gradients[p]);
           }
-          store_slopes<T, kFlat>(source, op, image, pair, slot_of(step), slopes);
+          store_slopes<T, kFlat>(source, op, pair, slot, slopes);
         }
+        locator.request(pair, next);
         if (!source.buffers.sums) continue;
 #pragma unroll
         for (int p = 0; p < 2; ++p) {
@@ -241,7 +255,8 @@ __global__ void __launch_bounds__(kTileThreads)
           if (taken && !again) {
             patch.add(cells[p], sides(p, 0), sides(p, 1), gradients[p], peak);
           } else if (taken == again && peak * cells[p].mask != 0) {
-            add_directly<kHopper, kFlat>(source, op.totals, first_pixel, cells[p], gradients[p]);
+            add_directly<kHopper, kFlat>(source, op.totals, first_pixel(pair.image), cells[p],
+                                         gradients[p]);
           }
           __syncwarp();
         }
@@ -251,12 +266,14 @@ __global__ void __launch_bounds__(kTileThreads)
       if (!patch.overloaded()) break;
     }
 
-    const int first_piece = ((plane * plan.slabs + slab) * plan.area + plan.lead) * plan.width;
-    patch.for_each_sum(op.patch_width, op.patch_height,
-                       [&](int pixel, int octet, const Octet& sums) {
-                         op.totals.add(first_piece + pixel * plan.width + octet,
-                                       first_pixel + pixel, sums, kHopper);
-                       });
+    const int first_image = source.pair(tile * kTilePairs).image;
+    const auto flush = [&](int later, int pixel, int octet, const Octet& sums) {
+      const int image = first_image + later;
+      const int plane = (image * source.groups + group) * plan.slabs + slab;
+      op.totals.add((plane * plan.area + plan.lead + pixel) * plan.width + octet,
+                    first_pixel(image) + pixel, sums, kHopper);
+    };
+    patch.for_each_sum(op.patch_width, op.patch_height, flush);
   }
 }
 
@@ -268,24 +285,33 @@ void tiled_data_gradients(const Context& context, const DeformConvBackward& op, 
   const auto destination = [](const Array& gradient, float* parts) {
     return parts ? Array{parts, DType::f32} : gradient;
   };
-  const DataGradients gradients{{op, plan, buffers},
-                                op,
-                                destination(op.grad_offset, buffers.offset_parts),
-                                destination(op.grad_mask, buffers.mask_parts),
-                                op.input.batch * source.image_taps * source.points,
-                                int(op.input.batch),
-                                plan.slabs,
-                                op.groups,
-                                plan.tiles,
-                                std::max(plan.patch[0], 1),
-                                std::max(plan.patch[1], 1)};
+  const Array offset = destination(op.grad_offset, buffers.offset_parts);
+  const Array mask = destination(op.grad_mask, buffers.mask_parts);
+  const auto aligned = [](const Array& array) {
+    return is_aligned(array.data, 2 * size_of(array.dtype));
+  };
+  const int batch = op.input.batch;
+  const DataGradients gradients{
+      .totals = {op, plan, buffers},
+      .rules = op,
+      .offset = offset,
+      .mask = mask,
+      .part_size = batch * source.image_taps * source.points,
+      .paired = op.size[0] % 2 == 0 && aligned(offset) && aligned(mask),
+      .stages = plan.filter_slices() / (plan.terms == 1 ? 2 : 1),
+
+      .zeros = source.groups * plan.point_slices() * plan.filter_octets() * plan.terms * kSlice,
+      .slabs = plan.slabs,
+      .groups = op.groups,
+
+      .patch_width = std::max(plan.patch[0], 1),
+      .patch_height = std::max(plan.patch[1], 1)};
   const Device& device = device_of(context);
   const int octets = buffers.sums && plan.patch[0] ? patch_octets(device.hopper, device.arch) : 0;
   with_variant(context, op, [&]<class T>(T, auto hopper, auto flat) {
     constexpr bool kHopper = decltype(hopper)::value, kFlat = decltype(flat)::value;
-    const Grid grid{op.input.batch * plan.tiles * op.groups * plan.slabs, kTileThreads,
-                    WeightRing<T, kHopper>::kPieces * kPackBytes + patch_bytes(octets),
-                    plan.step_parts};
+    const Grid grid{plan.tiles * op.groups * plan.slabs, kTileThreads,
+                    WeightRing<T, kHopper>::kBytes + patch_bytes(octets), plan.step_parts};
     launch(context, spread_tiles<T, kHopper, kFlat>, grid, source, gradients);
   });
 }

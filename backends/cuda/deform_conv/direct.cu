@@ -11,9 +11,11 @@
 namespace pyops::cuda::deform {
 namespace {
 
+using namespace direct;
+
 constexpr int kThreads = 128;
-constexpr int kFilterBlock =
-    8;  // filters that share a sample; few, so that small layers fill a card
+// Filters that share a sample: few, so that small layers fill a card.
+constexpr int kFilterBlock = 8;
 
 struct Shape {
   explicit Shape(const DeformLayer& layer)

@@ -60,7 +60,8 @@ double allowed_bytes(const Op& op) {
 template <class Op>
 int64_t images_at_a_time(const Device& device, const Op& op) {
   if (!suits_tiles(op)) return 0;
-  for (int64_t images = op.input.batch;; images = divide_up(images, 2)) {
+  for (int64_t images = std::min(op.input.batch, kMostPoints / op.points());;
+       images = divide_up(images, 2)) {
     const Op some = select_images(op, 0, images);
     const Plan plan(some, device, kBackward<Op>);
     Buffers unused{};

@@ -2,11 +2,11 @@
 //
 // A warpgroup owns 64 points, and samples each step of their columns straight into the registers
 // that the tensor cores read. The packed weights stream through shared memory. A layer with too few
-// points to fill the card is also split along its columns, and the parts are added in a fixed
-// order.
+// points to fill the card is also split along its columns, and its parts are added in order.
 
 #include "cuda/deform_conv/ring.cuh"
 #include "cuda/deform_conv/sampler.cuh"
+#include "cuda/follow.cuh"
 
 namespace pyops::cuda::deform {
 namespace {
@@ -17,22 +17,35 @@ using WeightRing = Ring<kHopper, kSides * kOperandPieces<T>, kIsHalf<T> ? 4 : 3>
 struct Forward {
   Image output;
   Array bias;
-  Divisor<int> filter_blocks, groups, tiles;
+  Divisor<int> blocks, filter_blocks, groups;  // the first are those of one part
 };
 
 // What a thread of a block works on.
 struct Task {
   __device__ __forceinline__ Task(const Source& source, const Forward& op) {
-    const auto [rest, filter_block] = op.filter_blocks.divide(blockIdx.x);
-    const auto [stacked_tile, group] = op.groups.divide(rest);
-    const auto [image, tile] = op.tiles.divide(stacked_tile);
-    this->image = image, this->group = group, this->filter_block = filter_block;
-    pair = source.pair(tile * kTilePairs + threadIdx.x / kQuad);
+    const auto by_level = op.blocks.divide(blockIdx.x);
+    const auto by_filters = op.filter_blocks.divide(by_level.remainder);
+    const auto by_group = op.groups.divide(by_filters.quotient);
+    level = by_level.quotient, block = by_level.remainder;
+    filter_block = by_filters.remainder, group = by_group.remainder;
+    index = by_group.quotient * kTilePairs + threadIdx.x / kQuad;
+    pair = source.pair(index);
   }
 
-  int image, group, filter_block;
+  int level, block;  // in the grid, which repeats its blocks for each part or octet
+  int group, filter_block, index;
   Pair pair;
 };
+
+// Stores the first `count` of two adjacent results.
+template <class To>
+__device__ __forceinline__ void store_two(To* at, float first, float second, int count) {
+  const Pack<To, 2> values = narrow<To>(Pack<float, 2>{first, second});
+  const bool whole = count >= 2 && is_aligned(at, sizeof values);
+  if (whole) store_pack(at, values);
+  if (!whole && count >= 1) at[0] = values[0];
+  if (!whole && count >= 2) at[1] = values[1];
+}
 
 // Stores sums, which come in fours: two filters at the two points.
 template <class T>
@@ -44,8 +57,8 @@ class Writer {
     const int filter = task.group * plan.filters + within;
     filters_ = plan.filters - within;
     bias_ = op.bias ? op.bias.as<T>() + filter : nullptr;
-    first_ = output_.as<T>() + task.image * output_.batch_stride + filter * output_.channel_stride +
-             task.pair.index() * output_.stride[0];
+    first_ = output_.as<T>() + task.pair.image * output_.batch_stride +
+             filter * output_.channel_stride + task.pair.index() * output_.stride[0];
   }
 
   __device__ __forceinline__ void store(int octet, Pack<float, 4> sums) const {
@@ -72,51 +85,58 @@ class Writer {
 };
 
 // Parts stay in the order of the registers.
-__device__ __forceinline__ float* part_of(const Source& source, int part, int octet) {
-  const int octets = source.plan.filter_sides * kSide / kOctet;
-  const int line = (part * gridDim.x + blockIdx.x) * octets + octet;
+__device__ __forceinline__ float* part_of(const Source& source, const Forward& op, const Task& task,
+                                          int part, int octet) {
+  const int line =
+      (part * op.blocks.value + task.block) * source.plan.filter_sides * (kSide / kOctet) + octet;
   return source.buffers.parts + 4 * (line * kTileThreads + threadIdx.x);
 }
 
-template <class T, bool kHopper, bool kFlat, int kSides>
-__global__ void __launch_bounds__(kTileThreads)
+template <class T, bool kHopper, bool kFlat, int kSides, bool kListed>
+__global__ void __launch_bounds__(kTileThreads, 1)
     convolve_tiles(const __grid_constant__ Source source, const __grid_constant__ Forward op) {
   if constexpr (kHopperCode || !kHopper) {
     constexpr int kStage = kSides * kOperandPieces<T>, kOctets = kSides * kSide / kOctet;
+    using Weights = WeightRing<T, kHopper, kSides>;
+    __shared__ Piece stages[Weights::kBytes / kPackBytes];
+    admit_follower();
+    await_leader();
     const Plan& plan = source.plan;
     const Task task(source, op);
-    const int first = int64_t{plan.steps} * blockIdx.y / gridDim.y;
-    const int steps = int64_t{plan.steps} * (blockIdx.y + 1) / gridDim.y - first;
-    const auto slot_of = [&](int step) {
-      return source.slot(task.group, first + min(step, steps - 1));
+    const int first = plan.steps * task.level / unsigned(plan.step_parts);
+    const int steps = plan.steps * (task.level + 1) / unsigned(plan.step_parts) - first;
+    const int start = task.group * plan.steps + first;
+    Sampler<T, kFlat, kListed, kListed && kSides == 1> sampler(source, task.index, task.pair,
+                                                               source.slot(start));
+    Slot slot = source.slot(start + 1);
+    const auto advance = [&](int step) {
+      sampler.advance(task.index, task.pair, slot);
+      slot = source.slot(start + step + 2);
     };
-    Sampler<T, kFlat> sampler(source);
-    sampler.request(source, task.image, task.pair, slot_of(0));
-    Slot slot = slot_of(1);
 
     const int block = task.group * plan.filter_blocks + task.filter_block;
     const int octets = min(kOctets, plan.filter_octets() - task.filter_block * kOctets);
-    const WeightRing<T, kHopper, kSides> weights(
-        shared_memory<Piece>(), source.buffers.weights + (block * plan.steps + first) * kStage,
-        kStage, octets * kOctetPieces<T>, steps);
+    const Weights weights(shared_address(stages),
+                          source.buffers.weights + (block * plan.steps + first) * kStage, kStage,
+                          octets * kOctetPieces<T>, steps);
 
     Sums sums[kSides];
+    advance(0);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      const Cell cells[2] = {sampler.cell(source, 0), sampler.cell(source, 1)};
-      sampler.request(source, task.image, task.pair, slot);
-      slot = slot_of(step + 2);
-      Fragment<T> columns;
+      Fragment<T> columns[1];
 #pragma unroll
-      for (int p = 0; p < 2; ++p) columns.set_row(p, sampler.sample(source, cells[p]));
-      Product<T, kHopper, Along::columns>::add(sums, columns, weights.take(step), source.tf32);
+      for (int p = 0; p < 2; ++p) columns[0].set_row(p, sampler.sample(p));
+      const unsigned right = weights.take(step);
+      advance(step + 1);
+      Product<T, kHopper, Along::columns>::add(sums, columns, right, source.tf32);
       weights.release(step);
     }
 
     const auto fours = reinterpret<Pack<Pack<float, 4>, kOctets>>(sums);
-    if (gridDim.y > 1) {
+    if (plan.step_parts > 1) {
       for (int n = 0; n < kOctets; ++n) {
-        if (n < octets) emit_pack(part_of(source, blockIdx.y, n), fours[n]);
+        if (n < octets) emit_pack(part_of(source, op, task, task.level, n), fours[n]);
       }
     } else {
       const Writer<T> writer(plan, op, task);
@@ -130,30 +150,32 @@ __global__ void __launch_bounds__(kTileThreads)
 template <class T>
 __global__ void add_parts(const __grid_constant__ Source source,
                           const __grid_constant__ Forward op) {
+  await_leader();
   const Task task(source, op);
-  if (task.filter_block * gridDim.y + blockIdx.y >= source.plan.filter_octets()) return;
+  const int octet = task.level;
+  if (task.filter_block * source.plan.filter_sides * kSide + octet * kOctet >=
+      source.plan.filters) {
+    return;
+  }
   Pack<float, 4> total = {};
 #pragma unroll 4
   for (int part = 0; part < source.plan.step_parts; ++part) {
-    const auto sums = fetch_pack<4>(part_of(source, part, blockIdx.y));
+    const auto sums = fetch_pack<4>(part_of(source, op, task, part, octet));
     for (int i = 0; i < 4; ++i) total[i] += sums[i];
   }
-  Writer<T>(source.plan, op, task).store(blockIdx.y, total);
+  Writer<T>(source.plan, op, task).store(octet, total);
 }
 
-template <class T, bool kHopper, bool kFlat, int kSides>
+template <class T, bool kHopper, bool kFlat, int kSides, bool kListed>
 void convolve(const Context& context, const DeformConv& op, const Source& source) {
   const Plan& plan = source.plan;
-  const Forward forward{op.output, op.bias, plan.filter_blocks, op.groups, plan.tiles};
-  const int64_t blocks = op.input.batch * plan.tiles * op.groups * plan.filter_blocks;
-
-  launch(
-      context, convolve_tiles<T, kHopper, kFlat, kSides>,
-      {blocks, kTileThreads, WeightRing<T, kHopper, kSides>::kPieces * kPackBytes, plan.step_parts},
-      source, forward);
+  const int64_t blocks = plan.tiles * op.groups * plan.filter_blocks;
+  const Forward forward{op.output, op.bias, blocks, plan.filter_blocks, op.groups};
+  launch_follower(context, convolve_tiles<T, kHopper, kFlat, kSides, kListed>,
+                  {blocks * plan.step_parts, kTileThreads}, source, forward);
   if (plan.step_parts == 1) return;
-  launch(context, add_parts<T>, {blocks, kTileThreads, 0, kSides * kSide / kOctet}, source,
-         forward);
+  launch_follower(context, add_parts<T>, {blocks * kSides * kSide / kOctet, kTileThreads}, source,
+                  forward);
 }
 
 }  // namespace
@@ -163,10 +185,10 @@ void tiled_forward(const Context& context, const DeformConv& op, const Plan& pla
   const Source source(op, plan, buffers);
   with_variant(context, op, [&]<class T>(T, auto hopper, auto flat) {
     constexpr bool kHopper = decltype(hopper)::value, kFlat = decltype(flat)::value;
-    if constexpr (kFlat && kIsHalf<T>) {
-      if (plan.filter_sides == 2) return convolve<T, kHopper, kFlat, 2>(context, op, source);
-    }
-    convolve<T, kHopper, kFlat, 1>(context, op, source);
+    constexpr bool kTuned = kFlat && kIsHalf<T>;
+    with_options<kTuned, kTuned>(plan, [&](auto sides, auto listed) {
+      convolve<T, kHopper, kFlat, sides(), listed()>(context, op, source);
+    });
   });
 }
 

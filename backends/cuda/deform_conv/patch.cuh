@@ -6,8 +6,7 @@
 // gradients, and is a guess that results do not depend on:
 //
 //   - A cell that is outside the patch, too large for the scale, or too faint, is not taken.
-//   - Each cell's load, the sum of its terms' magnitudes, tells afterwards if a sum may have
-//   wrapped.
+//   - Each cell's load, the sum of its terms' magnitudes, shows if a sum may have wrapped.
 //
 // Pixels are stored in squares of 2 x 2. The eight quads of a warp go through the four corners and
 // each two channels in eight different orders, and so never meet in a bank.
@@ -42,6 +41,7 @@ constexpr int patch_bytes(int octets) { return octets * (kOctet + 1) * 4 + kPack
 
 template <int kOctets, bool kFlat>
 class Patch {
+  static constexpr int kSumBytes = 8;           // of two channels
   static constexpr float kLoadUnit = 0x1p18f;   // loads cannot wrap themselves
   static constexpr float kMaskSlack = 0x1p-4f;  // a mask is one number, and often small by chance
 
@@ -53,20 +53,29 @@ class Patch {
   };
   static_assert(sizeof(Memory) == patch_bytes(kOctets));
 
-  // `corner` is the tile's first pair. The block must meet before it uses the patch.
-  __device__ __forceinline__ Patch(const Source& source, const PatchRules& rules, Memory& memory,
-                                   const Pair& corner)
-      : source_(source), rules_(rules), memory_(memory) {
+  // `corner` is the tile's first pair, and `own` this lane's. The block must meet before it uses
+  // the patch.
+  __device__ __forceinline__ Patch(const Source& source, const PatchRules& rules, unsigned address,
+                                   const Pair& corner, const Pair& own)
+      : source_(source), rules_(rules), memory_(*shared_pointer<Memory>(address)) {
     const Plan& plan = source.plan;
     for (int a = 0; a < 3; ++a) {
       const int size = source.size[a], start = int(corner.origin[a]) - plan.margin[a];
-      origin_[a] = a < dims() ? max(min(start, size + 1 - plan.patch[a]), -1) : 0;
-      last_[a] = a < dims() ? min(plan.patch[a] - 2, size - 1 - origin_[a]) : 0;
+      origin_[a] =
+          a < dims() ? max(min(start, size + 1 - plan.patch[a]), -1) : corner.image - own.image;
+      last_[a] = a < dims() ? min(plan.patch[a] - 2, size - 1 - origin_[a]) : plan.patch[a];
+    }
+    for (int side = 0; side < 2; ++side) {
+      const int odd = ((quad_index() >> 1) ^ side ^ origin_[1]) & 1;
+      const int rows = origin_[2] * plan.patch[1] + origin_[1] + odd;
+      rows_[side] = address + 4 * turn() +
+                    kSumBytes * plan.width * (odd - 2 * origin_[0] - rows * plan.patch[0]);
     }
     if (!exists()) return;
-    auto* const pieces = reinterpret_cast<uint4*>(&memory);
 #pragma unroll 4
-    for (int i = threadIdx.x; i < sizeof memory / kPackBytes; i += blockDim.x) pieces[i] = {};
+    for (int i = threadIdx.x; i < sizeof(Memory) / kPackBytes; i += kTileThreads) {
+      shared_pointer<uint4>(address)[i] = {};
+    }
   }
 
   __device__ __forceinline__ bool exists() const {
@@ -91,8 +100,9 @@ class Patch {
 
   // `peak` is the largest magnitude among the cell's column gradients.
   __device__ __forceinline__ bool takes(const Cell& cell, float peak) const {
-    bool takes = peak >= faint_gradient_ && fabsf(cell.mask) >= faint_mask_ &&
-                 peak * fabsf(cell.mask * scale_) < rules_.capacity;
+    bool takes = peak * fabsf(cell.mask * scale_) < rules_.capacity;
+    takes &= peak >= faint_gradient_;
+    takes &= fabsf(cell.mask) >= faint_mask_;
     for (int a = 0; a < (kFlat ? 2 : 3); ++a) {
       takes &= unsigned(cell.first[a] - origin_[a]) <= unsigned(last_[a]);
     }
@@ -102,37 +112,47 @@ class Patch {
   // `x` and `y` are led by the low two bits of the quad's number.
   __device__ __forceinline__ void add(const Cell& cell, const Sides& x, const Sides& y,
                                       const Octet& gradients, float peak) const {
-    const int turn = threadIdx.x / (4 * kQuad) % 2;
-    const int octet = cell.piece & (source_.plan.width - 1);
+    const Plan& plan = source_.plan;
+    const int octet = cell.piece & (plan.width - 1);
     const float factor = cell.mask * scale_;
     int quarters[kOctet];
     for (int e = 0; e < kOctet; ++e) {
-      quarters[e] = __float2int_rn(factor * (turn ? gradients[e ^ 1] : gradients[e]));
+      quarters[e] = __float2int_rn(factor * (turn() ? gradients[e ^ 1] : gradients[e]));
     }
-    atomicAdd(memory_.loads + index(cell.first[0], cell.first[1], cell.first[2]) + octet,
-              __float2uint_ru(peak * fabsf(factor) * (1 / kLoadUnit)));
-    Sampler<float, kFlat>::for_each_plane(source_, cell, [&](int z, float share, int) {
+    const int row = (cell.first[2] - origin_[2]) * plan.patch[1] + cell.first[1] - origin_[1];
+    atomicAdd(
+        memory_.loads + ((row * plan.patch[0] + cell.first[0] - origin_[0]) * plan.width + octet),
+        __float2uint_ru(peak * fabsf(factor) * (1 / kLoadUnit)));
+
+    const int pixel_bytes = kSumBytes * plan.width, row_bytes = pixel_bytes * plan.patch[0];
+#pragma unroll 1
+    for (int z = 0; z < dims() - 1; ++z) {
+      const int plane = kFlat ? 0 : (cell.first[2] + z) * plan.patch[1];
+      const float share = plane_weight(cell, z) * 0x1p30f;
 #pragma unroll
       for (int c = 0; c < 4; ++c) {
-        const int weight = __float2int_rn(x.weight[c % 2] * (y.weight[c / 2] * (share * 0x1p30f)));
-        const int at = index(x.at[c % 2], y.at[c / 2], cell.first[2] + z) + octet;
+        const int weight = __float2int_rn(x.weight[c % 2] * (y.weight[c / 2] * share));
+        const unsigned at = x.at[c % 2] * (2 * pixel_bytes) + ((plane + y.at[c / 2]) * row_bytes +
+                                                               (rows_[c / 2] + kSumBytes * octet));
         for (int e = 0; e < kOctet; ++e) {
           const int64_t product = int64_t{quarters[e]} * weight + (int64_t{1} << 31);
-          atomicAdd(&memory_.sums[e / 2][at][e % 2 ^ turn], int(product >> 32));
+          atomicAdd(shared_pointer<int>(at ^ e % 2 * 4) + e / 2 * 2 * kOctets, int(product >> 32));
         }
       }
-    });
+    }
   }
 
   // The whole block calls this, once it has met after its last addition.
   __device__ __forceinline__ bool overloaded() const {
     unsigned largest = 0;
-    for (int i = threadIdx.x; i < kOctets; i += blockDim.x)
+    for (int i = threadIdx.x; i < kOctets; i += kTileThreads) {
       largest = max(largest, memory_.loads[i]);
+    }
     return __syncthreads_or(largest * kLoadUnit > rules_.capacity);
   }
 
-  // Calls action(pixel, octet, sums) for this thread's share of the sums that are not zero.
+  // Calls action(image, pixel, octet, sums) for this thread's share of the sums that are not zero.
+  // Images count from the tile's first.
   template <class Action>
   __device__ __forceinline__ void for_each_sum(Divisor<int> width, Divisor<int> height,
                                                const Action& action) const {
@@ -141,34 +161,39 @@ class Patch {
     const int pixels = plan.patch[0] * plan.patch[1] * plan.patch[2];
     const float unit = __fdividef(4, scale_);
 #pragma unroll 1
-    for (int i = threadIdx.x >> shift; i < pixels; i += blockDim.x >> shift) {
+    for (int i = threadIdx.x >> shift; i < pixels; i += kTileThreads >> shift) {
       const auto [row, u] = width.divide(i);
       const auto [w, v] = height.divide(row);
-      const int x = origin_[0] + u, y = origin_[1] + v, z = origin_[2] + w;
+      const int x = origin_[0] + u, y = origin_[1] + v, z = dims() == 3 ? origin_[2] + w : 0;
       Octet sums;
       int any = 0;
       for (int e = 0; e < kOctet; e += 2) {
-        const auto two = load_pack<2>(memory_.sums[e / 2][index(x, y, z) + octet]);
+        const auto two = load_pack<2>(memory_.sums[e / 2][index(u, v, w) + octet]);
         any |= two[0] | two[1];
         sums[e] = two[0] * unit, sums[e + 1] = two[1] * unit;
       }
-      if (any) action(z * source_.plane + y * plan.pitch + x, octet, sums);
+      if (any) action(dims() == 3 ? 0 : w, z * source_.plane + y * plan.pitch + x, octet, sums);
     }
   }
 
  private:
-  __device__ __forceinline__ int dims() const { return Sampler<float, kFlat>::dims(source_); }
+  __device__ __forceinline__ int dims() const { return dims_of<kFlat>(source_); }
 
-  __device__ __forceinline__ int index(int x, int y, int z) const {
+  // Which of each two channels this lane adds first.
+  static __device__ __forceinline__ int turn() { return quad_index() / 4; }
+
+  // Of a pixel's first octet, by its place in the patch.
+  __device__ __forceinline__ int index(int u, int v, int w) const {
     const Plan& plan = source_.plan;
-    const int row = (kFlat ? 0 : (z - origin_[2]) * plan.patch[1]) + y - origin_[1];
-    return ((row & ~1) * plan.patch[0] + (row & 1) + 2 * (x - origin_[0])) * plan.width;
+    return ((w * plan.patch[1] + (v & ~1)) * plan.patch[0] + (v & 1) + 2 * u) * plan.width;
   }
 
   const Source& source_;
   const PatchRules& rules_;
   Memory& memory_;
-  int origin_[3], last_[3];                        // the first pixel, and the last cell from there
+  int origin_[3], last_[3];  // the first pixel, and the last cell from there
+  // The rows on each side of this lane's cells have one parity, so their addresses are linear.
+  unsigned rows_[2];                               // at the image's origin
   float scale_ = 1;                                // from a term to quarter units
   float faint_gradient_ = NAN, faint_mask_ = NAN;  // without a scale, no cell is taken
 };

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-
 #include <numeric>
 
 namespace pyops::cuda::deform {
@@ -36,9 +35,13 @@ Split split_steps(int64_t blocks, int steps, int most_parts, const Device& devic
                  (std::ceil(waves) + kCrowding * waves) * (divide_up(steps, parts) + kBlockSteps) +
                      (parts > 1) * kSharingSteps};
   };
-  const Split whole = split(1);
-  const Split shared = split(std::clamp<int64_t>(device.multiprocessors / blocks, 1, most_parts));
-  return shared.time < whole.time ? shared : whole;
+  Split best = split(1);
+  for (int waves = 1; waves <= 2 && blocks < device.multiprocessors; ++waves) {
+    const Split shared =
+        split(std::min<int64_t>(waves * device.multiprocessors / blocks, most_parts));
+    if (shared.time < best.time) best = shared;
+  }
+  return best;
 }
 
 class Carver {
@@ -59,9 +62,12 @@ class Carver {
 };
 
 void carve_source(Carver& carve, const DeformLayer& layer, const Plan& plan, bool samples,
-                  Buffers& buffers) {
+                  bool blends, Buffers& buffers) {
   carve(buffers.pairs, int64_t{plan.tiles} * kTilePairs);
-  carve(buffers.slots, layer.groups * plan.steps * kQuad);
+  carve(buffers.slots, (layer.groups * plan.steps + kSpareSteps) * kQuad);
+  if (plan.lists_blends && blends) {
+    carve(buffers.blends, layer.offset_groups * layer.taps() * plan.tiles * kTilePoints);
+  }
   if (samples) carve(buffers.image, plan.pieces * size_of(layer.input.dtype) / 2);
 }
 
@@ -89,15 +95,21 @@ Plan::Plan(const DeformLayer& layer, const Device& device, bool backward)
   width = std::min<int>(kQuad, std::bit_ceil(unsigned(octets)));
   cut_slabs(layer);
 
-  const auto cut_tiles = [&](int64_t blocks_per_tile, int steps, int most_parts) {
+  // `other_steps` are those of a tile in the kernels that do not have a block for it.
+  const auto cut_tiles = [&](int64_t blocks_per_tile, int steps, int most_parts,
+                             double other_steps) {
     const auto fastest = [&](int64_t tiles) {
-      return split_steps(input.batch * tiles * blocks_per_tile, steps, most_parts, device);
+      return split_steps(tiles * blocks_per_tile, steps, most_parts, device);
     };
-    choose_box(layer, [&](int64_t tiles) { return fastest(tiles).time; });
+    choose_box(layer, [&](int64_t tiles) {
+      return fastest(tiles).time + tiles * other_steps / device.multiprocessors;
+    });
     step_parts = fastest(tiles).parts;
   };
   if (backward) {
-    cut_tiles(layer.groups * slabs, slab_steps, slab_rounds());
+    constexpr double kWeightStep = 0.5;  // a step of the weight's gradient, which is spread evenly
+    cut_tiles(layer.groups * slabs, slab_steps, slab_rounds(),
+              kWeightStep * layer.groups * filter_blocks * steps);
     // Narrower slabs leave room for more pixels.
     for (int narrow = width; narrow > 0; narrow /= 2) {
       if (!choose_patch(layer, patch_octets(device.hopper, device.arch) / narrow)) continue;
@@ -110,14 +122,16 @@ Plan::Plan(const DeformLayer& layer, const Device& device, bool backward)
     weight_warpgroups = !half && device.arch < 80 ? 1 : std::min(kWeightWarpgroups, rounds());
     // Tensor cores truncate as they add. Over so many slices, that stays below a half's rounding.
     constexpr int64_t kFewestSlices = 4, kMostSlices = 2048;
-    const int64_t resident = (flat && half && filter_sides == 1 ? 2 : 1) * device.multiprocessors;
     const int64_t blocks = layer.groups * filter_blocks * divide_up(rounds(), weight_warpgroups);
-    const int64_t slices = input.batch * point_slices();
-    weight_parts = std::max(std::min(resident / blocks, slices / kFewestSlices),
+    const int64_t slices = point_slices();
+    weight_parts = std::max(std::min(device.multiprocessors / blocks, slices / kFewestSlices),
                             divide_up(slices, kMostSlices));
   } else {
-    cut_tiles(layer.groups * filter_blocks, steps, steps);
+    cut_tiles(layer.groups * filter_blocks, steps, steps, 0);
   }
+  // A list cannot tell that a slot is padding, and does not speed up the kernels for floats.
+  constexpr int kFewestSharingOctets = 8;
+  lists_blends = flat && half && sharing == kQuad && tap_parts * sharing >= kFewestSharingOctets;
 }
 
 void Plan::cut_slabs(const DeformLayer& layer) {
@@ -136,6 +150,7 @@ template <class Time>
 void Plan::choose_box(const DeformLayer& layer, const Time& time) {
   constexpr int kSectorPoints = 16, kDeepest = 8;
   constexpr double kPixelCost = 0.1, kRaggedCost = 0.05;
+  const int64_t batch = layer.input.batch;
   double best = INFINITY;
   for (int x = 2; x <= kTilePoints; x += x < 2 * kSectorPoints ? 2 : x) {
     for (int z = 1; z <= kDeepest && z < 2 * layer.size[2] && x * z <= kTilePoints; z *= 2) {
@@ -144,22 +159,27 @@ void Plan::choose_box(const DeformLayer& layer, const Time& time) {
       for (int a = 0; a < layer.dims; ++a) {
         counts[a] = divide_up(layer.size[a], sides[a]);
         if (a > 0) sides[a] = divide_up(layer.size[a], counts[a]);
-
         pixels *=
             std::min(reach(layer.window[a], sides[a]) + 2 * kUsualOffset, layer.input.size[a]) /
             double(layer.window[a].stride);
       }
+      if (layer.dims == 2) {
+        if (counts[0] * counts[1] == 1)
+          sides[2] = std::min<int64_t>(kTilePoints / (x * sides[1]), batch);
+        counts[2] = divide_up(batch, sides[2]);
+        pixels *= sides[2];
+      }
+      const int64_t count = (layer.dims == 2 ? 1 : batch) * counts[0] * counts[1] * counts[2];
       const double ragged = x % kSectorPoints && counts[0] > 1 ? double(kSectorPoints) / x : 0;
-      const double cost = time(counts[0] * counts[1] * counts[2]) *
-                          (1 + kPixelCost * pixels / kTilePoints + kRaggedCost * ragged);
+      const double cost =
+          time(count) * (1 + kPixelCost * pixels / kTilePoints + kRaggedCost * ragged);
       if (cost >= best) continue;
-      best = cost;
+      best = cost, tiles = count;
       std::ranges::copy(sides, box);
       std::ranges::copy(counts, boxes);
     }
     if (x >= layer.size[0]) break;
   }
-  tiles = boxes[0] * boxes[1] * boxes[2];
 }
 
 // Finds the widest margin around a tile's pixels that fits. A patch covers the image and one pixel
@@ -169,7 +189,7 @@ bool Plan::choose_patch(const DeformLayer& layer, int pixels) {
   constexpr int kMostTaps = 1024;  // more could overflow the measure of a pixel's load
   if (layer.taps() > kMostTaps) return false;
   for (int around = kWidestMargin; around >= kNarrowestMargin; --around) {
-    int64_t sides[3] = {1, 1, 1};
+    int64_t sides[3] = {1, 1, box[2]};
     for (int a = 0; a < layer.dims; ++a) {
       sides[a] = std::min(reach(layer.window[a], box[a]) + 2 * around, layer.input.size[a] + 2);
       if (a < 2) sides[a] = round_up(sides[a], 2);
@@ -184,10 +204,10 @@ bool Plan::choose_patch(const DeformLayer& layer, int pixels) {
 
 int64_t lay_out(const DeformConv& op, const Plan& plan, char* memory, Buffers& buffers) {
   Carver carve(memory);
-  carve_source(carve, op, plan, true, buffers);
+  carve_source(carve, op, plan, true, true, buffers);
   const int64_t sides = op.groups * plan.filter_blocks * plan.filter_sides;
   carve(buffers.weights, sides * plan.steps * operand_pieces(plan));
-  const int64_t points = op.input.batch * plan.tiles * kTilePoints;
+  const int64_t points = int64_t{plan.tiles} * kTilePoints;
   if (plan.step_parts > 1) carve(buffers.parts, plan.step_parts * points * sides * kSide);
   return carve.bytes;
 }
@@ -196,9 +216,9 @@ int64_t lay_out(const DeformConvBackward& op, const Plan& plan, char* memory, Bu
   Carver carve(memory);
   const bool taps_wanted = op.grad_offset || op.grad_mask;
   const int64_t planes = op.input.batch * op.groups;
-  carve_source(carve, op, plan, taps_wanted || op.grad_weight, buffers);
+  carve_source(carve, op, plan, taps_wanted || op.grad_weight, bool(op.grad_weight), buffers);
   carve(buffers.upstream,
-        planes * plan.point_slices() * plan.filter_octets() * plan.terms * kSlice);
+        (op.groups * plan.point_slices() * plan.filter_octets() + 1) * plan.terms * kSlice);
   if (op.grad_weight) carve(buffers.parts, plan.weight_parts * op.filters * plan.rounds() * kSide);
   if (taps_wanted || op.grad_input) {
     const int64_t rounds = op.groups * plan.slabs * plan.slab_rounds();
@@ -230,7 +250,7 @@ bool suits_tiles(const DeformLayer& layer) {
   constexpr int64_t kShortestSegment = 3, kFewestFilters = 16;
   // A copy of the input does not pay if fewer than one in so many of its pixels are sampled.
   constexpr int64_t kMostPixelsPerSample = 32;
-  if (layer.coordinate != DType::f32) return false;
+  if (layer.coordinate != DType::f32 || layer.points() > kMostPoints) return false;
   const int64_t filters = layer.filters / layer.groups;
   if (segment_of(layer) < kShortestSegment && filters < kFewestFilters) return false;
 
@@ -240,15 +260,15 @@ bool suits_tiles(const DeformLayer& layer) {
   const double columns = double(layer.input.channels) * layer.taps() * kSide;
   const double weights = columns / segment_of(layer) * round_up(segment_of(layer), kOctet) / kSide *
                          round_up(filters, 2 * kSide);
-  return std::max({pixels, columns, weights, 16.0 * layer.points(), 64.0 * layer.filters}) <
-             kIndexLimit &&
+  return std::max({pixels, columns, weights, 64.0 * layer.filters}) < kIndexLimit &&
          layer.input.pixels() / kMostPixelsPerSample <= layer.points() * layer.taps();
 }
 
 bool fits_indices(const DeformLayer& layer, const Plan& plan) {
-  const double points = double(layer.input.batch) * plan.tiles * kTilePoints;
-  const double offsets = points * layer.offset_groups * layer.taps() * layer.dims;
-  const double upstream = points * layer.groups * std::max(plan.filter_octets(), plan.slabs);
+  const double points = double(plan.tiles) * kTilePoints;
+  const double offsets = points * layer.offset_groups * layer.taps() * layer.dims * plan.tap_parts;
+  const double upstream =
+      points * layer.groups * std::max(plan.filter_octets() * plan.terms, plan.slabs);
   return std::max({4.0 * plan.pieces, offsets, upstream}) < kIndexLimit &&
          plan.weight_parts <= UINT16_MAX;
 }

@@ -10,8 +10,9 @@
 //   slot     one octet under one tap: what one lane samples
 //   step     four slots, one for each lane of a quad. A slab goes through all taps before the next.
 //   pair     two points that are neighbours along x. A quad has one.
-//   tile     a box of points in one image
+//   tile     a box of points. In 2-D, its third axis runs over the batch: small images share one.
 //   slice    32 elements of a product's inner axis: a step, or as many filters or points
+//   round    two steps, which fill a warpgroup's sums in the backward pass
 #pragma once
 
 #include <cmath>
@@ -43,12 +44,16 @@ constexpr int patch_octets(bool hopper, int arch) {
 inline constexpr float kNowhere = -INFINITY;
 
 struct alignas(16) Pair {
-  int place;        // four times the first point's index, plus the number of points that exist
+  int place;  // four times the first point's index, plus the number of points that exist
+  int image;
   float origin[3];  // the position of its first tap
 
   PYOPS_INLINE int index() const { return place >> 2; }
   PYOPS_INLINE int count() const { return place & 3; }
 };
+
+// Loops read slots this many steps ahead, and need not stop at the last.
+inline constexpr int kSpareSteps = 3;
 
 struct alignas(16) Slot {
   int piece;       // of the octet's first pixel, in the copy of one image
@@ -59,11 +64,12 @@ struct alignas(16) Slot {
 
 // The workspace. What a call does not need is null. Operands are described in product.cuh.
 struct Buffers {
-  Pair* pairs;      // [tile][pair], of one image
+  Pair* pairs;      // [tile][pair]
   Slot* slots;      // [group][step][lane]
+  uint4* blends;    // [tap][tile][point], if many channels share them
   uint4* image;     // [image][group][slab][pixel][octet]; floats take two such arrays
   uint4* weights;   // right operands: [group][filter block][step], or [group][slab][round][slice]
-  uint4* upstream;  // right operands: [group][image][slice of points]
+  uint4* upstream;  // right operands: [group][slice of points], then an octet of zeros
   float* parts;     // of the output, or of the weight's gradient: [part][filter][column]
   float *offset_parts, *mask_parts;
 
@@ -83,10 +89,12 @@ struct Plan {
   int segment, segment_octets;        // its channels, and their octets
   int octets, slabs, steps, filters;  // of a group
   int width, last_width, slab_steps;  // octets in a slab and in the last one
+  bool lists_blends;                  // whether Buffers::blends pays
   int sharing;                        // lanes of a quad that sample the same positions
   int tap_parts;                      // sums that make up the gradient of one offset
   int pitch, rows, area, lead;        // of the copy, in pixels; `lead` precede the first
-  int box[3], boxes[3], tiles;        // of one image
+  int box[3], boxes[3];               // points in a tile, and tiles along each axis
+  int tiles;                          // of the batch
   int patch[3], margin[3];            // in pixels, or 0 if blocks keep no sums
   int step_parts;                   // blocks that share the steps of a tile's filter block or slab
   int filter_sides, filter_blocks;  // of the forward pass or the weight's gradient
@@ -94,9 +102,12 @@ struct Plan {
   int64_t pieces;  // of one array of the copy
 
   PYOPS_INLINE int filter_octets() const { return (filters + kOctet - 1) / kOctet; }
-  PYOPS_INLINE int filter_slices() const { return (filters + kSlice - 1) / kSlice; }
+  // Slices of halves are so short that a product takes two.
+  PYOPS_INLINE int filter_slices() const {
+    return terms == 1 ? (filters + 2 * kSlice - 1) / (2 * kSlice) * 2
+                      : (filters + kSlice - 1) / kSlice;
+  }
   PYOPS_INLINE int point_slices() const { return tiles * (kTilePoints / kSlice); }
-  // Two steps fill a warpgroup's sums.
   PYOPS_INLINE int rounds() const { return (steps + 1) / 2; }
   PYOPS_INLINE int slab_rounds() const { return (slab_steps + 1) / 2; }
 
@@ -110,6 +121,9 @@ struct Plan {
 // Both place the buffers in `memory`, which may be null, and return their size in bytes.
 int64_t lay_out(const DeformConv& op, const Plan& plan, char* memory, Buffers& buffers);
 int64_t lay_out(const DeformConvBackward& op, const Plan& plan, char* memory, Buffers& buffers);
+
+// The most points in a batch for which a plan can be made.
+inline constexpr int64_t kMostPoints = 1 << 26;
 
 // Whether the tiled kernels can serve one image of a layer, and are the faster choice for it.
 bool suits_tiles(const DeformLayer& layer);

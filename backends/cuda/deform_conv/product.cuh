@@ -106,23 +106,30 @@ struct Fragment {
 
 // ---- Instructions ----
 
-__device__ __forceinline__ unsigned shared_address(const void* pointer) {
-  return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+// The shuffle keeps the address in a register, where the compiler would derive it from a special
+// one at each use.
+__device__ __forceinline__ unsigned shared_address(const void* memory) {
+  return __shfl_sync(kAllLanes, unsigned(__cvta_generic_to_shared(memory)), 0);
+}
+
+template <class T>
+__device__ __forceinline__ T* shared_pointer(unsigned address) {
+  return static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
 // Four squares of eight pieces. Each lane names one piece.
 template <bool kTransposed>
-__device__ __forceinline__ Piece load_squares(const Piece* piece) {
+__device__ __forceinline__ Piece load_squares(unsigned piece) {
   Piece p;
   if constexpr (kTransposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(p[0]), "=r"(p[1]), "=r"(p[2]), "=r"(p[3])
-                 : "r"(shared_address(piece))
+                 : "r"(piece)
                  : "memory");
   } else {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(p[0]), "=r"(p[1]), "=r"(p[2]), "=r"(p[3])
-                 : "r"(shared_address(piece))
+                 : "r"(piece)
                  : "memory");
   }
   return p;
@@ -183,36 +190,47 @@ __device__ __forceinline__ void wgmma(float* d, Piece a, uint64_t b) {
 template <class T, bool kHopper, Along kAlong>
 class Product {
  public:
-  // sums[n] += left * (the n-th operand at `right`). It is complete on return. With `tf32`, floats
-  // leave out their three smallest products, and keep 16 bits.
-  template <int kSides>
-  static __device__ __forceinline__ void add(Sums (&sums)[kSides], Fragment<T> left,
-                                             const Piece* right, bool tf32) {
+  // sums[n] += left[s] * (operand s * kSides + n at `right`), which is complete on return. With
+  // `tf32`, floats leave out their three smallest products, and keep 16 bits.
+  template <int kSides, int kSlices>
+  static __device__ __forceinline__ void add(Sums (&sums)[kSides], Fragment<T> (&left)[kSlices],
+                                             unsigned right, bool tf32) {
     if constexpr (kHopper) {
       add_by_warpgroup(sums, left, right, tf32);
-    } else if constexpr (kAmpereCode || std::is_same_v<T, Half>) {
-      add_by_warp(sums, left, right, tf32);
     } else {
-      add_without_tensor_cores(sums, left, right);
+#pragma unroll
+      for (int s = 0; s < kSlices; ++s, right += kOperandPieces<T> * kPackBytes) {
+        if constexpr (kAmpereCode || std::is_same_v<T, Half>) {
+          add_by_warp(sums, left[s], right, tf32);
+        } else {
+          add_without_tensor_cores(sums, left[s], shared_pointer<Piece>(right));
+        }
+      }
     }
   }
 
  private:
-  template <int kSides>
-  static __device__ __forceinline__ void add_by_warpgroup(Sums (&sums)[kSides], Fragment<T>& left,
-                                                          const Piece* right, bool tf32) {
+  template <int kSides, int kSlices>
+  static __device__ __forceinline__ void add_by_warpgroup(Sums (&sums)[kSides],
+                                                          Fragment<T> (&slices)[kSlices],
+                                                          unsigned right, bool tf32) {
     // In pieces: the start, the step to the next square along the inner axis, and to the next one
     // along the columns.
-    const uint64_t operand = (shared_address(right) / sizeof(Piece) & 0x3fff) | kOctet << 16 |
-                             uint64_t{kOctetPieces<T>} << 32;
-    for (auto& term : left.at) hold(term[0].at), hold(term[1].at);
+    const uint64_t operand =
+        (right / kPackBytes & 0x3fff) | kOctet << 16 | uint64_t{kOctetPieces<T>} << 32;
+    for (Fragment<T>& left : slices) {
+      for (auto& term : left.at) hold(term[0].at), hold(term[1].at);
+    }
     if constexpr (kIsHalf<T>) {
       for (Sums& side : sums) hold(side.at);
       begin();
-      for (int n = 0; n < kSides; ++n) issue(sums[n], left, 0, operand + n * kOperandPieces<T>, 0);
+      for (int k = 0; k < kSlices * kSides; ++k) {
+        issue(sums[k % kSides], slices[k / kSides], 0, operand + k * kOperandPieces<T>, 0);
+      }
       finish();
       for (Sums& side : sums) hold(side.at);
     } else {
+      const auto& [left] = slices;
 #pragma unroll
       for (int n = 0; n < kSides; ++n) {
         const uint64_t side = operand + n * kOperandPieces<T>;
@@ -266,13 +284,13 @@ class Product {
   }
 
   static __device__ __forceinline__ void add_by_warp(Sums (&sums)[1], const Fragment<T>& left,
-                                                     const Piece* right, bool tf32) {
-    right += threadIdx.x % kWarp;
+                                                     unsigned right, bool tf32) {
+    right += threadIdx.x % kWarp * kPackBytes;
 #pragma unroll
-    for (int n = 0; n < kSide / kOctet; ++n, right += kOctetPieces<T>) {
+    for (int n = 0; n < kSide / kOctet; ++n, right += kOctetPieces<T> * kPackBytes) {
       Terms<T> terms;
       for (int t = 0; t < kTerms<T>; ++t) {
-        terms[t] = load_squares<kAlong == Along::columns>(right + t * kSlice);
+        terms[t] = load_squares<kAlong == Along::columns>(right + t * kSlice * kPackBytes);
       }
       const auto multiply = [&](float* to, int left_term, int right_term) {
         mma<T>(to, left.at[left_term][0], terms[right_term][0], terms[right_term][1]);

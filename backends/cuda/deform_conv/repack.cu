@@ -3,8 +3,12 @@
 // Each direction is one launch. A thread moves one octet, which is a piece on one side and eight
 // elements on the other, where the L1 cache joins the accesses of neighbouring threads.
 
+#include <utility>
+
+#include "cuda/deform_conv/sampler.cuh"
 #include "cuda/deform_conv/tiling.cuh"
 #include "cuda/deform_conv/totals.cuh"
+#include "cuda/follow.cuh"
 
 namespace pyops::cuda::deform {
 namespace {
@@ -16,11 +20,12 @@ constexpr int kClearedPieces = 4;  // by one thread
 struct Packing {
   Image upstream;
   Buffers buffers;
-  Divisor<int> group_slots, area, pitch, rows, batch, point_slices, filter_octets;
+  Divisor<int> pairs, group_slots, area, pitch, rows, point_slices, filter_octets;
   Divisor<int> weight_steps, weight_octets;  // padded as the pass needs them
   Divisor<int> slab_steps;                   // in whole rounds
 };
 
+// Zeros follow the first `count`.
 template <class T>
 __device__ __forceinline__ Pack<T, kOctet> gather(const T* first, int64_t stride, int count) {
   if (stride == 1 && count >= kOctet && is_aligned(first)) return fetch_pack<kOctet>(first);
@@ -50,7 +55,7 @@ __device__ __forceinline__ void pack_image(const Tiling& tiling, const Packing& 
   const int x = u - kBorder, y = v - kBorder, z = tiling.layer.dims == 3 ? w - kBorder : 0;
   const int width = tiling.plan.width;
   const Channels channels = tiling.channels(slab * width + (piece & (width - 1)));
-  const bool inside = min(min(x, y), z) >= 0 && x < int(input.size[0]) && image < op.batch.value;
+  const bool inside = min(min(x, y), z) >= 0 && x < int(input.size[0]) && image < int(input.batch);
   const T* first = input.as<T>() + image * input.batch_stride + x * input.stride[0] +
                    y * input.stride[1] + z * input.stride[2] +
                    (group * tiling.group_channels.value + channels.first) * input.channel_stride;
@@ -65,13 +70,14 @@ __device__ __forceinline__ void pack_upstream(const Tiling& tiling, const Packin
   const Image& upstream = op.upstream;
   const int row = index % kSlice, point = row / 8 % 2;
   const auto [stacked_slice, octet] = op.filter_octets.divide(index / kSlice);
-  const auto [plane, slice] = op.point_slices.divide(stacked_slice);
-  const auto [group, image] = op.batch.divide(plane);
+  const auto [group, slice] = op.point_slices.divide(stacked_slice);
   const Pair pair = tiling.pair(slice * (kSlice / 2) + row / 16 * 8 + row % 8);
-  const T* first = upstream.as<T>() + image * upstream.batch_stride +
+  const T* first = upstream.as<T>() + pair.image * upstream.batch_stride +
                    (group * tiling.plan.filters + octet * kOctet) * upstream.channel_stride +
                    (pair.index() + point) * upstream.stride[0];
-  const int count = point < pair.count() ? tiling.plan.filters - octet * kOctet : 0;
+  const int count = point < pair.count() && group < tiling.groups.value
+                        ? tiling.plan.filters - octet * kOctet
+                        : 0;
   store_terms(op.buffers.upstream + int64_t{index / kSlice} * kOctetPieces<T> + row,
               gather(first, upstream.channel_stride, count));
 }
@@ -117,6 +123,19 @@ __device__ __forceinline__ void pack_weights(const Tiling& tiling, const Packing
   store_terms(op.buffers.weights + to, values);
 }
 
+template <class T>
+__device__ __forceinline__ void list_blends(const Tiling& tiling, const Source& source,
+                                            const Packing& op, int index) {
+  const auto [image_tap, pair] = op.pairs.divide(index);
+  const auto [offset_group, tap] = tiling.taps.divide(image_tap);
+  Locator<T, true> locator(source);
+  locator.request(tiling.pair(pair), tiling.tap_slot(offset_group, tap));
+
+  for (int p = 0; p < 2; ++p) {
+    op.buffers.blends[2 * index + p] = reinterpret<uint4>(Blend(source, locator.find(p), pair));
+  }
+}
+
 // A warp for each filter.
 template <class T>
 __device__ __forceinline__ void find_peak(const Tiling& tiling, float* peaks, int index) {
@@ -134,17 +153,22 @@ __device__ __forceinline__ void find_peak(const Tiling& tiling, float* peaks, in
 
 template <class T>
 __global__ void pack_arguments(const __grid_constant__ Tiling tiling,
+                               const __grid_constant__ Source source,
                                const __grid_constant__ Packing op,
-                               const __grid_constant__ Jobs<7> jobs) {
+                               const __grid_constant__ Jobs<8> jobs) {
+  admit_follower();
   const Buffers& buffers = op.buffers;
   jobs.run([&](int i) { find_peak<T>(tiling, buffers.peaks, i); },
            [&](int i) { pack_weights<T>(tiling, op, i); },
+           [&](int i) {
+             if constexpr (kIsHalf<T>) list_blends<T>(tiling, source, op, i);
+           },
            [&](int i) { pack_image<T>(tiling, op, i); },
            [&](int i) { pack_upstream<T>(tiling, op, i); },
            [&](int i) { buffers.pairs[i] = tiling.pair(i); },
            [&](int i) {
              const auto [group, slot] = op.group_slots.divide(i);
-             buffers.slots[i] = tiling.slot(group, tiling.column(slot));
+             buffers.slots[i] = tiling.slot(min(group, source.groups - 1), tiling.column(slot));
            },
            [&](int i) {
              const int64_t share = buffers.zeroed_bytes / (kClearedPieces * kPackBytes);
@@ -163,14 +187,13 @@ constexpr int kSlicePairs = kSlice / 2, kMarkers = 16;
 template <class T>
 __global__ void __launch_bounds__(kSlicePairs* kMarkers)
     mark_cells(const __grid_constant__ Tiling tiling, const __grid_constant__ Source source,
-               Divisor<int> point_slices, Divisor<int> batch) {
+               Divisor<int> point_slices) {
   using Term = std::conditional_t<kIsHalf<T>, T, BFloat16>;
   __shared__ float shares[kMarkers][2][kSlicePairs];
   const Plan& plan = source.plan;
   const Buffers& buffers = source.buffers;
   const int own = threadIdx.x % kSlicePairs, marker = threadIdx.x / kSlicePairs;
-  const auto [plane, slice] = point_slices.divide(blockIdx.x);
-  const auto [group, image] = batch.divide(plane);
+  const auto [group, slice] = point_slices.divide(blockIdx.x);
   const Pair pair = source.pair(slice * kSlicePairs + own);
 
   float bounds[2] = {};
@@ -190,18 +213,19 @@ __global__ void __launch_bounds__(kSlicePairs* kMarkers)
   __syncthreads();
   for (const auto& share : shares) bounds[0] += share[0][own], bounds[1] += share[1][own];
 
-  unsigned* const marks =
-      buffers.marks + (image * source.groups + group) * plan.area + plan.lead + plan.lead / kBorder;
-  Sampler<T, false> sampler(source);
+  unsigned* const marks = buffers.marks + (pair.image * source.groups + group) * plan.area +
+                          plan.lead + plan.lead / kBorder;
+  Locator<T, false> locator(source);
 #pragma unroll 1
   for (int i = marker; i < tiling.group_segments * tiling.taps.value; i += kMarkers) {
     const auto [segment, tap] = tiling.taps.divide(i);
     const Slot slot = tiling.slot(group, {segment * plan.segment_octets, tap});
-    sampler.request(source, image, pair, slot);
+    locator.request(pair, slot);
+
 #pragma unroll
     for (int p = 0; p < 2; ++p) {
-      const Cell cell = sampler.cell(source, p);
-      if (!sampler.touches_image(source, cell)) continue;
+      const Cell cell = locator.find(p);
+      if (!touches_image<false>(source, cell)) continue;
       unsigned* mark =
           marks + cell.first[2] * source.plane + cell.first[1] * plan.pitch + cell.first[0];
       // Up to the next power of two, which most marks have reached already.
@@ -315,40 +339,33 @@ __global__ void unpack_gradients(const __grid_constant__ Tiling tiling,
 
 void pack(const Context& context, const DeformLayer& layer, const Image& upstream, const Plan& plan,
           const Buffers& buffers) {
-  const int64_t batch = layer.input.batch, slab_steps = 2 * plan.slab_rounds();
+  const int64_t slab_steps = 2 * plan.slab_rounds();
   const int64_t steps = upstream ? plan.slabs * slab_steps : plan.steps;
   const int64_t octets = upstream ? plan.filter_slices() * kQuad : plan.filter_octets();
   const int64_t points = int64_t{plan.tiles} * kTilePoints;
-  const Jobs<7> jobs({buffers.peaks ? layer.filters * kWarp : 0,
+  const Source source(layer, plan, buffers);
+  const Jobs<8> jobs({buffers.peaks ? layer.filters * kWarp : 0,
                       buffers.weights ? layer.groups * octets * steps * kSlice : 0,
+                      buffers.blends ? source.image_taps * points / 2 : 0,
                       buffers.image ? plan.pieces : 0,
-                      upstream ? layer.groups * batch * points * plan.filter_octets() : 0,
-                      points / 2, layer.groups * plan.steps * kQuad,
+                      upstream ? layer.groups * points * plan.filter_octets() + kSlice : 0,
+                      points / 2, (layer.groups * plan.steps + kSpareSteps) * kQuad,
                       buffers.zeroed_bytes / (kClearedPieces * kPackBytes)});
-  const Packing packing{upstream,
-                        buffers,
-                        plan.steps * kQuad,
-                        plan.area,
-                        plan.pitch,
-                        plan.rows,
-                        batch,
-                        plan.point_slices(),
-                        plan.filter_octets(),
-                        steps,
-                        octets,
-                        slab_steps};
+  const Packing packing{upstream,   buffers,   points / 2,          plan.steps * kQuad,   plan.area,
+                        plan.pitch, plan.rows, plan.point_slices(), plan.filter_octets(), steps,
+                        octets,     slab_steps};
   with_type<float, Half, BFloat16>(layer.input.dtype, [&]<class T>(T) {
-    launch(context, pack_arguments<T>, jobs.grid(), {layer, plan}, packing, jobs);
+    launch(context, pack_arguments<T>, jobs.grid(), {layer, plan}, source, packing, jobs);
   });
 }
 
 void find_bounds(const Context& context, const DeformLayer& layer, const Plan& plan,
                  const Buffers& buffers) {
-  const int64_t planes = layer.input.batch * layer.groups, pixels = planes * plan.area + plan.lead;
+  const int64_t pixels = layer.input.batch * layer.groups * plan.area + plan.lead;
   const Source source(layer, plan, buffers);
   with_type<float, Half, BFloat16>(layer.input.dtype, [&]<class T>(T) {
-    launch(context, mark_cells<T>, {planes * plan.point_slices(), kSlicePairs * kMarkers},
-           {layer, plan}, source, plan.point_slices(), layer.input.batch);
+    launch(context, mark_cells<T>, {layer.groups * plan.point_slices(), kSlicePairs * kMarkers},
+           {layer, plan}, source, plan.point_slices());
   });
   launch(context, gather_marks, cover(pixels), buffers.marks, pixels, plan.pitch,
          source.volume ? source.plane : 0, buffers.bounds);

@@ -12,14 +12,15 @@ namespace pyops::cuda::deform {
 template <bool kHopper, int kStagePieces, int kHopperStages>
 class Ring {
   static constexpr int kStages = kHopper ? kHopperStages : 2, kAhead = kStages / 2;
+  static constexpr int kStageBytes = kStagePieces * kPackBytes;
 
  public:
   // Of shared memory. Each stage has two barriers of 8 bytes.
-  static constexpr int kPieces = kStages * (kStagePieces + 1);
+  static constexpr int kBytes = kStages * (kStageBytes + 16);
 
   // For `count` operands that are `stride` apart, and of which only the first `pieces` matter.
   // All the block's threads construct the ring, and then take and release each operand in turn.
-  __device__ __forceinline__ Ring(Piece* memory, const uint4* source, int stride, int pieces,
+  __device__ __forceinline__ Ring(unsigned memory, const uint4* source, int stride, int pieces,
                                   int count)
       : stages_(memory), source_(source), stride_(stride), pieces_(pieces), count_(count) {
     if constexpr (kHopper) {
@@ -39,7 +40,7 @@ class Ring {
     }
   }
 
-  __device__ __forceinline__ const Piece* take(unsigned i) const {
+  __device__ __forceinline__ unsigned take(unsigned i) const {
     const unsigned next = i + kAhead;
     if constexpr (kHopper) {
       if (threadIdx.x == 0 && next < count_) {
@@ -53,7 +54,7 @@ class Ring {
       __syncthreads();
       if (next < count_) request(next);
     }
-    return stages_ + i % kStages * kStagePieces;
+    return stages_ + i % kStages * kStageBytes;
   }
 
   __device__ __forceinline__ void release(unsigned i) const {
@@ -77,7 +78,7 @@ class Ring {
 
  private:
   __device__ __forceinline__ unsigned filled(int stage) const {
-    return shared_address(stages_ + kStages * kStagePieces + stage);
+    return stages_ + kStages * kStageBytes + 16 * stage;
   }
   __device__ __forceinline__ unsigned emptied(int stage) const { return filled(stage) + 8; }
 
@@ -90,31 +91,31 @@ class Ring {
   }
 
   __device__ __forceinline__ void request(unsigned i) const {
-    Piece* const to = stages_ + i % kStages * kStagePieces;
+    const unsigned to = stages_ + i % kStages * kStageBytes;
     const uint4* const from = source_ + int64_t{i} * stride_;
     if constexpr (kHopper) {
       const unsigned barrier = filled(i % kStages), bytes = pieces_ * sizeof(Piece);
       asm volatile(
           "mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;"
           "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, "
-          "[%3];" ::"r"(shared_address(to)),
+          "[%3];" ::"r"(to),
           "l"(from), "r"(bytes), "r"(barrier)
           : "memory");
     } else {
 #pragma unroll 1
       for (int p = threadIdx.x; p < pieces_; p += blockDim.x) {
         if constexpr (kAmpereCode) {
-          asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to + p)),
+          asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to + p * kPackBytes),
                        "l"(from + p)
                        : "memory");
         } else {
-          to[p] = reinterpret<Piece>(__ldg(from + p));
+          shared_pointer<Piece>(to)[p] = reinterpret<Piece>(__ldg(from + p));
         }
       }
     }
   }
 
-  Piece* stages_;
+  unsigned stages_;
   const uint4* source_;
   int stride_, pieces_, count_;
 };

@@ -1,57 +1,12 @@
-// Samples one slot at a pair of points, from the bordered copy of the input.
+// Reads the corners of cells from the bordered copy of the input, and interpolates them in float.
 //
-// Each lane finds its own cells, so narrow offset groups cost no more instructions than wide ones.
-// The offsets are requested one step before they are used. A quad reads 64 bytes of a pixel, and
-// two neighbouring quads start with corners of opposite parity, so whichever pixels they sample,
-// the banks of the L1 cache do not clash.
+// A quad reads 64 bytes of a pixel, and two neighbouring quads start with corners of opposite
+// parity, so whichever pixels they sample, the banks of the L1 cache do not clash.
 #pragma once
 
-#include "cuda/deform_conv/passes.hpp"
-#include "cuda/deform_conv/product.cuh"
+#include "cuda/deform_conv/locator.cuh"
 
 namespace pyops::cuda::deform {
-
-// What the tiled kernels know of a layer.
-struct Source {
-  Source(const DeformLayer& layer, const Plan& plan, const Buffers& buffers)
-      : plan(plan),
-        buffers(buffers),
-        offset(layer.offset),
-        mask(layer.mask),
-        unit_mask(layer.input.dtype == DType::f16    ? 0x3c00
-                  : layer.input.dtype == DType::bf16 ? 0x3f80
-                                                     : 0x3f800000),
-        groups(layer.groups),
-        points(layer.points()),
-        image_taps(layer.offset_groups * layer.taps()),
-        image_pieces(groups * plan.slabs * plan.area * plan.width),
-        plane(plan.pitch * plan.rows),
-        pixel_bytes(plan.width * sizeof(Piece)),
-        stride(layer.window[0].stride),
-        size{float(layer.input.size[0]), float(layer.input.size[1]), float(layer.input.size[2])},
-        volume(layer.dims == 3),
-        tf32(layer.allow_tf32) {}
-
-  __device__ __forceinline__ Pair pair(int index) const { return fetch(buffers.pairs + index); }
-  __device__ __forceinline__ Slot slot(int group, int step) const {
-    return fetch(buffers.slots + (group * plan.steps + step) * kQuad + quad_lane());
-  }
-
-  Plan plan;
-  Buffers buffers;
-  Array offset, mask;
-  std::uint32_t unit_mask;  // the bits of 1
-  int groups, points, image_taps, image_pieces, plane, pixel_bytes;
-  float stride, size[3];
-  bool volume, tf32;
-};
-
-// The pixels around a position. Its fractions are NaN if it is undefined.
-struct Cell {
-  int piece;  // of the octet's first pixel
-  int first[3];
-  float fraction[3], mask;
-};
 
 // The two sides of a cell along one axis, starting with the one that has the parity of `lead`.
 struct Sides {
@@ -66,167 +21,133 @@ struct Sides {
   float weight[2];
 };
 
-// kFlat promises a 2-D layer.
-template <class T, bool kFlat>
+// The number of a lane's quad in its warp.
+__device__ __forceinline__ int quad_index() { return threadIdx.x % kWarp / kQuad; }
+
+__device__ __forceinline__ float plane_weight(const Cell& cell, int z) {
+  return z ? cell.fraction[2] : 1 - cell.fraction[2];
+}
+
+// An octet at the four corners in one plane of a cell, whose pixels are rows[c / 2] + columns[c %
+// 2].
+template <class T>
+struct Corners {
+  Corners() = default;
+
+  __device__ __forceinline__ Corners(const Source& source, int piece, const int (&columns)[2],
+                                     const int (&rows)[2]) {
+#pragma unroll
+    for (int c = 0; c < 4; ++c) {
+      const int64_t bytes = int64_t{rows[c / 2] + columns[c % 2]} * source.pixel_bytes;
+      for (int i = 0; i < kArrays; ++i) {
+        const uint4* first = source.buffers.image + i * source.plan.pieces + piece;
+        bits[c][i] =
+            __ldg(reinterpret_cast<const uint4*>(reinterpret_cast<const char*>(first) + bytes));
+      }
+    }
+  }
+
+  __device__ __forceinline__ Octet operator[](int c) const {
+    return widen(reinterpret<Pack<T, kOctet>>(bits[c]));
+  }
+
+  static constexpr int kArrays = sizeof(T) * kOctet / kPackBytes;
+  Pack<uint4, kArrays> bits[4];
+};
+
+// What it takes to sample one plane of a cell. It is also an entry of Buffers::blends.
+struct alignas(16) Blend {
+  Blend() = default;
+
+  // `lead` has the parity of the quad that will sample it.
+  __device__ __forceinline__ Blend(const Source& source, const Cell& cell, int lead)
+      : pixel(cell.first[2] * source.plane + cell.first[1] * source.plan.pitch + cell.first[0]),
+        leading(Sides(cell, 0, lead).weight[0]),
+        rows{(1 - cell.fraction[1]) * cell.mask, cell.fraction[1] * cell.mask} {}
+
+  int pixel;
+  float leading, rows[2];  // the weights of the column that is read first, and of both rows
+};
+
+// A pipeline over a lane's samples, whose offsets are on their way while the step before runs. With
+// kListed, the blends are not worked out but looked up. With kEarly, their corners are requested
+// before the product too. The compiler then has them wait for the next blends as well, which would
+// be too long for offsets that come from DRAM.
+template <class T, bool kFlat, bool kListed, bool kEarly = false>
 class Sampler {
  public:
-  __device__ __forceinline__ explicit Sampler(const Source& source)
-      : mask_{source.unit_mask, source.unit_mask} {}
-
-  // Starts to load the offsets and the mask, from which `cell` works.
-  __device__ __forceinline__ void request(const Source& source, int image, Pair pair, Slot slot) {
-    piece_ = image * source.image_pieces + slot.piece;
-    const bool both = pair.count() == 2;
-    for (int a = 0; a < 3; ++a) origin_[a] = pair.origin[a] + slot.shift[a];
-    second_origin_ = both ? origin_[0] + source.stride : kNowhere;
-    const int row = (image * source.image_taps + slot.tap) * source.points;
-    const auto load_offsets = [&](const auto* offsets) {
-      offsets += row * dims(source) + pair.index();
-      for (int a = kFlat ? 1 : 2; a >= 0; --a) {
-        if (a >= dims(source)) continue;
-        load(offset_[a], offsets, both);
-        offsets += source.points;
-      }
-    };
-    if (has_float_offsets(source)) {
-      load_offsets(source.offset.as<float>());
-    } else {
-      load_offsets(source.offset.as<T>());
-    }
-    if (source.mask) load(mask_, source.mask.as<T>() + (row + pair.index()), both);
+  // `index` is the pair's.
+  __device__ __forceinline__ Sampler(const Source& source, int index, Pair pair, Slot slot)
+      : source_(source), locator_(source) {
+    aim(index, pair, slot);
+    request();
   }
 
-  static __device__ __forceinline__ int dims(const Source& source) {
-    return !kFlat && source.volume ? 3 : 2;
-  }
-
-  __device__ __forceinline__ float mask(int point) const { return decode(mask_[point]); }
-
-  __device__ __forceinline__ Cell cell(const Source& source, int point) const {
-    constexpr float kWhole = 0x1.8p23f;  // a sum with this has a whole number in its low bits
-    Cell cell{.piece = piece_, .mask = mask(point)};
-    bool undefined = false;
-    for (int a = 0; a < 3; ++a) {
-      if (a == dims(source)) break;
-      const std::uint32_t bits = offset_[a][point];
-      const float offset = has_float_offsets(source) ? __uint_as_float(bits) : decode(bits);
-      const float origin = a == 0 && point ? second_origin_ : origin_[a];
-      const float position = clip(offset + origin, float(-kBorder), source.size[a]);
-      const float whole = __fadd_rd(position, kWhole);
-      cell.first[a] = __float_as_int(whole) - __float_as_int(kWhole);
-      cell.fraction[a] = position - (whole - kWhole);
-      undefined |= offset != offset;
-    }
-    if (undefined) cell.fraction[0] = cell.fraction[1] = NAN;
-    return cell;
-  }
-
-  static __device__ __forceinline__ bool touches_image(const Source& source, const Cell& cell) {
-    bool touches = true;
-    for (int a = 0; a < (kFlat ? 2 : 3); ++a) {
-      touches &= unsigned(cell.first[a] + 1) <= unsigned(source.size[a]);
-    }
-    return touches;
-  }
-
-  // The quad's number, whose low bit leads along x.
-  static __device__ __forceinline__ int lead() { return threadIdx.x / kQuad; }
-
-  // Calls action(plane, its weight, its first pixel) for each plane of a cell.
-  template <class Action>
-  static __device__ __forceinline__ void for_each_plane(const Source& source, const Cell& cell,
-                                                        const Action& action) {
-    if constexpr (kFlat) {
-      action(0, 1.0f, 0);
-    } else {
-#pragma unroll 1
-      for (int z = 0; z < dims(source) - 1; ++z) {
-        const float weight = z ? cell.fraction[2] : 1 - cell.fraction[2];
-        action(z, weight, (cell.first[2] + z) * source.plane);
+  // Moves on to the samples that were named last, and names those after them.
+  __device__ __forceinline__ void advance(int index, Pair pair, Slot slot) {
+    for (int p = 0; p < 2; ++p) {
+      if constexpr (kListed) {
+        piece_ = next_piece_, blends_[p] = next_blends_[p];
+      } else {
+        const Cell cell = locator_.find(p);
+        piece_ = cell.piece, blends_[p] = {source_, cell, quad_index()},
+        depths_[p] = cell.fraction[2];
       }
     }
+    aim(index, pair, slot);
+    if constexpr (kEarly) corners_[0] = read(0, 0), corners_[1] = read(1, 0);
+    request();
   }
 
-  static __device__ __forceinline__ Octet read(const Source& source, int piece, int pixel) {
-    const auto part = [&](const uint4* array) {
-      const char* first = reinterpret_cast<const char*>(array + piece);
-      return __ldg(reinterpret_cast<const uint4*>(first + int64_t{pixel} * source.pixel_bytes));
-    };
-    const uint4* image = source.buffers.image;
-    if constexpr (kIsHalf<T>) {
-      return widen(reinterpret<Pack<T, kOctet>>(part(image)));
-    } else {
-      return reinterpret<Octet>(Pack<uint4, 2>{part(image), part(image + source.plan.pieces)});
-    }
-  }
-
-  static __device__ __forceinline__ Terms<T> sample(const Source& source, const Cell& cell) {
-    const Sides x(cell, 0, lead()), y(cell, 1, cell.first[1]);
+  __device__ __forceinline__ Terms<T> sample(int point) const {
+    const Blend& blend = blends_[point];
     Octet sums = {};
-    for_each_plane(source, cell, [&](int, float share, int first) {
+    const auto add = [&](const Corners<T>& corners, float share) {
 #pragma unroll
       for (int c = 0; c < 4; ++c) {
-        const Octet corner =
-            read(source, cell.piece, first + y.at[c / 2] * source.plan.pitch + x.at[c % 2]);
-        const float weight = x.weight[c % 2] * (y.weight[c / 2] * (share * cell.mask));
+        const float weight =
+            (c % 2 ? 1 - blend.leading : blend.leading) * (share * blend.rows[c / 2]);
+        const Octet corner = corners[c];
         for (int e = 0; e < kOctet; ++e) sums[e] = fmaf(weight, corner[e], sums[e]);
       }
-    });
+    };
+    const Corners<T> lower = kEarly ? corners_[point] : read(point, 0);
+    if (dims_of<kFlat>(source_) == 3) add(read(point, source_.plane), depths_[point]);
+    add(lower, kFlat ? 1 : 1 - depths_[point]);
     return split<T>(sums);
   }
 
  private:
-  static __device__ __forceinline__ bool has_float_offsets(const Source& source) {
-    return !kIsHalf<T> || source.offset.dtype == DType::f32;
-  }
-
-  static __device__ __forceinline__ float decode(std::uint32_t bits) {
-    return widen(reinterpret<T>(static_cast<Word<sizeof(T)>>(bits)));
-  }
-
-  // The second keeps its bits unless `both`. Any will do, as that point is nowhere.
-  template <class Element>
-  static __device__ __forceinline__ void load(std::uint32_t (&bits)[2], const Element* first,
-                                              bool both) {
-    if constexpr (kIsHalf<Element>) {
-      asm volatile(
-          "{ .reg .pred both; setp.ne.b32 both, %3, 0;"
-          "  ld.global.nc.u16 %0, [%2]; @both ld.global.nc.u16 %1, [%2 + 2]; }"
-          : "=r"(bits[0]), "+r"(bits[1])
-          : "l"(first), "r"(int{both}));
+  __device__ __forceinline__ void aim(int index, Pair pair, Slot slot) {
+    if constexpr (kListed) {
+      next_piece_ = pair.image * source_.image_pieces + slot.piece;
+      entry_ = slot.tap * source_.pairs + index;
     } else {
-      asm volatile(
-          "{ .reg .pred both; setp.ne.b32 both, %3, 0;"
-          "  ld.global.nc.b32 %0, [%2]; @both ld.global.nc.b32 %1, [%2 + 4]; }"
-          : "=r"(bits[0]), "+r"(bits[1])
-          : "l"(first), "r"(int{both}));
+      locator_.aim(pair, slot);
     }
   }
 
-  std::uint32_t offset_[3][2] = {}, mask_[2];
-  float origin_[3], second_origin_;
-  int piece_;
+  __device__ __forceinline__ void request() {
+    if constexpr (kListed) {
+      const auto* entries =
+          reinterpret_cast<const Pack<Blend, 2>*>(source_.buffers.blends) + entry_;
+      for (int p = 0; p < 2; ++p) next_blends_[p] = fetch(entries->at + p);
+    } else {
+      locator_.request();
+    }
+  }
+
+  __device__ __forceinline__ Corners<T> read(int point, int plane) const {
+    const int pixel = blends_[point].pixel, flip = (pixel ^ quad_index()) & 1;
+    return {source_, piece_, {pixel + flip, pixel + 1 - flip}, {plane, plane + source_.plan.pitch}};
+  }
+
+  const Source& source_;
+  Locator<T, kFlat> locator_;
+  int piece_, next_piece_, entry_;
+  Blend blends_[2], next_blends_[2];
+  float depths_[2];  // the weights of the upper planes
+  Corners<T> corners_[2];
 };
-
-// Stores the first `count` of two adjacent results.
-template <class To>
-__device__ __forceinline__ void store_two(To* at, float first, float second, int count) {
-  const Pack<To, 2> values = narrow<To>(Pack<float, 2>{first, second});
-  const bool whole = count >= 2 && is_aligned(at, sizeof values);
-  if (whole) store_pack(at, values);
-  if (!whole && count >= 1) at[0] = values[0];
-  if (!whole && count >= 2) at[1] = values[1];
-}
-
-// Calls action(T{}, bool_constant<kHopper>{}, bool_constant<kFlat>{}). Only Hopper has kernels of
-// their own for 2-D layers.
-template <class Action>
-void with_variant(const Context& context, const DeformLayer& layer, Action&& action) {
-  with_type<float, Half, BFloat16>(layer.input.dtype, [&](auto element) {
-    if (!device_of(context).hopper) return action(element, std::false_type{}, std::false_type{});
-    if (layer.dims == 3) return action(element, std::true_type{}, std::false_type{});
-    action(element, std::true_type{}, std::true_type{});
-  });
-}
 
 }  // namespace pyops::cuda::deform

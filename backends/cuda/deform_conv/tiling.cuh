@@ -1,7 +1,7 @@
 // Where the points, channels and taps of a layer are among its tiles and slots. See plan.hpp.
 #pragma once
 
-#include "cuda/deform_conv/sampler.cuh"
+#include "cuda/deform_conv/source.cuh"
 
 namespace pyops::cuda::deform {
 
@@ -28,21 +28,22 @@ struct Tiling {
 
         kernel_{layer.window[0].kernel, layer.window[1].kernel},
         box_{plan.box[0] / 2, plan.box[1]},
-        boxes_{plan.boxes[0], plan.boxes[1]} {}
+        boxes_{plan.boxes[0], plan.boxes[1], plan.boxes[2]} {}
 
-  // Tiles go down the image first, so that a block that walks over them keeps its pixels in L1.
   __device__ __forceinline__ Pair pair(int index) const {
-    const auto [strip, tile_y] = boxes_[1].divide(index / kTilePairs);
-    const auto [tile_z, tile_x] = boxes_[0].divide(strip);
+    const auto [band, tile_x] = boxes_[0].divide(index / kTilePairs);
+    const auto [level, tile_y] = boxes_[1].divide(band);
+    const auto [volume, tile_z] = boxes_[2].divide(level);
     const auto [row, u] = box_[0].divide(index % kTilePairs);
     const auto [w, v] = box_[1].divide(row);
+    const int depth = tile_z * plan.box[2] + w, image = layer.dims == 3 ? volume : depth;
     const int at[3] = {tile_x * plan.box[0] + 2 * u, tile_y * plan.box[1] + v,
-                       tile_z * plan.box[2] + w};
+                       layer.dims == 3 ? depth : 0};
     const int size[3] = {int(layer.size[0]), int(layer.size[1]), int(layer.size[2])};
-    if (w >= plan.box[2] || at[0] >= size[0] || at[1] >= size[1] || at[2] >= size[2]) {
-      return {0, {kNowhere}};
-    }
-    Pair pair{4 * ((at[2] * size[1] + at[1]) * size[0] + at[0]) + min(size[0] - at[0], 2)};
+    bool exists = w < plan.box[2] && image < int(layer.input.batch);
+    for (int a = 0; a < 3; ++a) exists &= at[a] < size[a];
+    if (!exists) return {0, 0, {kNowhere}};
+    Pair pair{4 * ((at[2] * size[1] + at[1]) * size[0] + at[0]) + min(size[0] - at[0], 2), image};
     for (int a = 0; a < 3; ++a) {
       pair.origin[a] = at[a] * int(layer.window[a].stride) - int(layer.window[a].padding);
     }
@@ -84,13 +85,19 @@ struct Tiling {
     if (padding) column.octet = 0;
     const auto [index, within] = segment_octets.divide(column.octet);
     const auto [offset_group, before] = offset_segments_.divide(group * group_segments + index);
-    const auto [row, x] = kernel_[0].divide(column.tap);
+    Slot slot = tap_slot(offset_group, column.tap);
+    slot.piece = first_piece(group, column.octet);
+    slot.part = padding ? -1 : (before * plan.segment_octets + within) >> (__ffs(plan.sharing) - 1);
+    if (padding) slot.shift[0] = kNowhere;
+    return slot;
+  }
+
+  // Enough of a slot to find its cells.
+  __device__ __forceinline__ Slot tap_slot(int offset_group, int tap) const {
+    const auto [row, x] = kernel_[0].divide(tap);
     const auto [z, y] = kernel_[1].divide(row);
     const auto shift = [&](int a, int at) { return float(at * int(layer.window[a].dilation)); };
-    return {first_piece(group, column.octet),
-            offset_group * taps.value + column.tap,
-            {padding ? kNowhere : shift(0, x), shift(1, y), shift(2, z)},
-            padding ? -1 : (before * plan.segment_octets + within) >> (__ffs(plan.sharing) - 1)};
+    return {0, offset_group * taps.value + tap, {shift(0, x), shift(1, y), shift(2, z)}};
   }
 
   DeformLayer layer;
@@ -104,7 +111,7 @@ struct Tiling {
   }
 
   Divisor<int> offset_segments_, slab_slots_, last_width_;
-  Divisor<int> kernel_[2], box_[2], boxes_[2];
+  Divisor<int> kernel_[2], box_[2], boxes_[3];
 };
 
 // One launch does several jobs that are too short to be worth one each. Each has its own blocks.

@@ -30,21 +30,17 @@ class Totals {
         pieces_(plan.pieces),
         fixed_(2 * layer.points() * layer.taps()) {}
 
-  __device__ __forceinline__ void add(int piece, int pixel, const Octet& terms, bool hopper) const {
-    if (!limbs_) {
-      const auto halves = reinterpret<Pack<Pack<float, 4>, 2>>(terms);
-      for (int h = 0; h < 2; ++h) atomic_add(half(piece, h), halves[h], hopper);
-      return;
-    }
+  __device__ __forceinline__ void add(int piece, int pixel, Octet terms, bool hopper) const {
+    if (!limbs_) return add_floats(piece, terms, hopper);
     const unsigned bound = bound_of(pixel);
-#pragma unroll
+    bool finite = true;
     for (int e = 0; e < kOctet; ++e) {
-      if (isfinite(terms[e])) {
-        atomicAdd(limbs_ + e * pieces_ + piece, fixed_.encode(terms[e], bound)[0]);
-      } else {
-        atomicAdd(half(piece, e / 4) + e % 4, terms[e]);
-      }
+      finite &= isfinite(terms[e]);
+      atomicAdd(limbs_ + e * pieces_ + piece,
+                fixed_.encode(isfinite(terms[e]) ? terms[e] : 0, bound)[0]);
+      if (isfinite(terms[e])) terms[e] = 0;
     }
+    if (!finite) add_floats(piece, terms, hopper);
   }
 
   __device__ __forceinline__ Octet read(int piece, int pixel) const {
@@ -60,6 +56,11 @@ class Totals {
   }
 
  private:
+  __device__ __forceinline__ void add_floats(int piece, const Octet& terms, bool hopper) const {
+    const auto halves = reinterpret<Pack<Pack<float, 4>, 2>>(terms);
+    for (int h = 0; h < 2; ++h) atomic_add(half(piece, h), halves[h], hopper);
+  }
+
   __device__ __forceinline__ float* half(int piece, int which) const {
     return sums_ + 4 * (which * pieces_ + piece);
   }

@@ -17,8 +17,7 @@ template <class T, bool kHopper, int kSides>
 using UpstreamRing = Ring<kHopper, kSides * kOperandPieces<T>, kIsHalf<T> ? 4 : 3>;
 
 struct WeightGradient {
-  Divisor<int> filter_blocks, round_blocks, image_slices;
-  int slices;
+  Divisor<int> filter_blocks, round_blocks;
 };
 
 // A warpgroup's samples in shared memory: [slice, of two][term][slot][point].
@@ -28,17 +27,18 @@ class Transposer {
   static constexpr int kTermPieces = 2 * kQuad * kPitch;
 
  public:
-  static constexpr int kPieces = 2 * kTerms<T> * kTermPieces;
+  static constexpr int kBytes = 2 * kTerms<T> * kTermPieces * kPackBytes;
 
-  __device__ __forceinline__ Transposer(Piece* memory, int slice)
-      : pieces_(memory + warpgroup() * kPieces + slice % 2 * (kPieces / 2)) {}
+  __device__ __forceinline__ Transposer(unsigned memory, unsigned slice)
+      : start_(memory + warpgroup() * kBytes + slice % 2 * (kBytes / 2)) {}
 
   // Which of the two steps this lane samples, and at which pair of the slice.
   static __device__ __forceinline__ int step() { return warp() / 2; }
   static __device__ __forceinline__ int pair() { return threadIdx.x % (2 * kWarp) / kQuad; }
 
   __device__ __forceinline__ void store(int point, const Terms<T>& terms) const {
-    Piece* at = pieces_ + (step() * kQuad + quad_lane()) * kPitch + quad_row() % kSlice + 8 * point;
+    Piece* at = shared_pointer<Piece>(start_) + (step() * kQuad + quad_lane()) * kPitch +
+                quad_row() % kSlice + 8 * point;
     for (int t = 0; t < kTerms<T>; ++t) store_pack(at[t * kTermPieces].at, terms[t]);
   }
 
@@ -46,12 +46,12 @@ class Transposer {
   __device__ __forceinline__ Fragment<T> transposed() const {
     asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup()), "n"(kWarpgroup) : "memory");
     const int square = threadIdx.x % kWarp / 8;
-    const Piece* at =
-        pieces_ + (2 * warp() + square % 2) * kPitch + square / 2 * 8 + threadIdx.x % 8;
+    const int at = (2 * warp() + square % 2) * kPitch + square / 2 * 8 + threadIdx.x % 8;
     Fragment<T> fragment;
     for (int t = 0; t < kTerms<T>; ++t) {
       for (int half = 0; half < 2; ++half) {
-        fragment.at[t][half] = load_squares<true>(at + t * kTermPieces + half * kSlice / 2);
+        fragment.at[t][half] =
+            load_squares<true>(start_ + (at + t * kTermPieces + half * kSlice / 2) * kPackBytes);
       }
     }
     return fragment;
@@ -61,12 +61,11 @@ class Transposer {
   static __device__ __forceinline__ int warpgroup() { return threadIdx.x / kWarpgroup; }
   static __device__ __forceinline__ int warp() { return threadIdx.x % kWarpgroup / kWarp; }
 
-  Piece* pieces_;
+  unsigned start_;
 };
 
-template <class T, bool kHopper, bool kFlat, int kSides>
-__global__ void __launch_bounds__(kWeightWarpgroups* kWarpgroup,
-                                  kFlat&& kIsHalf<T>&& kSides == 1 ? 2 : 1)
+template <class T, bool kHopper, bool kFlat, int kSides, bool kListed>
+__global__ void __launch_bounds__(kWeightWarpgroups* kWarpgroup, 1)
     multiply_tiles(const __grid_constant__ Source source,
                    const __grid_constant__ WeightGradient op) {
   if constexpr (kHopperCode || !kHopper) {
@@ -76,39 +75,43 @@ __global__ void __launch_bounds__(kWeightWarpgroups* kWarpgroup,
     const auto [rest, filter_block] = op.filter_blocks.divide(blockIdx.x);
     const auto [group, round_block] = op.round_blocks.divide(rest);
     const int round = round_block * plan.weight_warpgroups + threadIdx.x / kWarpgroup;
-    const int first = int64_t{op.slices} * blockIdx.y / gridDim.y;
-    const int slices = int64_t{op.slices} * (blockIdx.y + 1) / gridDim.y - first;
+    const int first = int64_t{plan.point_slices()} * blockIdx.y / gridDim.y;
+    const int slices = int64_t{plan.point_slices()} * (blockIdx.y + 1) / gridDim.y - first;
 
     const int step = 2 * round + Transposer<T>::step();
-    const Slot slot = source.slot(group, min(step, plan.steps - 1));  // surplus sums are not read
-    const auto place = [&](int slice) {
-      return op.image_slices.divide(first + min(slice, slices - 1));
+    const Slot slot =
+        source.slot(group * plan.steps + min(step, plan.steps - 1));  // surplus sums are not read
+    const auto index_of = [&](int slice) {
+      return min(first + slice, plan.point_slices() - 1) * (kSlice / 2) + Transposer<T>::pair();
     };
-    const auto pair_of = [&](int slice) {
-      return source.pair(place(slice).remainder * (kSlice / 2) + Transposer<T>::pair());
+    constexpr bool kEarly = kListed;  // twelve warps hide little latency
+    Sampler<T, kFlat, kListed, kEarly> sampler(source, index_of(0), source.pair(index_of(0)), slot);
+    Pair pair = source.pair(index_of(1));
+    const auto advance = [&](int slice) {
+      sampler.advance(index_of(slice + 1), pair, slot);
+      pair = source.pair(index_of(slice + 2));
     };
-    Sampler<T, kFlat> sampler(source);
-    sampler.request(source, place(0).quotient, pair_of(0), slot);
-    Pair pair = pair_of(1);
 
+    const unsigned memory = shared_address(shared_memory<char>());
     const int stride = plan.filter_octets() * kOctetPieces<T>;
     const int octets = min(kOctets, plan.filter_octets() - filter_block * kOctets);
-    const Upstream upstream(shared_memory<Piece>(),
-                            source.buffers.upstream + int64_t{group * op.slices + first} * stride +
+    const Upstream upstream(memory,
+                            source.buffers.upstream +
+                                int64_t{group * plan.point_slices() + first} * stride +
                                 filter_block * kOctets * kOctetPieces<T>,
                             stride, octets * kOctetPieces<T>, slices);
 
     Sums sums[kSides];
+    advance(0);
 #pragma unroll 1
     for (int slice = 0; slice < slices; ++slice) {
-      const Cell cells[2] = {sampler.cell(source, 0), sampler.cell(source, 1)};
-      sampler.request(source, place(slice + 1).quotient, pair, slot);
-      pair = pair_of(slice + 2);
-      const Transposer<T> columns(shared_memory<Piece>() + Upstream::kPieces, slice);
+      const Transposer<T> transposer(memory + Upstream::kBytes, slice);
 #pragma unroll
-      for (int p = 0; p < 2; ++p) columns.store(p, sampler.sample(source, cells[p]));
-      const Piece* right = upstream.take(slice);
-      Product<T, kHopper, Along::columns>::add(sums, columns.transposed(), right, source.tf32);
+      for (int p = 0; p < 2; ++p) transposer.store(p, sampler.sample(p));
+      advance(slice + 1);
+      const unsigned right = upstream.take(slice);
+      Fragment<T> columns[] = {transposer.transposed()};
+      Product<T, kHopper, Along::columns>::add(sums, columns, right, source.tf32);
       upstream.release(slice);
     }
 
@@ -125,17 +128,17 @@ __global__ void __launch_bounds__(kWeightWarpgroups* kWarpgroup,
   }
 }
 
-template <class T, bool kHopper, bool kFlat, int kSides>
+template <class T, bool kHopper, bool kFlat, int kSides, bool kListed>
 void multiply(const Context& context, const DeformConvBackward& op, const Source& source) {
   const Plan& plan = source.plan;
   const int64_t round_blocks = divide_up(plan.rounds(), plan.weight_warpgroups);
-  const int pieces =
-      UpstreamRing<T, kHopper, kSides>::kPieces + plan.weight_warpgroups * Transposer<T>::kPieces;
+  const int bytes =
+      UpstreamRing<T, kHopper, kSides>::kBytes + plan.weight_warpgroups * Transposer<T>::kBytes;
   const Grid grid{op.groups * round_blocks * plan.filter_blocks,
-                  plan.weight_warpgroups * kWarpgroup, pieces * kPackBytes, plan.weight_parts};
-  const int slices = op.input.batch * plan.point_slices();
-  launch(context, multiply_tiles<T, kHopper, kFlat, kSides>, grid, source,
-         {plan.filter_blocks, round_blocks, plan.point_slices(), slices});
+                  plan.weight_warpgroups * kWarpgroup, bytes, plan.weight_parts};
+
+  launch(context, multiply_tiles<T, kHopper, kFlat, kSides, kListed>, grid, source,
+         {plan.filter_blocks, round_blocks});
 }
 
 }  // namespace
@@ -145,10 +148,9 @@ void tiled_weight_gradient(const Context& context, const DeformConvBackward& op,
   const Source source(op, plan, buffers);
   with_variant(context, op, [&]<class T>(T, auto hopper, auto flat) {
     constexpr bool kHopper = decltype(hopper)::value, kFlat = decltype(flat)::value;
-    if constexpr (kFlat) {
-      if (plan.filter_sides == 2) return multiply<T, kHopper, kFlat, 2>(context, op, source);
-    }
-    multiply<T, kHopper, kFlat, 1>(context, op, source);
+    with_options<kFlat, kFlat && kIsHalf<T>>(plan, [&](auto sides, auto listed) {
+      multiply<T, kHopper, kFlat, sides(), listed()>(context, op, source);
+    });
   });
 }
 

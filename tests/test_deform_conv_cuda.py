@@ -1,0 +1,89 @@
+"""What the GPU's deformable convolution adds: sums in fixed point, and batches taken in parts."""
+
+import numpy as np
+import pytest
+
+import pyops
+from tests import reference
+from tests.backends import peer
+from tests.cases.deform_conv import LAYER
+
+pytestmark = [pytest.mark.backends("cuda"), pytest.mark.usefixtures("backend")]
+
+
+def input_gradients(call, deterministic, **changes):
+    """Return the input's gradient with some arrays changed, and its reference."""
+    actual = call.run(**changes, deterministic=deterministic)["input"]
+    arrays = call.arrays | changes
+    return actual, reference.deform_conv_backward(arrays.pop("grad_output"), **arrays, padding=1)[
+        "input"
+    ]
+
+
+@pytest.fixture(scope="module")
+def backward():
+    return LAYER.but(batch=3, channels=16, filters=24, offsets="lattice").calls()[1]
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("name", ["grad_output", "mask"])
+def test_each_image_keeps_its_own_scale(backward, name, deterministic):
+    scaled = backward.arrays[name] * np.float32([1e-30, 1e-3, 1e30]).reshape(3, 1, 1, 1)
+    for actual, exact in zip(
+        *input_gradients(backward, deterministic, **{name: scaled}), strict=True
+    ):
+        assert np.abs(actual - exact).max() <= 2e-6 * np.abs(exact).max()
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_one_huge_gradient_leaves_its_neighbours_precise(backward, deterministic):
+    upstream = backward.arrays["grad_output"].copy()
+    upstream[:, :, 9, 9] *= 1e9
+    actual, exact = input_gradients(backward, deterministic, grad_output=upstream)
+    upstream[:, :, 9, 9] = np.nan  # This marks the pixels that it touches with weight 0 too.
+    untouched = np.isfinite(input_gradients(backward, deterministic, grad_output=upstream)[1])
+    assert np.abs((actual - exact) * untouched).max() <= 2e-6 * np.abs(exact * untouched).max()
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("factor", [0, 1e-6])
+def test_first_taps_that_mislead_about_the_scale(backward, factor, deterministic):
+    weight = backward.arrays["weight"].copy()
+    weight[:, :, :2] *= factor
+    actual, exact = input_gradients(backward, deterministic, weight=weight)
+    assert np.abs(actual - exact).max() <= 2e-6 * np.abs(exact).max()
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_bad_gradient_reaches_just_the_pixels_that_it_touches(backward, bad, deterministic):
+    upstream = backward.arrays["grad_output"].copy()
+    upstream[0, 3, 0, 0] = upstream[2, 20, 11, 17] = bad
+    with np.errstate(invalid="ignore"):
+        actual, exact = input_gradients(backward, deterministic, grad_output=upstream)
+    finite = np.isfinite(exact)
+    np.testing.assert_array_equal(np.isfinite(actual), finite)
+    assert np.abs(actual[finite] - exact[finite]).max() <= 2e-6 * np.abs(exact[finite]).max()
+
+
+@pytest.mark.huge
+def test_huge_batch():
+    """Only the two ends have an upstream gradient, so they make up the weight's."""
+    torch = peer("torch")
+    like = {"device": "cuda", "dtype": torch.float16}
+    image = torch.randn(1031, 32, 256, 256, **like)
+    offset, weight = torch.randn(1031, 2, 256, 256, **like), torch.randn(32, 32, 1, 1, **like)
+    ends = [0, -1]
+    few = image[ends], offset[ends], weight
+    upstream = pyops.deform_conv2d(image, offset, weight)
+    assert upstream[ends].equal(pyops.deform_conv2d(*few))
+
+    upstream[1:-1] = 0
+    upstream /= 256
+    grads = pyops.deform_conv2d_backward(upstream, image, offset, weight)
+    expected = pyops.deform_conv2d_backward(upstream[ends], *few)
+    for name in "input", "offset", "weight":
+        actual = grads.weight if name == "weight" else getattr(grads, name)[ends]
+        wanted = getattr(expected, name)
+        assert (actual - wanted).abs().max() <= 2**-9 * wanted.abs().max(), name
+    assert not grads.input[1:-1].any()
