@@ -2,4 +2,5 @@
 #include <cmath>
 #include <optional>
 
-#include "xpu/operators.hpp"
+#include "runtime/backend.hpp"
+#include "xpu/device/card.hpp"
