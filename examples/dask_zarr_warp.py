@@ -67,8 +67,9 @@ def main() -> None:
         print("Warping it")
         start = time.perf_counter()
         volume = da.from_zarr(f"{folder}/volume.zarr")
+        axes = z, "zyx", y, "zyx", x, "zyx"
         grid = da.blockwise(
-            flow, "zyxk", z, "zyx", y, "zyx", x, "zyx", new_axes={"k": 3}, dtype=axis.dtype
+            flow, "zyxk", *axes, new_axes={"k": 3}, dtype=axis.dtype, align_arrays=False
         )
         lazy = pyops.dask.grid_sample(
             volume, grid[None], padding_mode="border", coords="displacement"
