@@ -60,17 +60,16 @@ def main() -> None:
     dask.config.set(num_workers=WORKERS)
     axis = np.arange(side, dtype=np.float32)
     z, y, x = (da.from_array(a, TASK_CHUNK) for a in np.ix_(axis, axis, axis))
+    chunks = z.chunks[0], y.chunks[1], x.chunks[2]
 
     with tempfile.TemporaryDirectory() as folder:
         print("Writing the volume")
-        save(da.map_blocks(pattern, z, y, x, dtype=axis.dtype)[None, None], f"{folder}/volume.zarr")
+        values = da.map_blocks(pattern, z, y, x, dtype=axis.dtype, chunks=chunks)
+        save(values[None, None], f"{folder}/volume.zarr")
         print("Warping it")
         start = time.perf_counter()
         volume = da.from_zarr(f"{folder}/volume.zarr")
-        axes = z, "zyx", y, "zyx", x, "zyx"
-        grid = da.blockwise(
-            flow, "zyxk", *axes, new_axes={"k": 3}, dtype=axis.dtype, align_arrays=False
-        )
+        grid = da.map_blocks(flow, z, y, x, dtype=axis.dtype, chunks=(*chunks, 3), new_axis=3)
         lazy = pyops.dask.grid_sample(
             volume, grid[None], padding_mode="border", coords="displacement"
         )
