@@ -8,7 +8,6 @@
 #include <algorithm>
 #include <array>
 
-#include "cuda/copy.hpp"
 #include "cuda/element.cuh"
 #include "cuda/loops.cuh"
 #include "cuda/operators.hpp"
@@ -298,14 +297,6 @@ void run(const Context& context, const Copy& copy) {
   } else {
     launch_move(context, copy);
   }
-}
-
-void transpose(const Context& context, const Array& source, const Array& destination, int64_t batch,
-               int64_t rows, int64_t columns) {
-  const int64_t matrix = rows * columns;
-  const Loops flat{1, {batch * matrix}, {1}, {1}};
-  const Loops turned{3, {rows, columns, batch}, {columns, 1, matrix}, {1, rows, matrix}};
-  run(context, Copy{source, destination, rows == 1 || columns == 1 ? flat : turned});
 }
 
 }  // namespace pyops::cuda

@@ -68,10 +68,6 @@ __device__ __forceinline__ T fetch(const T* source) {
   return fetch_pack<1>(source)[0];
 }
 
-__device__ __forceinline__ void prefetch(const void* global) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
-}
-
 template <class T, int kCount>
 __device__ __forceinline__ void store_pack(T* destination, const Pack<T, kCount>& pack) {
   using Unit = Word<sizeof pack>;
