@@ -182,9 +182,10 @@ void run(const Context& context, const GridSampleBackward& request) {
   const bool single = call.coordinate == DType::f32;
   const bool few_points = single && call.grad_input.batch == call.input.batch &&
                           call.points() * taps_per_point(call) <= kFewTaps;
-  // Atomics need a pass of their own to clear the image, and two more if it is half.
-  const bool sparse = taps_per_pixel(call) < 0.25;
-  if (few_points && (call.deterministic || sparse)) return differentiate_few_points(context, call);
+  // Float sums for a half image cost five times its own traffic, even where no tap lands.
+  const bool sparse_half = is_half(call.input.dtype) && taps_per_pixel(call) < 0.25;
+  if (few_points && (call.deterministic || sparse_half))
+    return differentiate_few_points(context, call);
   call.deterministic || !single ? differentiate_exactly(context, call)
                                 : differentiate(context, call);
 }

@@ -11,14 +11,18 @@ namespace {
 
 constexpr int kThreads = 256;
 
-template <class T, class Real, class K>
-__global__ void __launch_bounds__(kThreads, resident_blocks<Real, K>())
+// kLone is for a 2-D image with one channel. Its threads have too few loads in flight to hide
+// memory, but need fewer registers, so that more of them can run.
+template <class T, class Real, class K, bool kLone = false>
+__global__ void __launch_bounds__(kThreads,
+                                  kLone ? kMostResidentBlocks : resident_blocks<Real, K>())
     sample_points(const __grid_constant__ Locator<Real> locator,
                   const __grid_constant__ Tiling<Real> tiling, Image input, Image output,
                   IndexOf<Real> chunk) {
   using Index = IndexOf<Real>;
   using Offset = std::make_unsigned_t<Index>;
-  const Index first = blockIdx.y * chunk, channels = min(chunk, Index(input.channels) - first);
+  const Index first = kLone ? 0 : blockIdx.y * chunk,
+              channels = kLone ? 1 : min(chunk, Index(input.channels) - first);
   const auto start = tiling.template first<K::kDims>();
   const Picture<T, Real> source(input, start.image), destination(output, start.image);
   each_point<T, K>(locator, tiling, start, [&](const auto& spot, const auto& stencil) {
@@ -51,8 +55,12 @@ void sample_planes(const Context& context, const GridSample& call) {
       const Tiling<Real> tiling(call, kThreads, kWarp, rounds_for(context, call));
       const int64_t chunk =
           channel_chunk(call, 2 * resident_threads(context), kTogether<T, Real, K>);
-      launch(context, sample_points<T, Real, K>, tiling.grid(call.input.channels, chunk),
-             Locator<Real>(call), tiling, call.input, call.output, chunk);
+      auto* kernel = sample_points<T, Real, K>;
+      if constexpr (kTogether<T, Real, K> > 1 && !std::is_integral_v<T>) {
+        if (call.input.channels == 1) kernel = sample_points<T, Real, K, true>;
+      }
+      launch(context, kernel, tiling.grid(call.input.channels, chunk), Locator<Real>(call), tiling,
+             call.input, call.output, chunk);
     };
     const DType dtype = call.input.dtype;
     if (is_floating(dtype) || call.coordinate == DType::f64)

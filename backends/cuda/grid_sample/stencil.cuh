@@ -174,15 +174,19 @@ template <class T, class Real, class K>
 inline constexpr int kTogether =
     K::kTaps <= 4 && sizeof(Real) == 4 && !std::is_same_v<T, Any> ? 3 : 1;
 
-// The blocks of 256 threads that must fit a multiprocessor, which sets a kernel's registers. The
-// compiler would use more, and leave too few warps to hide memory.
+// Of 256 threads, on a multiprocessor.
+#if __CUDA_ARCH__ >= 800
+inline constexpr int kMostResidentBlocks = 8;
+#else
+inline constexpr int kMostResidentBlocks = 4;
+#endif
+
+// The blocks that must fit, which sets a kernel's registers. The compiler would use more, and leave
+// too few warps to hide memory.
 template <class Real, class K>
 constexpr int resident_blocks() {
   if (sizeof(Real) == 8 || K::kTaps > 16) return 2;
-#if __CUDA_ARCH__ >= 800
-  if (K::kTaps <= 8) return 5;
-#endif
-  return 4;
+  return std::min(K::kTaps <= 8 ? 5 : 4, int{kMostResidentBlocks});
 }
 
 // Calls visit(count), a std::integral_constant, until `channels` are used up.
