@@ -103,7 +103,10 @@ template <int kWidth, class S, class T = typename S::Lane>
 [[gnu::noinline]] void backpropagate(const S& samples, const Segment& segment,
                                      const Operands<T> operands) {
   using C = Channels<T, kWidth>;
-  const auto& [grad_columns, grad_plane, plane, products, columns] = operands;
+  const auto grad_columns = operands.grad_columns;
+  const auto columns = operands.columns;
+  T *const grad_plane = operands.grad_plane, *const products = operands.products;
+  const T* const plane = operands.plane;
   const int64_t pitch = C::pitch(segment);
   // What lies past a segment's columns need not be finite, and must not meet the plane's padding.
   T lanes[kLanes<T>];
