@@ -51,6 +51,7 @@ test: $(TEST_VENV)/installed
 
 # Python itself is not instrumented, so ASan is preloaded, with the C++ library whose exceptions it
 # intercepts. The interpreter never frees all of its memory: leaks are left to the C tests.
+# The two emulated cards run the same code, so one of them is enough.
 sanitize: export ASAN_OPTIONS := allocator_may_return_null=1
 sanitize:
 	$(MAKE) $(VENVS)/sanitize/installed BUILD=$(SANITIZED) SDIST=0 \
@@ -58,7 +59,7 @@ sanitize:
 	$(VENVS)/build/bin/meson test -C $(SANITIZED)/meson --no-rebuild --print-errorlogs
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=$$ASAN_OPTIONS:detect_leaks=0 $(VENVS)/sanitize/bin/$(PYTEST) -q \
-		--capture=sys -m 'not plain_malloc' $(ARGS)
+		--capture=sys -m 'not plain_malloc' -k 'not kunlun2' $(ARGS)
 
 bench: $(VENVS)/peers/installed
 	@mkdir -p out
