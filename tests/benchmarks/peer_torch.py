@@ -15,6 +15,10 @@ from .timing import stopwatch
 TOLERANCE = {"float32": 1e-3, "float16": 4e-3, "bfloat16": 3e-2}
 KINK_PIXELS = 2e-3  # this close to a kink, float32 positions may fall on either side of it
 
+# The first gradient imports for seconds, which would be taken for a slow call and timed only once.
+_leaf = torch.ones(1, requires_grad=True)
+torch.autograd.grad(2 * _leaf, _leaf, torch.ones(1))
+
 
 def _tensor(array):
     if isinstance(array, torch.Tensor):

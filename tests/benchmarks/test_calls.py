@@ -9,7 +9,7 @@ import pytest
 
 import pyops
 
-CALLS, ROUNDS = 200, 25  # few enough calls that the GPU's launch queue never fills
+CALLS, ROUNDS = 200, 400  # few enough calls that the GPU's launch queue never fills
 IMPORT = "import numpy, time; t = time.perf_counter(); import pyops; print(time.perf_counter() - t)"
 
 
