@@ -246,9 +246,10 @@ PYOPS_INLINE auto from_half(R half) {
 template <class R>
 PYOPS_INLINE auto to_half(R value) {
   using I = Raw<int32_t, kCountOf<R>>;
+  using U = Raw<std::uint32_t, kCountOf<R>>;
   // The three cases of narrow(), with no branch.
   const R size = magnitude(value);
-  const I normal = (I(size) - 0x38000000 + 0xfff + (I(size) >> 13 & 1)) >> 13;
+  const I normal = I((U(size) - 0x38000000 + 0xfff + (U(size) >> 13 & 1)) >> 13);
   const I subnormal = I(size + 0.5f) - 0x3f000000, special = 0x7c00 | (I(value != value) & 0x200);
   const I finite = blend(I(size) < 0x38800000, subnormal, normal);
   const I half = blend(I(size) < 0x47800000, finite, special) | (I(value) >> 16 & 0x8000);
