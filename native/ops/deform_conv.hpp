@@ -41,7 +41,7 @@ struct DeformConv : DeformLayer {
 struct DeformConvBackward : DeformLayer {
   Image grad_output;             // flat, in either layout, with the input's dtype
   Image grad_input;              // channels-last if the input is
-  Array grad_offset, grad_mask;  // each with its argument's dtype
+  Array grad_offset, grad_mask;  // with the offset's dtype; with the mask's or that of the sums
   Array grad_weight, grad_bias;  // in the type of the sums: float32, or float64
   bool deterministic;
 };

@@ -11,13 +11,13 @@ Dims requested_size(const Options& options, const Tensor& input) {
   const int dims = options.dims, length = options.output_size_length;
   require(length == dims || length == input.rank(), "output_size must have ", dims, " or ",
           input.rank(), " values, got ", length);
-  const int leading = length - dims;
   const Dims given(options.output_size, length);
-  require(given.slice(0, leading) == input.shape.slice(0, leading),
-          "output_size must begin with input's ", input.shape.slice(0, leading), ", got ", given);
-  require(std::ranges::min(given.from(leading)) >= 1,
-          "output_size must be at least 1 on every spatial axis, got ", given);
-  return given.from(leading);
+  const Dims leading = input.shape.slice(0, length - dims), size = given.from(leading.rank);
+  require(leading + size == given, "output_size must begin with input's ", leading, ", got ",
+          given);
+  require(std::ranges::min(size) >= 1, "output_size must be at least 1 on every spatial axis, got ",
+          given);
+  return size;
 }
 
 Dims implied_size(int dims, const Tensor& input, std::span<const Window, 3> windows) {

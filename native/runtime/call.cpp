@@ -1,8 +1,7 @@
 #include "runtime/call.hpp"
 
-#include <cstdlib>
-
 #include "runtime/loader.hpp"
+#include "runtime/loops.hpp"
 #include "runtime/overlap.hpp"
 
 namespace pyops {
@@ -23,38 +22,22 @@ void check_placement(const Tensor& tensor, const pyops_context& context) {
 
 bool has_elements(const Tensor* tensor) { return *tensor && !tensor->empty(); }
 
-// The loops over the axes on which the two shapes agree, or else over those on which they differ.
-Loops make_loops(const Tensor& source, const Tensor& destination, bool agreeing) {
-  Dims axes = memory_order(source.rank(), Order::channels_first);
-  const Dims& leading = agreeing ? destination.strides : source.strides;
-  std::sort(axes.begin(), axes.end(),
-            [&](int a, int b) { return std::abs(leading[a]) < std::abs(leading[b]); });
-  Loops loops{0, {1}, {1}, {agreeing}};
-  for (int axis : axes) {
-    const int64_t size = source.shape[axis];
-    if (size == 1 || (size == destination.shape[axis]) != agreeing) continue;
-    const int64_t from = source.strides[axis], to = agreeing ? destination.strides[axis] : 0;
-    const int last = loops.rank - 1;
-    if (last >= 0 && from == loops.source_stride[last] * loops.size[last] &&
-        to == loops.destination_stride[last] * loops.size[last]) {
-      loops.size[last] *= size;
+// Copies, or sums over the axes on which the destination is shorter, within one device.
+void assign_on(const Context& context, const Tensor& source, const Tensor& destination) {
+  Loop kept[PYOPS_MAX_RANK], summed[PYOPS_MAX_RANK];
+  std::size_t keeps = 0, sums = 0;
+  for (int axis = 0; axis < source.rank(); ++axis) {
+    if (source.shape[axis] == destination.shape[axis]) {
+      kept[keeps++] = {source.shape[axis], source.strides[axis], destination.strides[axis]};
     } else {
-      loops.size[loops.rank] = size;
-      loops.source_stride[loops.rank] = from;
-      loops.destination_stride[loops.rank++] = to;
+      summed[sums++] = {source.shape[axis], source.strides[axis], 0};
     }
   }
-  loops.rank = std::max(loops.rank, 1);
-  return loops;
-}
-
-// Copies, or sums if the destination is smaller, within one device.
-void assign_on(const Context& context, const Tensor& source, const Tensor& destination) {
   const Copy copy{{source.data, source.dtype},
                   {destination.data, destination.dtype},
-                  make_loops(source, destination, true)};
-  if (source.shape == destination.shape) return submit(context, copy);
-  submit(context, Sum{copy, make_loops(source, destination, false)});
+                  make_loops({kept, keeps})};
+  if (sums == 0) return submit(context, copy);
+  submit(context, Sum{copy, make_loops({summed, sums})});
 }
 
 // The first device among the tensors that is not the host.

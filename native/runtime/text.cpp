@@ -1,7 +1,7 @@
 #include "runtime/text.hpp"
 
+#include <charconv>
 #include <cstdio>
-#include <sstream>
 
 namespace pyops {
 
@@ -22,12 +22,11 @@ Text& Text::operator<<(unsigned long long part) noexcept {
   return *this << digits;
 }
 
-// printf would take its decimal point from the program's locale.
+// Every digit that tells the value from its neighbours, whatever the program's locale.
 Text& Text::operator<<(double part) {
-  std::ostringstream stream;
-  stream.imbue(std::locale::classic());
-  stream << part;
-  return *this << stream.str();
+  char digits[32] = {};
+  std::to_chars(digits, digits + sizeof digits - 1, part);
+  return *this << digits;
 }
 
 }  // namespace pyops
