@@ -7,6 +7,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import pytest
+import threadpoolctl
 
 import pyops
 
@@ -46,6 +47,17 @@ TARGETS = (
 @functools.cache
 def available_targets():
     return [target for target in TARGETS if target.is_available()]
+
+
+@functools.cache
+def _openmp():
+    available_targets()  # loads the modules, and OpenMP with them
+    return threadpoolctl.ThreadpoolController().select(user_api="openmp")
+
+
+def team_of(threads):
+    """Return a context in which this thread's calls have that many threads, whatever the cores."""
+    return _openmp().limit(limits=threads)
 
 
 def peer(module):

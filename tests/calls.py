@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 import pyops
 from tests.accuracy import Expected, assert_same_bits
+from tests.backends import team_of
+from tests.checks import refused
 from tests.memory import Guarded
 
 XPU = ("xpu-kunlun1", "xpu-kunlun2")
@@ -70,33 +72,27 @@ class Call:
         for name, expected in self.expected.items():
             expected.check(results[name], f"{self.name}, {name}", extra_error=extra_error)
 
-    def check(self, backend):
-        """Run twice: plainly, and then reproducibly into poisoned ``out=`` buffers."""
+    def check(self, backend, threads):
+        """Run on one thread, and then on several into poisoned ``out=`` buffers: the same bits."""
         if str(backend) in self.unsupported:
-            self._check_refused()
+            with refused(NotImplementedError, self.name):
+                self.run()
             return
         racy = backend.name == "cuda" and bool(self.deterministic)
-        options = self.deterministic if racy and self.needs_determinism else {}
-        first = self.run_guarded(**options)
+        if racy and not self.needs_determinism:
+            self.check_results(self.run_guarded(), backend)
+        with team_of(1):
+            first = self.run_guarded(**(self.deterministic if racy else {}))
         self.check_results(first, backend)
 
         out = {name: _poisoned_like(result) for name, result in first.items()}
         arrays = {name: guarded.array for name, guarded in out.items()}
-        second = self.run_guarded(at_end=False, out=self.as_out(arrays), **self.deterministic)
-        if racy:
-            self.check_results(second, backend)
+        with team_of(threads):
+            second = self.run_guarded(at_end=False, out=self.as_out(arrays), **self.deterministic)
         for name, guarded in out.items():
             assert second[name] is guarded.array, f"{self.name} did not return out for {name}"
-            if not racy:
-                assert_same_bits(second[name], first[name], f"{self.name}, {name} in out=")
+            assert_same_bits(second[name], first[name], f"{self.name}, {name}, {threads} threads")
             assert guarded.gaps_are_intact(), f"{self.name} wrote outside of {name}"
-
-    def _check_refused(self):
-        try:
-            self.run()
-        except NotImplementedError:
-            return
-        raise AssertionError(f"{self.name} did not raise NotImplementedError")
 
 
 def _poisoned_like(result):

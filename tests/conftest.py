@@ -2,7 +2,7 @@
 
 import pytest
 
-pytest.register_assert_rewrite("tests.calls")
+pytest.register_assert_rewrite("tests.calls", "tests.checks")
 
 from tests.backends import available_targets  # noqa: E402
 

@@ -5,39 +5,8 @@ import pytest
 
 import pyops
 from tests.accuracy import FLOATS
-from tests.cases import each_row
 from tests.cases.cross import Cross
-from tests.checks import (
-    assert_values,
-    check_adjoint,
-    check_finite_differences,
-    check_reproducible,
-    refused,
-)
-
-SHAPES = Cross((37, 3)), Cross((2, 3, 19), axis=1), Cross((4, 1, 3), (5, 3))
-
-
-@each_row("cross")
-def test_table(cases, backend):
-    for case in cases:
-        case.check(backend)
-
-
-@each_row("cross", "medium")
-def test_same_bits_on_every_run_and_thread_count(cases, backend):
-    check_reproducible(cases, backend)
-
-
-@pytest.mark.backends("cpu", "cuda")
-def test_finite_differences(backend):
-    for case in SHAPES:
-        check_finite_differences(case)
-
-
-def test_adjoint(backend):
-    for case in SHAPES:
-        check_adjoint(case, "x", "y")
+from tests.checks import assert_values, refused
 
 
 def test_the_axis_means_what_it_does_in_numpy(backend):
@@ -53,7 +22,7 @@ def test_the_axis_means_what_it_does_in_numpy(backend):
 
 def test_a_vector_with_itself_is_exactly_zero(backend):
     for dtype in ["float32"] if backend.name == "xpu" else FLOATS:
-        for case in SHAPES[:2]:
+        for case in Cross((37, 3)), Cross((2, 3, 19), axis=1), Cross((2, 3, 1031), axis=1):
             a = case.but(dtype=dtype).calls()[0].arrays["x"]
             assert not pyops.cross(a, a, case.axis).any(), dtype
 

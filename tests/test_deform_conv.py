@@ -6,15 +6,8 @@ import pytest
 import pyops
 from tests import reference
 from tests.accuracy import Expected, relative_error
-from tests.cases import each_row
-from tests.cases.deform_conv import DEPTHWISE, PLANE, VOLUME, WIDE
-from tests.checks import (
-    assert_values,
-    check_adjoint,
-    check_finite_differences,
-    check_reproducible,
-    refused,
-)
+from tests.cases.deform_conv import DEPTHWISE, PLANE, WIDE
+from tests.checks import assert_values, refused
 
 # `xpu` quantises the operands of its products, and `cuda` may split them.
 ROUNDING = 1e-5
@@ -30,29 +23,6 @@ def sample_square(y, x):
     arguments = image, np.float32([y, x]).reshape(1, 2, 1, 1), ones(1, 1, 1, 1)
     value = pyops.deform_conv2d(*arguments, stride=2)
     return value, pyops.deform_conv2d_backward(ones(1, 1, 1, 1), *arguments, stride=2)
-
-
-@each_row("deform_conv")
-def test_table(cases, backend):
-    for case in cases:
-        case.check(backend)
-
-
-@each_row("deform_conv", "medium")
-def test_same_bits_on_every_run_and_thread_count(cases, backend):
-    check_reproducible(cases, backend)
-
-
-@pytest.mark.backends("cpu", "cuda")
-def test_finite_differences(backend):
-    grouped = PLANE.but(groups=2, offset_groups=4, stride=(2, 1), dilation=(1, 2))
-    for case in PLANE, grouped, DEPTHWISE.but(mask=False), VOLUME.but(batch=1):
-        check_finite_differences(case)
-
-
-def test_adjoint(backend):
-    for case in PLANE, WIDE, PLANE.but(kernel=(5, 1), stride=2):
-        check_adjoint(case.but(bias=False, offsets="lattice"), "input", "weight", "mask")
 
 
 class TestValues:

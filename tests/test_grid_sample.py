@@ -5,15 +5,9 @@ import pytest
 
 import pyops
 from tests import reference
-from tests.cases import each_row
-from tests.cases.grid_sample import COORDS, MODES, PACKINGS, PADDINGS, PLANE, VOLUME
-from tests.checks import (
-    assert_values,
-    check_adjoint,
-    check_finite_differences,
-    check_reproducible,
-    refused,
-)
+from tests.cases.common import PACKINGS
+from tests.cases.grid_sample import COORDS, MODES, PADDINGS, PLANE
+from tests.checks import assert_values, refused
 from tests.memory import arrange
 
 ROW = np.float32([[[[1, 2, 4, 8]]]])
@@ -36,30 +30,6 @@ def row_gradients(xs, **options):
 
 def row_slopes(xs, **options):
     return row_gradients(xs, **options).grid[..., 0]
-
-
-@each_row("grid_sample")
-def test_table(cases, backend):
-    for case in cases:
-        case.check(backend)
-
-
-@each_row("grid_sample", "medium")
-def test_same_bits_on_every_run_and_thread_count(cases, backend):
-    check_reproducible(cases, backend)
-
-
-@pytest.mark.backends("cpu", "cuda")
-def test_finite_differences(backend):
-    for base in (PLANE, VOLUME.but(coords="displacement"), PLANE.but(shared="grid", channels=16)):
-        for case in base.vary(mode=MODES, padding_mode=PADDINGS):
-            check_finite_differences(case)
-
-
-def test_adjoint(backend):
-    for base in (PLANE, VOLUME, PLANE.but(shared="input", channels=16)):
-        for case in base.vary(mode=MODES, padding_mode=("zeros", "border", "reflection", "wrap")):
-            check_adjoint(case, "input")
 
 
 class TestValues:

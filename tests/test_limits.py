@@ -62,8 +62,9 @@ NO_ROOM = [
 
 @pytest.mark.parametrize(("name", "changes"), TOO_LARGE)
 def test_past_the_limits(name, changes):
-    with refused(ValueError, name):
+    with refused(ValueError, name) as caught:
         CALLS[name].run(**changes)
+    caught.match(r"2\^48|below 2\^31|64 bits|at most 16 axes")
 
 
 def test_the_largest_options_work(backend):

@@ -4,40 +4,9 @@ import numpy as np
 import pytest
 
 import pyops
-from tests.cases import each_row
-from tests.cases.max_pool import PLANE, VOLUME, WINDOWS
-from tests.checks import (
-    assert_values,
-    check_adjoint,
-    check_finite_differences,
-    check_reproducible,
-    refused,
-)
+from tests.checks import assert_values, refused
 
 NAN, INF = np.nan, np.inf
-
-
-@each_row("max_pool")
-def test_table(cases, backend):
-    for case in cases:
-        case.check(backend)
-
-
-@each_row("max_pool", "medium")
-def test_same_bits_on_every_run_and_thread_count(cases, backend):
-    check_reproducible(cases, backend)
-
-
-@pytest.mark.backends("cpu", "cuda")
-def test_finite_differences(backend):
-    for window in WINDOWS.values():
-        check_finite_differences(PLANE.but(**window))
-        check_finite_differences(VOLUME.but(**window))
-
-
-def test_adjoint(backend):
-    for window in WINDOWS.values():
-        check_adjoint(PLANE.but(**window), "input")
 
 
 @pytest.mark.parametrize(
@@ -83,7 +52,7 @@ POOLED, INDICES = IMAGE[:, :, :2, :3], np.zeros((2, 3, 2, 3), np.int64)
 BAD_WINDOWS = [
     (ValueError, {"kernel_size": 0}, ["kernel_size", "0"]),
     (ValueError, {"kernel_size": (2, 2, 2)}, ["kernel_size"]),
-    (ValueError, {"kernel_size": 5}, ["kernel"]),
+    (ValueError, {"kernel_size": 5}, ["kernel_size 5"]),
     (ValueError, {"stride": 0}, ["stride", "0"]),
     (ValueError, {"padding": -1}, ["padding", "-1"]),
     (ValueError, {"dilation": 0}, ["dilation", "0"]),

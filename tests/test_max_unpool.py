@@ -4,41 +4,13 @@ import numpy as np
 import pytest
 
 import pyops
-from tests.cases import each_row
-from tests.cases.max_unpool import MAP, PACKINGS, PLANE, VOLUME
-from tests.checks import (
-    assert_values,
-    check_adjoint,
-    check_finite_differences,
-    check_reproducible,
-    refused,
-)
+from tests.cases.common import PACKINGS
+from tests.cases.max_unpool import MAP
+from tests.checks import assert_values, refused
 from tests.memory import arrange
 
 VALUES = np.float32([[[[1, 2], [3, 4]]]])
 UPSTREAM = np.arange(16, dtype=np.float32).reshape(1, 1, 4, 4) + 100
-
-
-@each_row("max_unpool")
-def test_table(cases, backend):
-    for case in cases:
-        case.check(backend)
-
-
-@each_row("max_unpool", "medium")
-def test_same_bits_on_every_run_and_thread_count(cases, backend):
-    check_reproducible(cases, backend)
-
-
-@pytest.mark.backends("cpu", "cuda")
-def test_finite_differences(backend):
-    for case in PLANE, VOLUME.but(indices="distinct"):
-        check_finite_differences(case)
-
-
-def test_adjoint(backend):
-    for case in PLANE, VOLUME.but(indices="distinct"):
-        check_adjoint(case, "input")
 
 
 def test_pooling_undoes_unpooling(backend):

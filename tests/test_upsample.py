@@ -5,15 +5,8 @@ import pytest
 
 import pyops
 from tests.accuracy import HALVES, assert_same_bits
-from tests.cases import each_row
-from tests.cases.upsample import BOTH, PACKINGS, PLANE, VOLUME
-from tests.checks import (
-    assert_values,
-    check_adjoint,
-    check_finite_differences,
-    check_reproducible,
-    refused,
-)
+from tests.cases.common import BOTH, PACKINGS
+from tests.checks import assert_values, refused
 from tests.memory import arrange
 
 
@@ -24,30 +17,6 @@ def resize_row(row, **options):
 def row_gradient(length, new_length, **options):
     upstream = np.ones((1, 1, 1, new_length), np.float32)
     return pyops.upsample_bilinear_backward(upstream, (1, 1, 1, length), **options)
-
-
-@each_row("upsample")
-def test_table(cases, backend):
-    for case in cases:
-        case.check(backend)
-
-
-@each_row("upsample", "medium")
-def test_same_bits_on_every_run_and_thread_count(cases, backend):
-    check_reproducible(cases, backend)
-
-
-@pytest.mark.backends("cpu", "cuda")
-def test_finite_differences(backend):
-    for base in PLANE, VOLUME:
-        for case in base.vary(scale_factor=(0.6, 1.7), align_corners=BOTH):
-            check_finite_differences(case)
-
-
-def test_adjoint(backend):
-    for base in PLANE, VOLUME:
-        for case in base.vary(scale_factor=(0.6, 2, 3.3), align_corners=BOTH, layout=PACKINGS):
-            check_adjoint(case, "input")
 
 
 class TestValues:
@@ -127,7 +96,7 @@ class TestBadInput:
         [
             ((2, 3, 2), {}, "input_shape"),
             ((2, 3, -2, 2), {}, "input_shape"),
-            ((2, 3, 0, 2), {}, "input"),
+            ((2, 3, 0, 2), {}, "input_shape"),
             ((2, 4, 2, 2), {}, "grad_output"),
             ((2, 3, 2, 2), {"scale_factor": 2}, "grad_output"),
             ((2, 3, 2, 2), {"scale_factor": (2, 2.5), "scales": (2, 2.5)}, "scales"),

@@ -18,12 +18,6 @@ TABLE = {
 }
 
 
-def each_row(operator, containing=""):
-    """Run a test once for each of the operator's rows, which it takes as `cases`."""
-    rows = {name: cases for name, cases in TABLE[operator].items() if containing in name}
-    return pytest.mark.parametrize("cases", rows.values(), ids=list(rows))
-
-
 def one_call_of_each_function(**changes):
     """Return a small float32 call of every public operator, by its name."""
     cases = [

@@ -9,6 +9,9 @@ import numpy as np
 
 from tests.reference.common import is_integer
 
+BOTH = (False, True)
+PACKINGS = ("contiguous", "channels_last")
+TEAMS = (2, 3, 7)
 # Around the vector widths (4, 8, 16), the warp (32) and the tiles that are built from them.
 CHANNELS = (1, 2, 3, 4, 5, 7, 8, 9, 12, 15, 16, 17, 24, 31, 32, 33, 48, 64, 65, 96, 130)
 # Every remainder of two of the widest vectors, and the ends of longer unrolled loops.
@@ -27,13 +30,17 @@ class Case:
         """Return the case's calls, forward first."""
         raise NotImplementedError
 
+    @property
+    def seed(self):
+        return zlib.crc32(repr(self).encode())
+
     def calls(self):
         return _calls(self)
 
     def check(self, backend):
         for call in self.calls():
             try:
-                call.check(backend)
+                call.check(backend, threads=TEAMS[self.seed % len(TEAMS)])
             except Exception as error:
                 raise AssertionError(f"{self}\n{type(error).__name__}: {error}") from error
 
@@ -49,7 +56,7 @@ class Case:
 # Large enough for the longest row, which is all that consecutive backends share.
 @functools.lru_cache(maxsize=200)
 def _calls(case):
-    return case.build(np.random.default_rng(zlib.crc32(repr(case).encode())))
+    return case.build(np.random.default_rng(case.seed))
 
 
 def rotate(cases, **choices):

@@ -12,7 +12,20 @@ from tests.memory import LAYOUTS
 from tests.reference.common import per_axis
 from tests.reference.deform_conv import output_size, tap_positions
 
-from .common import CHANNELS, HOSTILE, TAILS, Case, cast, near, noise, rotate, sprinkle, subsets
+from .common import (
+    BOTH,
+    CHANNELS,
+    HOSTILE,
+    PACKINGS,
+    TAILS,
+    Case,
+    cast,
+    near,
+    noise,
+    rotate,
+    sprinkle,
+    subsets,
+)
 
 TF32_EPSILON = 2.0**-10
 XPU_LARGEST_KERNEL = 8
@@ -141,8 +154,6 @@ VOLUME = DeformConv(size=(3, 4, 5))
 WIDE = DeformConv(channels=32, filters=32)
 DEPTHWISE = DeformConv(channels=24, filters=24, groups=24)
 LAYER = DeformConv(channels=64, filters=64, size=(19, 23))
-BOTH = (False, True)
-PACKINGS = ("contiguous", "channels_last")
 MOSTLY_FLOAT32 = ("float32", "float32", *FLOATS)
 GRADIENTS = ("input", "offset", "weight", "bias", "mask")
 

@@ -12,7 +12,20 @@ from tests.memory import LAYOUTS
 from tests.reference.common import is_integer
 from tests.reference.grid_sample import OUT_OF_REACH, own_positions, pixel_positions
 
-from .common import CHANNELS, HOSTILE, TAILS, Case, cast, near, noise, rotate, sprinkle, subsets
+from .common import (
+    BOTH,
+    CHANNELS,
+    HOSTILE,
+    PACKINGS,
+    TAILS,
+    Case,
+    cast,
+    near,
+    noise,
+    rotate,
+    sprinkle,
+    subsets,
+)
 
 MODES = ("bilinear", "nearest", "bicubic")
 PADDINGS = ("zeros", "border", "reflection", "constant", "wrap")
@@ -176,8 +189,6 @@ class GridSample(Case):
 PLANE = GridSample()
 VOLUME = GridSample(size=(5, 6, 9), out=(3, 4, 7))
 RANKS = {"2d": PLANE, "3d": VOLUME}
-BOTH = (False, True)
-PACKINGS = ("contiguous", "channels_last")
 
 
 def _mixed(cases, **choices):

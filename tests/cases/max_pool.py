@@ -10,7 +10,7 @@ from tests.calls import XPU, Call
 from tests.memory import LAYOUTS
 from tests.reference.common import is_integer
 
-from .common import CHANNELS, TAILS, Case, cast, noise, rotate, sprinkle
+from .common import BOTH, CHANNELS, PACKINGS, TAILS, Case, cast, noise, rotate, sprinkle
 
 DTYPES = (*FLOATS, "int32", "int64")
 
@@ -37,8 +37,6 @@ class MaxPool(Case):
         options = {name: getattr(self, name) for name in fields}
         value, indices = reference.max_pool(input, **options, rank=rank)
         upstream = noise(rng, value.shape, self.dtype)
-        if is_integer(self.dtype):
-            upstream >>= 12  # room for the sums
         grad = reference.max_pool_backward(upstream, indices, input.shape, rank=rank)
         error = 0 if is_integer(self.dtype) else relative_error(self.dtype)
 
@@ -81,8 +79,6 @@ class MaxPool(Case):
 
 PLANE = MaxPool()
 VOLUME = MaxPool(size=(5, 6, 8))
-BOTH = (False, True)
-PACKINGS = ("contiguous", "channels_last")
 MOSTLY_FLOAT32 = ("float32", "float32", "float32", *DTYPES)
 VALUES = ("random", "ties", "extreme")
 # The windows that networks use most, and so the likely fast paths.

@@ -11,7 +11,7 @@ from tests.calls import XPU, Call
 from tests.memory import LAYOUTS
 from tests.reference.common import per_axis
 
-from .common import CHANNELS, TAILS, Case, noise, rotate, sprinkle
+from .common import CHANNELS, PACKINGS, TAILS, Case, noise, rotate, sprinkle
 from .max_pool import DTYPES
 
 
@@ -94,7 +94,6 @@ class MaxUnpool(Case):
 PLANE = MaxUnpool()
 VOLUME = MaxUnpool(size=(2, 3, 5))
 MAP = MaxUnpool(channels=17, size=(30, 44))
-PACKINGS = ("contiguous", "channels_last")
 INDEX_DTYPES = ("int64", "int32")
 MOSTLY_FLOAT32 = ("float32", "float32", "float32", *DTYPES)
 KINDS = ("window", "stray", "distinct", "anywhere", "few", "invalid")

@@ -8,7 +8,7 @@ from tests.accuracy import FLOATS, Expected, relative_error, working_epsilon
 from tests.calls import XPU, Call
 from tests.memory import LAYOUTS
 
-from .common import CHANNELS, TAILS, Case, noise, rotate
+from .common import BOTH, CHANNELS, PACKINGS, TAILS, Case, noise, rotate
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,6 @@ class Upsample(Case):
 PLANE = Upsample()
 VOLUME = Upsample(input_size=(3, 4, 5))
 MAP = Upsample(channels=19, input_size=(33, 45))
-BOTH = (False, True)
-PACKINGS = ("contiguous", "channels_last")
 MOSTLY_FLOAT32 = ("float32", "float32", *FLOATS)
 FACTORS = (0.25, 0.5, 0.7, 1, 1.05, 1.5, 1.7, 2, 3, 4, 8)
 
