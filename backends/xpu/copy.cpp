@@ -25,19 +25,27 @@ void copy(Card& card, const Copy& request) {
   const auto source = card.global<T>(request.source),
              destination = card.global<T>(request.destination);
   const int64_t from = loops.source_stride[0], to = loops.destination_stride[0];
-  Launch(card, "copy")
-      .on_cores(loops.count(),
-                [&](Core& core) {
-                  const auto tile = core.local<T>(kTile);
-                  core.share_tiles(
-                      loops.count() / loops.size[0], loops.size[0], kTile,
-                      [&](int64_t row, int64_t first, int64_t count) {
-                        const Offsets at = offsets_at(loops, 1, row);
-                        core.read(tile, source + at.source + first * from, count, from);
-                        core.write(destination + at.destination + first * to, tile, count, to);
-                      });
-                })
-      .finish();
+  run_kernel(card, "copy", loops.count(), [&](Core& core) {
+    const auto tile = core.local<T>(kTile);
+    core.share_tiles(loops.count() / loops.size[0], loops.size[0], kTile, [&](Piece piece) {
+      const Offsets at = offsets_at(loops, 1, piece.row);
+      core.read(tile, source + at.source + piece.first * from, piece.count, from);
+      core.write(destination + at.destination + piece.first * to, tile, piece.count, to);
+    });
+  });
+}
+
+float sum_of(Core& core, Local<float> tile, Global<float> source, const Loops& terms) {
+  const int64_t length = terms.size[0], stride = terms.source_stride[0];
+  Total total;
+  for (int64_t row = 0; row < terms.count() / length; ++row) {
+    const auto start = source + offsets_at(terms, 1, row).source;
+    for_tiles(length, kTile, [&](int64_t first, int64_t count) {
+      core.read(tile, start + first * stride, count, stride);
+      for (int64_t i = 0; i < count; ++i) total.add(tile[i]);
+    });
+  }
+  return total.value();
 }
 
 }  // namespace
@@ -56,43 +64,26 @@ void run(Card& card, const Copy& request) {
 void run(Card& card, const Sum& request) {
   const auto source = card.global<float>(request.source);
   const auto destination = card.global<float>(request.destination);
-  const Loops& summed = request.summed;
-  Launch(card, "sum")
-      .on_cores(request.loops.count() * summed.count(),
-                [&](Core& core) {
-                  const auto tile = core.local<float>(kTile);
-                  core.share(request.loops.count(), [&](int64_t element) {
-                    const Offsets at = offsets_at(request.loops, 0, element);
-                    Total total;
-                    for (int64_t row = 0; row < summed.count() / summed.size[0]; ++row) {
-                      const auto start = source + at.source + offsets_at(summed, 1, row).source;
-                      for_tiles(summed.size[0], kTile, [&](int64_t first, int64_t count) {
-                        core.read(tile, start + first * summed.source_stride[0], count,
-                                  summed.source_stride[0]);
-                        for (int64_t i = 0; i < count; ++i) total.add(tile[i]);
-                      });
-                    }
-                    tile[0] = total.value();
-                    core.write(destination + at.destination, tile, 1);
-                  });
-                })
-      .finish();
+  run_kernel(card, "sum", request.loops.count() * request.summed.count(), [&](Core& core) {
+    const auto tile = core.local<float>(kTile);
+    core.share(request.loops.count(), [&](int64_t element) {
+      const Offsets at = offsets_at(request.loops, 0, element);
+      tile[0] = sum_of(core, tile, source + at.source, request.summed);
+      core.write(destination + at.destination, tile, 1);
+    });
+  });
 }
 
 void run(Card& card, const Clear& request) {
-  constexpr int64_t kBytes = 4 * kKiB;
+  constexpr int64_t kBytes = 4 * kKiB;  // half of the smallest core
   const auto memory = card.memory.global<char>(request.memory);
-  Launch(card, "zero")
-      .on_cores(request.bytes / sizeof(float),
-                [&](Core& core) {
-                  const auto zeros = core.local<char>(kBytes);
-                  core.share_tiles(1, request.bytes, kBytes,
-                                   [&](int64_t, int64_t first, int64_t count) {
-                                     zeros.fill(count, 0);
-                                     core.write(memory + first, zeros, count);
-                                   });
-                })
-      .finish();
+  run_kernel(card, "zero", request.bytes / sizeof(float), [&](Core& core) {
+    const auto zeros = core.local<char>(kBytes);
+    core.share_tiles(1, request.bytes, kBytes, [&](Piece piece) {
+      zeros.fill(piece.count, 0);
+      core.write(memory + piece.first, zeros, piece.count);
+    });
+  });
 }
 
 }  // namespace pyops::xpu

@@ -4,7 +4,7 @@
 namespace pyops::xpu {
 namespace {
 
-// Nine buffers of this many floats.
+// Seven buffers of this many floats.
 constexpr int64_t kVectors = kTile / 2;
 
 void cross(Card& card, const char* name, const Cross& job) {
@@ -14,31 +14,26 @@ void cross(Card& card, const char* name, const Cross& job) {
   const auto x_start = card.global<float>(job.x), y_start = card.global<float>(job.y);
   const auto output_start = card.global<float>(job.output);
 
-  Launch(card, name)
-      .on_cores(
-          9 * rows * length,
-          [&](Core& core) {
-            const auto x = core.local<float>(3 * kVectors), y = core.local<float>(3 * kVectors);
-            const auto product = core.local<float>(kVectors);
-            core.share_tiles(
-                rows, length, kVectors, [&](int64_t row, int64_t first, int64_t count) {
-                  const auto offset = [&](const Vectors& v, int k) {
-                    return row * v.outer_stride + first * step(v) + k * v.component_stride;
-                  };
-                  for (int k = 0; k < 3; ++k) {
-                    core.read(x + k * kVectors, x_start + offset(job.x, k), count, step(job.x));
-                    core.read(y + k * kVectors, y_start + offset(job.y, k), count, step(job.y));
-                  }
-                  for (int k = 0; k < 3; ++k) {
-                    const int64_t a = (k + 1) % 3 * kVectors, b = (k + 2) % 3 * kVectors;
-                    for (int64_t i = 0; i < count; ++i)
-                      product[i] = x[a + i] * y[b + i] - x[b + i] * y[a + i];
-                    core.write(output_start + offset(job.output, k), product, count,
-                               step(job.output));
-                  }
-                });
-          })
-      .finish();
+  run_kernel(card, name, 9 * rows * length, [&](Core& core) {
+    const auto x = core.local<float>(3 * kVectors), y = core.local<float>(3 * kVectors);
+    const auto product = core.local<float>(kVectors);
+    core.share_tiles(rows, length, kVectors, [&](Piece piece) {
+      const auto offset = [&](const Vectors& v, int k) {
+        return piece.row * v.outer_stride + piece.first * step(v) + k * v.component_stride;
+      };
+      for (int k = 0; k < 3; ++k) {
+        core.read(x + k * kVectors, x_start + offset(job.x, k), piece.count, step(job.x));
+        core.read(y + k * kVectors, y_start + offset(job.y, k), piece.count, step(job.y));
+      }
+      for (int k = 0; k < 3; ++k) {
+        const int64_t a = (k + 1) % 3 * kVectors, b = (k + 2) % 3 * kVectors;
+        for (int64_t i = 0; i < piece.count; ++i) {
+          product[i] = x[a + i] * y[b + i] - x[b + i] * y[a + i];
+        }
+        core.write(output_start + offset(job.output, k), product, piece.count, step(job.output));
+      }
+    });
+  });
 }
 
 }  // namespace

@@ -4,9 +4,6 @@
 namespace pyops::xpu {
 namespace {
 
-// Points whose coordinates are fetched together.
-constexpr int64_t kPoints = 32;
-
 struct Grid {
   Grid(const Card& card, const GridSampler& request)
       : request(request),
@@ -55,14 +52,13 @@ class Cursor : public Sampler {
   template <class Body>
   void walk_share(const Body& body) {
     const Image& input = grid_.request.input;
-    core_.share_tiles(input.batch, grid_.request.points(), kPoints,
-                      [&](int64_t image, int64_t first, int64_t count) {
-                        walk(image, first, count, [&](int64_t point) {
-                          for_tiles(input.channels, kTile, [&](int64_t channel, int64_t channels) {
-                            body(Run{image, channel, channels}, point);
-                          });
-                        });
-                      });
+    core_.share_tiles(input.batch, grid_.request.points(), kPoints, [&](Piece piece) {
+      walk(piece.row, piece.first, piece.count, [&](int64_t point) {
+        for_tiles(input.channels, kTile, [&](int64_t channel, int64_t channels) {
+          body(Run{piece.row, channel, channels}, point);
+        });
+      });
+    });
   }
 
  private:
@@ -129,19 +125,19 @@ void input_gradient(Launch& launch, const Grid& grid, const GridSampleBackward& 
   launch.on_cores(grid.work(), [&](Core& core) {
     Cursor cursor(core, grid);
     const auto values = core.local<float>(kTile);
-    core.share_tiles(grad.batch, grad.channels, owned,
-                     [&](int64_t owner, int64_t channel, int64_t channels) {
-                       // A shared image receives from the whole batch.
-                       for (int64_t image = owner; image < upstream.batch; image += grad.batch) {
-                         for_tiles(request.points(), kPoints, [&](int64_t first, int64_t count) {
-                           cursor.walk(image, first, count, [&](int64_t point) {
-                             core.read(values, upstream.at(image, channel, {point}), channels,
-                                       upstream.channel_stride);
-                             cursor.scatter(grad, {owner, channel, channels}, values);
-                           });
-                         });
-                       }
-                     });
+    core.share_tiles(grad.batch, grad.channels, owned, [&](Piece piece) {
+      const Run run{piece.row, piece.first, piece.count};
+      // A shared image receives from the whole batch.
+      for (int64_t image = run.image; image < upstream.batch; image += grad.batch) {
+        for_tiles(request.points(), kPoints, [&](int64_t first, int64_t count) {
+          cursor.walk(image, first, count, [&](int64_t point) {
+            core.read(values, upstream.at(image, run.first, {point}), run.count,
+                      upstream.channel_stride);
+            cursor.scatter(grad, run, values);
+          });
+        });
+      }
+    });
   });
 }
 

@@ -26,51 +26,51 @@ Range taps_within(const Window& window, int64_t size, int64_t first, int64_t cou
                       -(count - 1) * window.stride, size);
 }
 
+// Calls body(x, y, z) with each tap of the first of `count` windows in a row, in row-major order,
+// if that tap of some of them lies in the input.
+template <class Body>
+void for_taps(const MaxPool& request, const Pixel& output, int64_t count, const Body& body) {
+  const auto& [across, down, deep] = request.window;
+  const Range xs = taps_within(across, request.input.size[0], output.at[0], count);
+  const Range ys = taps_within(down, request.input.size[1], output.at[1]);
+  const Range zs = taps_within(deep, request.input.size[2], output.at[2]);
+  for (int64_t z = zs.first; z < zs.last; ++z) {
+    for (int64_t y = ys.first; y < ys.last; ++y) {
+      for (int64_t x = xs.first; x < xs.last; ++x) {
+        body(across.position(output.at[0], x), down.position(output.at[1], y),
+             deep.position(output.at[2], z));
+      }
+    }
+  }
+}
+
 template <class T>
 void pool(Card& card, const MaxPool& request) {
   const Planes<T> input(card, request.input), output(card, request.output);
   const Planes<int64_t> indices(card, request.indices);
-  const Window &across = request.window[0], &down = request.window[1], &deep = request.window[2];
+  const int64_t step = request.window[0].stride;
 
-  Launch(card, "max_pool")
-      .on_cores(
-          4 * input.elements(),
-          [&](Core& core) {
-            const auto values = core.local<T>(kOutputs), best = core.local<T>(kOutputs);
-            const auto where = core.local<int64_t>(kOutputs);
-            core.share_tiles(
-                output.rows(), output.size[0], kOutputs,
-                [&](int64_t row, int64_t first, int64_t count) {
-                  const int64_t plane = output.plane_of_row(row);
-                  const Pixel pixel = output.pixel_of_row(row, first);
-                  const auto compare = [&](int64_t x, int64_t y, int64_t z) {
-                    const auto [from, to] = steps_within(x, across.stride, count, 0, input.size[0]);
-                    core.read(values, input.plane(plane, {x + from * across.stride, y, z}),
-                              to - from, across.stride * input.stride[0]);
-                    for (int64_t i = from; i < to; ++i) {
-                      if (where[i] >= 0 && !wins(values[i - from], best[i])) continue;
-                      best[i] = values[i - from];
-                      where[i] = (z * input.size[1] + y) * input.size[0] + x + i * across.stride;
-                    }
-                  };
-                  where.fill(count, -1);
-                  const Range zs = taps_within(deep, input.size[2], pixel.at[2]);
-                  const Range ys = taps_within(down, input.size[1], pixel.at[1]);
-                  const Range xs = taps_within(across, input.size[0], first, count);
-                  for (int64_t z = zs.first; z < zs.last; ++z) {
-                    for (int64_t y = ys.first; y < ys.last; ++y) {
-                      for (int64_t x = xs.first; x < xs.last; ++x) {
-                        compare(across.position(first, x), down.position(pixel.at[1], y),
-                                deep.position(pixel.at[2], z));
-                      }
-                    }
-                  }
-                  core.write(output.plane(plane, pixel), best, count, output.stride[0]);
-                  if (indices)
-                    core.write(indices.plane(plane, pixel), where, count, indices.stride[0]);
-                });
-          })
-      .finish();
+  run_kernel(card, "max_pool", 4 * input.elements(), [&](Core& core) {
+    const auto values = core.local<T>(kOutputs), best = core.local<T>(kOutputs);
+    const auto where = core.local<int64_t>(kOutputs);
+    core.share_tiles(output.rows(), output.size[0], kOutputs, [&](Piece piece) {
+      const int64_t plane = output.plane_of(piece);
+      const Pixel pixel = output.start_of(piece);
+      where.fill(piece.count, -1);
+      for_taps(request, pixel, piece.count, [&](int64_t x, int64_t y, int64_t z) {
+        const auto [from, to] = steps_within(x, step, piece.count, 0, input.size[0]);
+        core.read(values, input.plane(plane, {x + from * step, y, z}), to - from,
+                  step * input.stride[0]);
+        for (int64_t i = from; i < to; ++i) {
+          if (where[i] >= 0 && !wins(values[i - from], best[i])) continue;
+          best[i] = values[i - from];
+          where[i] = (z * input.size[1] + y) * input.size[0] + x + i * step;
+        }
+      });
+      core.write(output.plane(plane, pixel), best, piece.count, output.stride[0]);
+      if (indices) core.write(indices.plane(plane, pixel), where, piece.count, indices.stride[0]);
+    });
+  });
 }
 
 bool in_window(const MaxPoolBackward& request, int64_t output, int64_t index) {
@@ -93,6 +93,7 @@ void run(Card& card, const MaxPool& request) {
 }
 
 void run(Card& card, const MaxPoolBackward& r) {
+  const Walk walk{"max_pool_backward", Flow::from_small, r.grad_output, r.indices, r.check_indices};
   with_indexed_types(r.grad_output.dtype, r.indices.dtype, [&]<class T, class Index>(T, Index) {
     const Planes<T> grad(card, r.grad_input);
     clear(card, r.grad_input);
@@ -108,9 +109,7 @@ void run(Card& card, const MaxPoolBackward& r) {
       at.core.write(cell, at.spare, 1);
       return true;
     };
-    const auto bad = walk_indices<T, Index>(card, "max_pool_backward", Flow::from_small,
-                                            r.grad_output, r.indices, r.check_indices, add);
-    if (bad) fail_outside_window(*bad);
+    if (const auto bad = walk_indices<T, Index>(card, walk, add)) fail_outside_window(*bad);
   });
 }
 

@@ -4,19 +4,16 @@
 namespace pyops::xpu {
 namespace {
 
-void move_values(Card& card, const char* name, Flow flow, const Image& small, const Image& indices,
-                 const Image& large_image, bool check) {
-  with_indexed_types(small.dtype, indices.dtype, [&]<class T, class Index>(T, Index) {
+void move_values(Card& card, const Walk& walk, const Image& large_image) {
+  with_indexed_types(walk.small.dtype, walk.indices.dtype, [&]<class T, class Index>(T, Index) {
     const Planes<T> large(card, large_image);
-    if (flow == Flow::from_small) clear(card, large_image);
-    const auto bad =
-        walk_indices<T, Index>(card, name, flow, small, indices, check, [&](const Visit<T>& at) {
-          if (at.index < 0 || at.index >= large.pixels()) return false;
-          const auto cell = large.plane(at.plane, {at.index});
-          flow == Flow::from_small ? at.core.write(cell, at.value, 1)
-                                   : at.core.read(at.value, cell, 1);
-          return true;
-        });
+    const auto bad = walk_indices<T, Index>(card, walk, [&](const Visit<T>& at) {
+      if (at.index < 0 || at.index >= large.pixels()) return false;
+      const auto cell = large.plane(at.plane, {at.index});
+      walk.flow == Flow::from_small ? at.core.write(cell, at.value, 1)
+                                    : at.core.read(at.value, cell, 1);
+      return true;
+    });
     if (bad) fail_outside_plane(*bad, large.pixels());
   });
 }
@@ -24,12 +21,14 @@ void move_values(Card& card, const char* name, Flow flow, const Image& small, co
 }  // namespace
 
 void run(Card& card, const MaxUnpool& r) {
-  move_values(card, "max_unpool", Flow::from_small, r.input, r.indices, r.output, r.check_indices);
+  clear(card, r.output);
+  move_values(card, {"max_unpool", Flow::from_small, r.input, r.indices, r.check_indices},
+              r.output);
 }
 
 void run(Card& card, const MaxUnpoolBackward& r) {
-  move_values(card, "max_unpool_backward", Flow::to_small, r.grad_input, r.indices, r.grad_output,
-              r.check_indices);
+  const Walk walk{"max_unpool_backward", Flow::to_small, r.grad_input, r.indices, r.check_indices};
+  move_values(card, walk, r.grad_output);
 }
 
 }  // namespace pyops::xpu

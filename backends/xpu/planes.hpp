@@ -28,9 +28,9 @@ struct Planes : Image {
   }
   int64_t planes() const { return batch * channels; }
   int64_t rows() const { return planes() * size[1] * size[2]; }
-  int64_t plane_of_row(int64_t row) const { return row / (size[1] * size[2]); }
-  Pixel pixel_of_row(int64_t row, int64_t x) const {
-    return {x, row % size[1], row / size[1] % size[2]};
+  int64_t plane_of(const Piece& piece) const { return piece.row / (size[1] * size[2]); }
+  Pixel start_of(const Piece& piece) const {
+    return {piece.first, piece.row % size[1], piece.row / size[1] % size[2]};
   }
 
   Global<T> start;

@@ -10,6 +10,9 @@
 
 namespace pyops::xpu {
 
+// Points whose coordinates are fetched together.
+inline constexpr int64_t kPoints = 32;
+
 struct SamplerOptions {
   int dims;
   Mode mode;

@@ -36,84 +36,90 @@ void for_readers(const ResizeAxis& axis, int64_t input, const Body& body) {
   }
 }
 
+// A core's share of the backward pass. The rows that read a piece are summed into columns, a
+// segment at a time, and the columns are then summed into the piece.
+class Gatherer {
+ public:
+  Gatherer(Core& core, const ResizeAxis (&axis)[3], const Planes<float>& upstream)
+      : core_(core), axis_(axis), upstream_(upstream) {}
+
+  // The gradient of `count` inputs in a row from `pixel` on. It lasts until the next call.
+  Local<float> gather(int64_t plane, const Pixel& pixel, int64_t count) {
+    const int64_t first = pixel.at[0], begin = first_output(axis_[0], 1, first);
+    const int64_t readers = first_output(axis_[0], 0, first + count) - begin;
+    sum_.fill(count, {});
+    for_tiles(readers, kTile, [&](int64_t skipped, int64_t width) {
+      sum_rows(plane, pixel, begin + skipped, width);
+      for (int64_t i = 0; i < width; ++i) {
+        for_sources(axis_[0], begin + skipped + i, [&](int64_t x, float weight) {
+          if (x >= first && x < first + count) sum_[x - first].add(weight * columns_[i].value());
+        });
+      }
+    });
+    for (int64_t i = 0; i < count; ++i) segment_[i] = sum_[i].value();
+    return segment_;
+  }
+
+ private:
+  void sum_rows(int64_t plane, const Pixel& pixel, int64_t left, int64_t width) {
+    columns_.fill(width, {});
+    for_readers(axis_[2], pixel.at[2], [&](int64_t z, float z_weight) {
+      for_readers(axis_[1], pixel.at[1], [&](int64_t y, float y_weight) {
+        core_.read(segment_, upstream_.plane(plane, {left, y, z}), width, upstream_.stride[0]);
+        for (int64_t i = 0; i < width; ++i) columns_[i].add(z_weight * y_weight * segment_[i]);
+      });
+    });
+  }
+
+  Core& core_;
+  const ResizeAxis (&axis_)[3];
+  const Planes<float>& upstream_;
+  Local<float> segment_ = core_.local<float>(kTile);
+  Local<Total> columns_ = core_.local<Total>(kTile), sum_ = core_.local<Total>(kTile);
+};
+
 }  // namespace
 
 void run(Card& card, const Upsample& request) {
   const Planes<float> input(card, request.input), output(card, request.output);
   const ResizeAxis& across = request.axis[0];
-  // As many outputs as have their sources in one segment.
+  // As many outputs as have their sources in one segment: n of them read under n * step + 3.
   const auto tile = static_cast<int64_t>(std::max((kTile - 3) / std::max(across.step, 1.0), 1.0));
 
-  Launch(card, "upsample")
-      .on_cores(8 * output.elements(),
-                [&](Core& core) {
-                  const auto segment = core.local<float>(kTile), sum = core.local<float>(kTile);
-                  core.share_tiles(
-                      output.rows(), across.output, tile,
-                      [&](int64_t row, int64_t first, int64_t count) {
-                        const int64_t plane = output.plane_of_row(row);
-                        const Pixel pixel = output.pixel_of_row(row, first);
-                        const int64_t left = across.taps<float>(first).index[0];
-                        const int64_t right = across.taps<float>(first + count - 1).index[1];
-                        sum.fill(count, 0);
-                        for_sources(request.axis[2], pixel.at[2], [&](int64_t z, float z_weight) {
-                          for_sources(request.axis[1], pixel.at[1], [&](int64_t y, float y_weight) {
-                            core.read(segment, input.plane(plane, {left, y, z}), right - left + 1,
-                                      input.stride[0]);
-                            for (int64_t i = 0; i < count; ++i) {
-                              for_sources(across, first + i, [&](int64_t x, float x_weight) {
-                                sum[i] += z_weight * y_weight * x_weight * segment[x - left];
-                              });
-                            }
-                          });
-                        });
-                        core.write(output.plane(plane, pixel), sum, count, output.stride[0]);
-                      });
-                })
-      .finish();
+  run_kernel(card, "upsample", 8 * output.elements(), [&](Core& core) {
+    const auto segment = core.local<float>(kTile), sum = core.local<float>(kTile);
+    core.share_tiles(output.rows(), across.output, tile, [&](Piece piece) {
+      const int64_t plane = output.plane_of(piece);
+      const Pixel pixel = output.start_of(piece);
+      const int64_t left = across.taps<float>(piece.first).index[0];
+      const int64_t right = across.taps<float>(piece.first + piece.count - 1).index[1];
+      sum.fill(piece.count, 0);
+      for_sources(request.axis[2], pixel.at[2], [&](int64_t z, float z_weight) {
+        for_sources(request.axis[1], pixel.at[1], [&](int64_t y, float y_weight) {
+          core.read(segment, input.plane(plane, {left, y, z}), right - left + 1, input.stride[0]);
+          for (int64_t i = 0; i < piece.count; ++i) {
+            for_sources(across, piece.first + i, [&](int64_t x, float x_weight) {
+              sum[i] += z_weight * y_weight * x_weight * segment[x - left];
+            });
+          }
+        });
+      });
+      core.write(output.plane(plane, pixel), sum, piece.count, output.stride[0]);
+    });
+  });
 }
 
 void run(Card& card, const UpsampleBackward& request) {
   const Planes<float> upstream(card, request.grad_output), grad(card, request.grad_input);
-  const ResizeAxis& across = request.axis[0];
-
-  Launch(card, "upsample_backward")
-      .on_cores(
-          8 * upstream.elements(),
-          [&](Core& core) {
-            const auto segment = core.local<float>(kTile);
-            const auto columns = core.local<Total>(kTile), sum = core.local<Total>(kTile);
-            core.share_tiles(
-                grad.rows(), across.input, kTile, [&](int64_t row, int64_t first, int64_t count) {
-                  const int64_t plane = grad.plane_of_row(row);
-                  const Pixel pixel = grad.pixel_of_row(row, first);
-                  const int64_t begin = first_output(across, 1, first);
-                  sum.fill(count, {});
-                  for_tiles(
-                      first_output(across, 0, first + count) - begin, kTile,
-                      [&](int64_t skipped, int64_t width) {
-                        const int64_t left = begin + skipped;
-                        columns.fill(width, {});
-                        for_readers(request.axis[2], pixel.at[2], [&](int64_t z, float z_weight) {
-                          for_readers(request.axis[1], pixel.at[1], [&](int64_t y, float y_weight) {
-                            core.read(segment, upstream.plane(plane, {left, y, z}), width,
-                                      upstream.stride[0]);
-                            for (int64_t i = 0; i < width; ++i)
-                              columns[i].add(z_weight * y_weight * segment[i]);
-                          });
-                        });
-                        for (int64_t i = 0; i < width; ++i) {
-                          for_sources(across, left + i, [&](int64_t x, float weight) {
-                            if (x >= first && x < first + count)
-                              sum[x - first].add(weight * columns[i].value());
-                          });
-                        }
-                      });
-                  for (int64_t i = 0; i < count; ++i) segment[i] = sum[i].value();
-                  core.write(grad.plane(plane, pixel), segment, count, grad.stride[0]);
-                });
-          })
-      .finish();
+  run_kernel(card, "upsample_backward", 8 * upstream.elements(), [&](Core& core) {
+    Gatherer gatherer(core, request.axis, upstream);
+    core.share_tiles(grad.rows(), grad.size[0], kTile, [&](Piece piece) {
+      const int64_t plane = grad.plane_of(piece);
+      const Pixel pixel = grad.start_of(piece);
+      const auto values = gatherer.gather(plane, pixel, piece.count);
+      core.write(grad.plane(plane, pixel), values, piece.count, grad.stride[0]);
+    });
+  });
 }
 
 }  // namespace pyops::xpu

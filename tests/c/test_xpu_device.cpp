@@ -12,18 +12,15 @@ namespace {
 int failures = 0;
 
 // Runs the kernel on a fresh card, with a block of 100 floats.
-template <class Kernel>
-void expect(const char* what, int model, bool faults, const Kernel& kernel) {
+template <class Body>
+void expect(const char* what, int model, bool faults, const Body& kernel) {
   Card card({sizeof(pyops_xpu_options), model, PYOPS_XPU_INT31, true});
   const Buffer<float> block(card.memory, 100);
   Failure failure;
   failure.capture([&] {
-    Launch(card, what)
-        .on_cores(1 << 20,
-                  [&](Core& core) {
-                    if (core.id == 5) kernel(core, block.global());
-                  })
-        .finish();
+    run_kernel(card, what, 1 << 20, [&](Core& core) {
+      if (core.id == 5) kernel(core, block.global());
+    });
   });
   const bool faulted =
       failure.status == PYOPS_ERROR_BACKEND && std::strstr(failure.message.c_str(), "714");

@@ -6,9 +6,6 @@
 namespace pyops::xpu {
 namespace {
 
-// Points whose offsets and masks are fetched together.
-constexpr int64_t kPoints = 32;
-
 // A tile of points, for one tap of one offset group.
 struct Strip {
   int64_t image, group, tap, first, count;
@@ -78,14 +75,13 @@ class Cursor : public Sampler {
   // Calls body(strip) for this core's share of the chunk.
   template <class Body>
   void share_strips(const Body& body) {
-    core_.share_tiles(layer_.chunk.images, layer_.points(), kPoints,
-                      [&](int64_t image, int64_t first, int64_t count) {
-                        for (int64_t group = 0; group < layer_.offset_groups; ++group) {
-                          for (int64_t tap = 0; tap < layer_.taps(); ++tap) {
-                            body(Strip{layer_.chunk.first + image, group, tap, first, count});
-                          }
-                        }
-                      });
+    core_.share_tiles(layer_.chunk.images, layer_.points(), kPoints, [&](Piece piece) {
+      for (int64_t group = 0; group < layer_.offset_groups; ++group) {
+        for (int64_t tap = 0; tap < layer_.taps(); ++tap) {
+          body(Strip{layer_.chunk.first + piece.row, group, tap, piece.first, piece.count});
+        }
+      }
+    });
   }
 
   // Calls body(run) for the channels of the strip's offset group.
@@ -162,16 +158,15 @@ void input_gradient(Launch& launch, const DeformConvBackward& request, const Chu
         cursor.scatter(grad, run, upstream);
       });
     };
-    core.share_tiles(chunk.images * groups, channels, owned,
-                     [&](int64_t row, int64_t channel, int64_t count) {
-                       const int64_t image = chunk.first + row / groups, group = row % groups;
-                       for_tiles(layer.points(), kPoints, [&](int64_t first, int64_t points) {
-                         for (int64_t tap = 0; tap < layer.taps(); ++tap) {
-                           scatter({image, group, tap, first, points},
-                                   {image, group * channels + channel, count});
-                         }
-                       });
-                     });
+    core.share_tiles(chunk.images * groups, channels, owned, [&](Piece piece) {
+      const int64_t image = chunk.first + piece.row / groups, group = piece.row % groups;
+      const Run run{image, group * channels + piece.first, piece.count};
+      for_tiles(layer.points(), kPoints, [&](int64_t first, int64_t points) {
+        for (int64_t tap = 0; tap < layer.taps(); ++tap) {
+          scatter({image, group, tap, first, points}, run);
+        }
+      });
+    });
   });
 }
 

@@ -74,18 +74,15 @@ class Columns {
 };
 
 void add(Card& card, Global<float> total, Global<float> term, int64_t count) {
-  Launch(card, "add")
-      .on_cores(count,
-                [&](Core& core) {
-                  const auto sum = core.local<float>(kTile), tile = core.local<float>(kTile);
-                  core.share_tiles(1, count, kTile, [&](int64_t, int64_t first, int64_t length) {
-                    core.read(sum, total + first, length);
-                    core.read(tile, term + first, length);
-                    for (int64_t i = 0; i < length; ++i) sum[i] += tile[i];
-                    core.write(total + first, sum, length);
-                  });
-                })
-      .finish();
+  run_kernel(card, "add", count, [&](Core& core) {
+    const auto sum = core.local<float>(kTile), tile = core.local<float>(kTile);
+    core.share_tiles(1, count, kTile, [&](Piece piece) {
+      core.read(sum, total + piece.first, piece.count);
+      core.read(tile, term + piece.first, piece.count);
+      for (int64_t i = 0; i < piece.count; ++i) sum[i] += tile[i];
+      core.write(total + piece.first, sum, piece.count);
+    });
+  });
 }
 
 void bias_gradient(Card& card, const DeformConvBackward& request) {

@@ -27,11 +27,10 @@ class Maxima {
         std::min<int64_t>(launch.card.model.cores(), block.rows * divide_up(block.length, kTile));
     launch.on_first_cores(cores, block.rows * block.length, [&](Core& core) {
       Scan scan{core};
-      core.share_tiles(block.rows, block.length, kTile,
-                       [&](int64_t row, int64_t first, int64_t count) {
-                         scan.take(block.start + row * block.row_stride + first * block.stride,
-                                   count, block.stride);
-                       });
+      core.share_tiles(block.rows, block.length, kTile, [&](Piece piece) {
+        const auto row = block.start + piece.row * block.row_stride;
+        scan.take(row + piece.first * block.stride, piece.count, block.stride);
+      });
       scan.store(partial + core.id);
     });
     launch.on_first_cores(1, cores, [&](Core& core) {

@@ -41,13 +41,12 @@ void Card::record(const char* name, int kind, int64_t bytes, int64_t matrix_ops,
   if (recording_) events_.push_back({name, kind, bytes, matrix_ops, memory.live_bytes(), seconds});
 }
 
-Launch& Launch::on_first_cores(int cores, int64_t work, const std::function<void(Core&)>& kernel) {
+void Launch::on_first_cores(int cores, int64_t work, const Kernel& kernel) {
   on_units(cores, work, card.model.local_bytes, [&](int64_t id, std::span<std::byte> local) {
     Core core(id, cores, local);
     kernel(core);
     return core.counters;
   });
-  return *this;
 }
 
 void Launch::on_units(int64_t units, int64_t work, int64_t bytes,
@@ -90,6 +89,12 @@ void Launch::on_units(int64_t units, int64_t work, int64_t bytes,
 void Launch::finish() {
   card.record(name_, PYOPS_XPU_LAUNCH, total_.bytes[kMain] + total_.bytes[kL3], total_.matrix_ops,
               seconds_);
+}
+
+void run_kernel(Card& card, const char* name, int64_t work, const Kernel& kernel) {
+  Launch launch(card, name);
+  launch.on_cores(work, kernel);
+  launch.finish();
 }
 
 }  // namespace pyops::xpu

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <functional>
+#include <memory>
+#include <span>
 #include <vector>
 
 #include "runtime/image.hpp"
@@ -33,6 +35,8 @@ class Card {
   std::vector<pyops_xpu_event> events_;
 };
 
+using Kernel = std::function<void(Core&)>;
+
 // One call to the card. Its stages run one after another, which is the only barrier between
 // clusters. It is recorded by finish(), so one that faults leaves no event.
 class Launch {
@@ -40,10 +44,10 @@ class Launch {
   Launch(Card& card, const char* name) : card(card), name_(name) {}
 
   // Runs a kernel on every core. About `work` element operations decide on host threads.
-  Launch& on_cores(int64_t work, const std::function<void(Core&)>& kernel) {
-    return on_first_cores(card.model.cores(), work, kernel);
+  void on_cores(int64_t work, const Kernel& kernel) {
+    on_first_cores(card.model.cores(), work, kernel);
   }
-  Launch& on_first_cores(int cores, int64_t work, const std::function<void(Core&)>& kernel);
+  void on_first_cores(int cores, int64_t work, const Kernel& kernel);
 
   // Runs `units` independent pieces on host threads, each with `bytes` of on-chip memory, and adds
   // up what they count. Of several faults, the lowest unit's is raised.
@@ -66,5 +70,8 @@ class Launch {
   Counters total_;
   double seconds_ = kLaunchSeconds;
 };
+
+// A whole launch of one stage.
+void run_kernel(Card& card, const char* name, int64_t work, const Kernel& kernel);
 
 }  // namespace pyops::xpu

@@ -10,6 +10,11 @@
 
 namespace pyops::xpu {
 
+// The elements [first, first + count) of a row.
+struct Piece {
+  int64_t row, first, count;
+};
+
 class Core : public Dma {
  public:
   Core(int id, int cores, std::span<std::byte> local) : id(id), cores_(cores), free_(local) {}
@@ -36,14 +41,14 @@ class Core : public Dma {
     for (int64_t task = first; task < first + each + (id < extra); ++task) body(task);
   }
 
-  // Cuts each of `rows` rows of `length` into tiles, and calls body(row, first, count) for this
-  // core's share of them.
+  // Cuts each of `rows` rows of `length` into pieces of at most `tile`, and calls body(piece) for
+  // this core's share of them.
   template <class Body>
   void share_tiles(int64_t rows, int64_t length, int64_t tile, const Body& body) const {
     const int64_t tiles = divide_up(length, tile);
     share(rows * tiles, [&](int64_t task) {
       const int64_t first = task % tiles * tile;
-      body(task / tiles, first, std::min(tile, length - first));
+      body(Piece{task / tiles, first, std::min(tile, length - first)});
     });
   }
 
