@@ -19,13 +19,27 @@ struct Slot {
 
 // Held for the whole of a call, so nothing below it needs a lock.
 std::mutex turn;
+// Above 1 while the caller's allocator calls back, as it must to get memory on a card. A recursive
+// mutex would not do: a forked child could not unlock it.
+thread_local int calls_in_progress = 0;
 // Never destroyed, since another thread may be inside a call at exit.
 std::map<int, Slot>& slots = *new std::map<int, Slot>;
 int last_device = 0;
 
+void take_turn() {
+  if (calls_in_progress++ == 0) turn.lock();
+}
+
+void end_turn() {
+  if (--calls_in_progress > 0) return;
+  std::erase_if(slots, [](const auto& entry) {
+    return entry.second.closed && entry.second.card.memory.live_bytes() == 0;
+  });
+  turn.unlock();
+}
+
 [[gnu::constructor]] void finish_calls_before_fork() {
-  const auto unlock = [] { turn.unlock(); };
-  pthread_atfork([] { turn.lock(); }, unlock, unlock);
+  pthread_atfork(take_turn, end_turn, end_turn);
 }
 
 Slot& slot_of(int device) {
@@ -72,13 +86,8 @@ void run(Card& card, const ReadCard& request) {
 }
 
 struct Run {
-  void operator()(const Context& context, const Turn& request) const {
-    if (request.begins) return turn.lock();
-    const auto slot = slots.find(context.device);
-    if (slot != slots.end() && slot->second.closed && slot->second.card.memory.live_bytes() == 0) {
-      slots.erase(slot);
-    }
-    turn.unlock();
+  void operator()(const Context&, const Turn& request) const {
+    request.begins ? take_turn() : end_turn();
   }
 
   void operator()(const Context&, const OpenCard& request) const {

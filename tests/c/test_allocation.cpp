@@ -38,6 +38,33 @@ int64_t fail_each_allocation(pyops_status (*run)(const call*), const call& c) {
   }
 }
 
+// A card's memory comes from pyops_malloc alone, so a pool of it calls back into the library.
+void test_a_pool_on_the_card() {
+  const pyops_xpu_options options{sizeof options};
+  pyops_context card{sizeof card, PYOPS_BACKEND_XPU};
+  CHECK(pyops_xpu_open(&options, &card.device) == PYOPS_OK);
+  pyops_context pooled = card;
+  pooled.allocator = &card;
+  pooled.allocate = [](void* context, std::size_t bytes) {
+    void* memory;
+    CHECK(pyops_malloc(static_cast<pyops_context*>(context), bytes, &memory) == PYOPS_OK);
+    return memory;
+  };
+  pooled.release = [](void* context, void* memory) {
+    CHECK(pyops_free(static_cast<pyops_context*>(context), memory) == PYOPS_OK);
+  };
+  problem p;
+  make_problem(&p, {CROSS, 0, 1, FLOAT32, CONTIGUOUS});
+  const call c = call_of(&p, &pooled);
+  CHECK(forward(&c) == PYOPS_OK);
+  pyops_xpu_report report{sizeof report};
+  CHECK(pyops_xpu_read(card.device, &report, nullptr, 0) == PYOPS_OK);
+  CHECK(report.peak_bytes > 0 && report.live_bytes == 0);
+  CHECK(pyops_xpu_close(card.device) == PYOPS_OK);
+  CHECK(pyops_xpu_read(card.device, &report, nullptr, 0) == PYOPS_ERROR_VALUE);
+  free_problem(&p);
+}
+
 }  // namespace
 
 void* operator new(std::size_t bytes) {
@@ -66,4 +93,5 @@ int main() {
     }
     CHECK(allocations > 0);
   }
+  test_a_pool_on_the_card();
 }
