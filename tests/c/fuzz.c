@@ -147,10 +147,15 @@ static void* resized(const void* original, uint32_t size) {
 
 static int64_t statuses[PYOPS_ERROR_BACKEND + 1];
 
+/* A message stays until the next failure, so a known one is put in its place after each. */
 static pyops_status counted(pyops_status status) {
+  static const char stale[] = "xpu: events must have room for -12345";
   CHECK((unsigned)status <= PYOPS_ERROR_BACKEND);
-  CHECK(status == PYOPS_OK || strlen(pyops_last_error()) > 0);
   ++statuses[status];
+  if (status == PYOPS_OK) return status;
+  CHECK(strstr(pyops_last_error(), ": ") && strcmp(pyops_last_error(), stale) != 0);
+  pyops_xpu_read(0, NULL, NULL, -12345);
+  CHECK(strcmp(pyops_last_error(), stale) == 0);
   return status;
 }
 
@@ -160,11 +165,24 @@ static bool is_small(const pyops_layout* output) {
   return count <= LARGEST_RESULT;
 }
 
+static void* no_memory(void* allocator, size_t bytes) {
+  CHECK(!allocator && bytes > 0);
+  return NULL;
+}
+
+/* No allocation succeeds, so there is nothing to release. */
+static void never_called(void* allocator, void* memory) {
+  (void)allocator, (void)memory;
+  CHECK(false);
+}
+
 static void spoil_context(pyops_context* context) {
   static const char* const isas[] = {NULL, "", "sse9", "AVX2 "};
   if (one_in(2)) context->backend = (int32_t)PICK(INTEGERS);
   if (one_in(2)) context->device = (int32_t)PICK(INTEGERS);
   if (one_in(2)) context->cpu_isa = PICK(isas);
+  if (one_in(8)) context->allocate = no_memory;
+  if (one_in(8)) context->release = never_called;
   pyops_backend_info info = {.size = sizeof info};
   void* short_info = resized(&info, between(0, sizeof info));
   counted(pyops_describe_backend(context, one_in(2) ? &info : one_in(2) ? short_info : NULL));
@@ -213,6 +231,31 @@ static void fuzz_memory(pyops_context context) {
   counted(pyops_synchronize(&context));
 }
 
+/* Opens a card with any options, has it work, and reads its record. */
+static void fuzz_card(problem* p) {
+  pyops_xpu_options options = {sizeof options, between(0, 1), between(0, 2), .record = true};
+  if (one_in(4)) options.model = (int32_t)PICK(INTEGERS);
+  if (one_in(4)) options.gemm = (int32_t)PICK(INTEGERS);
+  if (one_in(2)) options.memory = PICK(INTEGERS);
+  if (one_in(2)) options.fail_allocation = PICK(INTEGERS);
+  void* short_options = resized(&options, between(0, sizeof options + 16));
+  pyops_context context = {sizeof context, PYOPS_BACKEND_XPU, .device = -1};
+  counted(
+      pyops_xpu_open(one_in(10) ? short_options : &options, one_in(10) ? NULL : &context.device));
+  free(short_options);
+
+  const call c = call_of(p, &context);
+  counted(one_in(2) ? forward(&c) : backward(&c));
+  pyops_xpu_report report = {.size = one_in(10) ? 0 : sizeof report};
+  pyops_xpu_event events[2];
+  const int64_t capacity = between(-1, 2);
+  const pyops_status status =
+      counted(pyops_xpu_read(context.device, &report, one_in(10) ? NULL : events, capacity));
+  CHECK(status != PYOPS_OK || report.live_bytes == 0);
+  counted(pyops_xpu_close(context.device));
+  CHECK(counted(pyops_xpu_close(context.device)) != PYOPS_OK);
+}
+
 int main(int argc, char** argv) {
   const int64_t rounds = argc > 1 ? atoll(argv[1]) : DEFAULT_ROUNDS;
   const int64_t first = argc > 2 ? atoll(argv[2]) : 0;
@@ -228,6 +271,7 @@ int main(int argc, char** argv) {
     r.order = between(0, LAYOUTS - 1);
     problem p;
     make_problem(&p, r);
+    if (context.backend == PYOPS_BACKEND_XPU && one_in(10)) fuzz_card(&p);
     fuzz_operator(&p, context);
     free_problem(&p);
     if (one_in(20)) fuzz_memory(context);

@@ -14,6 +14,12 @@ foreach source : ['test_abi.c', 'test_allocation.cpp', 'test_operators.c', 'fuzz
 endforeach
 
 test(
+  'example',
+  executable('shift', '../../examples/c/shift.c', dependencies: problems),
+  depends: backend_modules,
+)
+
+test(
   'test_xpu_device',
   executable(
     'test_xpu_device',
