@@ -18,11 +18,13 @@ VENVS := .venv
 BUILD := build-wheel
 WHEEL := $(BUILD)/dist
 SOURCES := pyproject.toml meson.build meson.options \
-	$(sort $(shell find native backends pyops -type f -not -name '*.pyc'))
+	$(sort $(shell find native backends pyops -type f -not -name '*.pyc')) \
+	$(if $(filter -Dtests=true,$(MESON_ARGS)),$(wildcard tests/c/* examples/c/*))
 NATIVE_SOURCES = $(shell find native backends tests examples \
 	-name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 TEST_VENV := $(VENVS)/$(if $(filter-out 0,$(PEERS)),peers,test)
-FROM_SDIST := $(filter-out 0,$(SDIST))
+# The commit that the sdist holds, if the wheel is built from one.
+FROM_SDIST := $(if $(filter-out 0,$(SDIST)),$(or $(shell git rev-parse HEAD),unknown))
 SANITIZED := build-sanitize
 SANITIZE_ARGS := -Db_sanitize=address,undefined -Db_lundef=false -Db_ndebug=false -Doptimization=1 \
 	-Dcuda=disabled -Dtests=true
