@@ -1,5 +1,6 @@
 """Runs one call of the table of cases on a backend, and checks all that can be seen of it."""
 
+import functools
 import inspect
 from dataclasses import dataclass, field
 
@@ -34,11 +35,14 @@ class Call:
     def function(self):
         return getattr(pyops, self.name)
 
+    @functools.cached_property
+    def parameters(self):
+        return inspect.signature(self.function).parameters
+
     @property
     def deterministic(self):
         """The options that make this call reproducible on every backend."""
-        takes_it = "deterministic" in inspect.signature(self.function).parameters
-        return {"deterministic": True} if takes_it else {}
+        return {"deterministic": True} if "deterministic" in self.parameters else {}
 
     def run(self, **overrides):
         """Call the function, and return by name the results that are not None."""
@@ -62,7 +66,7 @@ class Call:
 
     def as_out(self, arrays):
         """Return `arrays`, named as the results are, in the form that ``out=`` takes."""
-        if "needs" in inspect.signature(self.function).parameters:
+        if "needs" in self.parameters:
             return arrays
         return tuple(arrays.values()) if len(arrays) > 1 else next(iter(arrays.values()))
 
@@ -85,7 +89,7 @@ class Call:
             first = self.run_guarded(**(self.deterministic if racy else {}))
         self.check_results(first, backend)
 
-        out = {name: _poisoned_like(result) for name, result in first.items()}
+        out = {name: Guarded.like(result) for name, result in first.items()}
         arrays = {name: guarded.array for name, guarded in out.items()}
         with team_of(threads):
             second = self.run_guarded(at_end=False, out=self.as_out(arrays), **self.deterministic)
@@ -93,8 +97,3 @@ class Call:
             assert second[name] is guarded.array, f"{self.name} did not return out for {name}"
             assert_same_bits(second[name], first[name], f"{self.name}, {name}, {threads} threads")
             assert guarded.gaps_are_intact(), f"{self.name} wrote outside of {name}"
-
-
-def _poisoned_like(result):
-    layout = "contiguous" if result.flags.c_contiguous else "channels_last"
-    return Guarded(result.shape, result.dtype, layout)

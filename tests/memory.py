@@ -80,6 +80,14 @@ class Guarded:
         guarded.array[...] = values
         return guarded
 
+    @classmethod
+    def like(cls, result, *, batch=None):
+        """Return a buffer in the layout of a dense result, if need be with a longer batch."""
+        shape = result.shape if batch is None else (batch, *result.shape[1:])
+        return cls(
+            shape, result.dtype, "contiguous" if result.flags.c_contiguous else "channels_last"
+        )
+
     def gaps_are_intact(self):
         """Tell whether only the array's own elements were written. This poisons them again."""
         self.array.view(f"V{self.array.itemsize}")[...] = bytes([POISON]) * self.array.itemsize

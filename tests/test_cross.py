@@ -1,9 +1,12 @@
 """cross and its gradients."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import pyops
+from tests import reference
 from tests.accuracy import FLOATS
 from tests.cases.cross import Cross
 from tests.checks import assert_values, refused
@@ -25,6 +28,20 @@ def test_a_vector_with_itself_is_exactly_zero(backend):
         for case in Cross((37, 3)), Cross((2, 3, 19), axis=1), Cross((2, 3, 1031), axis=1):
             a = case.but(dtype=dtype).calls()[0].arrays["x"]
             assert not pyops.cross(a, a, case.axis).any(), dtype
+
+
+@pytest.mark.parametrize(
+    "case", [Cross((150, 3)), Cross((2, 3, 75), axis=1), Cross((40, 3, 5), axis=1)]
+)
+def test_a_non_finite_component_stays_in_its_own_vector(case, backend):
+    for call in case.calls():
+        arrays = {name: array.copy() for name, array in call.arrays.items()}
+        arrays["x"].flat[::37], arrays["y"].flat[5::41] = np.inf, np.nan
+        with np.errstate(invalid="ignore"):
+            exact = getattr(reference, call.name)(**arrays, axis=case.axis)
+        for name, result in call.run(**arrays).items():
+            value = exact if name == "output" else exact[name]
+            replace(call.expected[name], value=value).check(result, name)
 
 
 @pytest.mark.backends("cpu", "cuda")

@@ -32,6 +32,14 @@ def test_overlapping_windows_put_each_maximum_back(deterministic, backend):
     np.testing.assert_array_equal(result, np.where(chosen.reshape(image.shape), image, 0))
 
 
+def test_non_finite_values_are_only_moved(backend):
+    values, indices = np.float32([[[[np.nan, np.inf, -np.inf]]]]), np.int64([[[[0, 9, 4]]]])
+    result = pyops.max_unpool2d(values, indices, 2)
+    assert_values(result, [np.nan, 0, 0, 0, -np.inf, 0, 0, 0, 0, np.inf, 0, 0])
+    upstream = np.where(result == 0, np.float32(np.nan), np.float32(7))
+    assert_values(pyops.max_unpool2d_backward(upstream, indices), [7, 7, 7])
+
+
 def test_the_last_duplicate_wins_and_each_gets_the_gradient(backend):
     indices = np.int64([[[[5, 5], [5, 15]]]])
     result = pyops.max_unpool2d(VALUES, indices, 2, deterministic=backend.name == "cuda")

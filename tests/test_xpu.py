@@ -14,10 +14,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import threadpoolctl
 
 import pyops
-from tests.backends import peer
+from tests.backends import peer, team_of
 from tests.cases import one_call_of_each_function
 from tests.checks import refused
 from tests.processes import run_silently
@@ -210,6 +209,13 @@ class TestMemory:
             assert not pyops.cross(vectors[:800], vectors[:800]).any()
         assert card.report().peak_bytes == 3 * 9600
 
+    @pytest.mark.parametrize(("images", "grids"), [(1, 5), (5, 1)])
+    def test_a_shared_batch_is_not_copied(self, images, grids):
+        image, grid = normal(images, 4, 8, 8), normal(grids, 4, 4, 2)
+        with pyops.xpu.device() as card:
+            result = pyops.grid_sample(image, grid)
+        assert card.report().peak_bytes == image.nbytes + grid.nbytes + result.nbytes
+
     def test_arrays_stay_on_their_card(self):
         with pyops.xpu.device() as card:
             x = pyops.to_device(normal(160, 3), "xpu")
@@ -253,7 +259,7 @@ class TestReport:
     def test_it_does_not_depend_on_threads(self):
         arguments, reports = layer(channels=32, size=24), []
         for threads in (1, 2, 5):
-            with threadpoolctl.threadpool_limits(threads), pyops.xpu.device() as card:
+            with team_of(threads), pyops.xpu.device() as card:
                 pyops.deform_conv2d_backward(pyops.deform_conv2d(**arguments), **arguments)
             reports.append(card.report())
         assert reports[0] == reports[1] == reports[2]
