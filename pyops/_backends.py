@@ -60,6 +60,8 @@ def parse(subject: str, name: object, valid: tuple[str, ...] = _CHOICES) -> str:
 def choose(caller: str, backend: str | None) -> str:
     """Apply the order of precedence: the argument, the block, the variable."""
     if backend is not None:
+        if type(backend) is str and backend in _CHOICES:
+            return backend
         return parse(f"{caller}: backend", backend)
     if chosen := _chosen.get():
         return chosen

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from pyops._arrays.view import Array, View
 from pyops._call import NEW, call, single
-from pyops._options import Ints, flag, integer, integers, per_axis
+from pyops._options import Ints, flag, integer, integers, per_axis, window
 from pyops._plan import Operator, Query
 
 
@@ -18,14 +18,9 @@ class _Settings(NamedTuple):
     check_indices: bool = True
 
     def options(self, caller: str, dims: int) -> tuple[Any, ...]:
-        kernel = per_axis(caller, "kernel_size", self.kernel_size, dims, integer)
         return (
             dims,
-            kernel,
-            kernel
-            if self.stride is None
-            else per_axis(caller, "stride", self.stride, dims, integer),
-            per_axis(caller, "padding", self.padding, dims, integer),
+            *window(caller, dims, self.kernel_size, self.stride, self.padding),
             per_axis(caller, "dilation", self.dilation, dims, integer),
             flag(caller, "ceil_mode", self.ceil_mode),
             not flag(caller, "check_indices", self.check_indices),

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from pyops._arrays.view import Array, View
 from pyops._call import call, single
-from pyops._options import Ints, flag, integer, integers, per_axis
+from pyops._options import Ints, flag, integers, window
 from pyops._plan import Operator, Query
 
 
@@ -18,7 +18,6 @@ class _Settings(NamedTuple):
     deterministic: bool = False
 
     def options(self, caller: str, dims: int) -> tuple[Any, ...]:
-        kernel = per_axis(caller, "kernel_size", self.kernel_size, dims, integer)
         size = () if self.output_size is None else integers(caller, "output_size", self.output_size)
         if self.output_size is not None and not dims <= len(size) <= dims + 2:
             raise ValueError(
@@ -26,11 +25,7 @@ class _Settings(NamedTuple):
             )
         return (
             dims,
-            kernel,
-            kernel
-            if self.stride is None
-            else per_axis(caller, "stride", self.stride, dims, integer),
-            per_axis(caller, "padding", self.padding, dims, integer),
+            *window(caller, dims, self.kernel_size, self.stride, self.padding),
             size,
             len(size),
             not flag(caller, "check_indices", self.check_indices),

@@ -1,5 +1,6 @@
 """Python values as the fields of C option structs. Their ranges are checked by libpyops."""
 
+import math
 import numbers
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -23,7 +24,7 @@ def choice(caller: str, name: str, value: object, valid: Mapping[str, int]) -> i
 
 def flag(caller: str, name: str, value: Any) -> bool:
     if value is True or value is False:
-        return bool(value)
+        return value is True
     if isinstance(value, int | np.bool_ | np.integer) and value in (0, 1):
         return bool(value)
     raise ValueError(f"{caller}: {name} must be True or False, got {value!r}")
@@ -40,7 +41,7 @@ def integer(caller: str, name: str, value: Any) -> int:
 
 
 def real(caller: str, name: str, value: Any) -> float:
-    if not isinstance(value, str | bytes | complex):
+    if not isinstance(value, (str, bytes, complex, np.complexfloating)):
         try:
             return float(value)
         except (TypeError, OverflowError):
@@ -49,7 +50,7 @@ def real(caller: str, name: str, value: Any) -> float:
 
 
 def _is_sequence(value: Any) -> bool:
-    return isinstance(value, tuple | list) or getattr(value, "ndim", 0) > 0
+    return isinstance(value, (tuple, list)) or getattr(value, "ndim", 0) > 0
 
 
 def integers(caller: str, name: str, values: Any) -> tuple[int, ...]:
@@ -69,11 +70,22 @@ def per_axis(
     return tuple([convert(caller, name, item) for item in value])
 
 
+def window(
+    caller: str, dims: int, kernel_size: Ints, stride: Ints | None, padding: Ints
+) -> tuple[tuple[int, ...], ...]:
+    """Take the windows of pooling, which by default lie side by side."""
+    kernel = per_axis(caller, "kernel_size", kernel_size, dims, integer)
+    steps = kernel if stride is None else per_axis(caller, "stride", stride, dims, integer)
+    return kernel, steps, per_axis(caller, "padding", padding, dims, integer)
+
+
 def fill(caller: str, value: Any) -> tuple[float, int]:
     """Split a fill value into a double and what a 64-bit label has beyond it."""
     if type(value) is int and value == 0:
         return 0.0, 0
     rounded = real(caller, "fill_value", value)
+    if math.isnan(rounded):  # Only the same NaN object finds its plan again.
+        return math.nan, 0
     if 2**53 <= abs(rounded) <= 2**64 and isinstance(value, numbers.Integral):
         return rounded, int(value) - int(rounded)
     return rounded, 0

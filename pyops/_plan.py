@@ -1,5 +1,6 @@
 """The C structs of a call, built once for each combination of options and array layouts."""
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -54,8 +55,12 @@ class _Workspace:
         held: dict[Hashable, Array] = {}
         errors: list[BaseException] = []
 
+        @functools.cache  # A plan asks for the same sizes on every call.
+        def maker(size: int) -> Callable[[], tuple[Array, Any]]:
+            return library.maker(View((size,), (1,), "uint8", device))
+
         def allocate(_: object, size: int) -> Any:
-            array, pointer = library.maker(View((size,), (1,), "uint8", device))()
+            array, pointer = maker(size)()
             held[pointer] = array
             return pointer
 
@@ -134,10 +139,11 @@ class Plan:
     def _checked(self, view: View) -> View:
         """Refuse a result that could not even be allocated for libpyops to refuse."""
         elements = math.prod(size or 1 for size in view.shape)
-        if min(view.shape, default=0) < 0 or elements > _MAX_ELEMENTS or len(view.shape) > 16:
+        negative = any(size < 0 for size in view.shape)
+        if negative or elements > _MAX_ELEMENTS or len(view.shape) > lib.PYOPS_MAX_RANK:
             raise ValueError(
-                f"{self._operator.name}: input_shape must have at most 16 axes, no negative size "
-                f"and at most 2^48 elements, got {view.shape}"
+                f"{self._operator.name}: input_shape must have at most {lib.PYOPS_MAX_RANK} axes, "
+                f"no negative size and at most 2^48 elements, got {view.shape}"
             )
         return view
 

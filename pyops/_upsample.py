@@ -1,7 +1,7 @@
 """Bilinear and trilinear resizing."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyops._arrays.view import Array
 from pyops._call import call, single
@@ -9,10 +9,10 @@ from pyops._library import lib
 from pyops._options import Floats, Ints, flag, integer, integers, per_axis, real
 from pyops._plan import Operator
 
-_NAMES = {2: "upsample_bilinear", 3: "upsample_trilinear"}
+NAMES = {2: "upsample_bilinear", 3: "upsample_trilinear"}
 _FORWARD = {
     dims: Operator(name, "upsample", ("input",), floating=("input",))
-    for dims, name in _NAMES.items()
+    for dims, name in NAMES.items()
 }
 _BACKWARD = {
     dims: Operator(
@@ -22,46 +22,51 @@ _BACKWARD = {
         lambda query: [query.views[0].like(query.shape)],
         floating=("grad_output",),
     )
-    for dims, name in _NAMES.items()
+    for dims, name in NAMES.items()
 }
 
 
-def _options(
-    caller: str,
-    dims: int,
-    size: Ints | None,
-    scale_factor: Floats | None,
-    scales: Floats | None,
-    align_corners: bool,
-) -> tuple[Any, ...]:
-    given = {"size": size, "scale_factor": scale_factor, "scales": scales}
-    names = [name for name, value in given.items() if value is not None]
-    if len(names) != 1:
-        raise ValueError(
-            f"{caller}: exactly one of size, scale_factor and scales must set the size, "
-            f"got {' and '.join(names) or 'none'}"
-        )
-    align = flag(caller, "align_corners", align_corners)
-    if size is not None:
-        return dims, lib.PYOPS_RESIZE_SIZE, align, per_axis(caller, "size", size, dims, integer)
-    resize = lib.PYOPS_RESIZE_SCALE_FACTOR if scales is None else lib.PYOPS_RESIZE_SCALES
-    return dims, resize, align, (), per_axis(caller, names[0], given[names[0]], dims, real)
+class _Settings(NamedTuple):
+    size: Ints | None
+    scale_factor: Floats | None
+    scales: Floats | None
+    align_corners: bool
+
+    def options(self, caller: str, dims: int) -> tuple[Any, ...]:
+        given = [index for index in range(3) if self[index] is not None]
+        if len(given) != 1:
+            raise ValueError(
+                f"{caller}: exactly one of size, scale_factor and scales must set the size, "
+                f"got {' and '.join(self._fields[index] for index in given) or 'none'}"
+            )
+        align = flag(caller, "align_corners", self.align_corners)
+        name, value = self._fields[given[0]], self[given[0]]
+        if name == "size":
+            return dims, lib.PYOPS_RESIZE_SIZE, align, per_axis(caller, name, value, dims, integer)
+        resize = lib.PYOPS_RESIZE_SCALES if name == "scales" else lib.PYOPS_RESIZE_SCALE_FACTOR
+        return dims, resize, align, (), per_axis(caller, name, value, dims, real)
+
+
+def _forward(
+    dims: int, input: Array, settings: _Settings, out: Array, backend: str | None
+) -> Array:
+    operator = _FORWARD[dims]
+    return call(operator, (input,), settings.options(operator.name, dims), single(out), backend)[0]
 
 
 def _backward(
     dims: int,
     grad_output: Array,
     input_shape: Sequence[int],
-    scale_factor: Floats | None,
-    scales: Floats | None,
-    align_corners: bool,
+    settings: _Settings,
     out: Array,
     backend: str | None,
 ) -> Array:
     operator = _BACKWARD[dims]
     shape = integers(operator.name, "input_shape", input_shape)
-    unread_size = 0 if scale_factor is None and scales is None else None
-    options = _options(operator.name, dims, unread_size, scale_factor, scales, align_corners)
+    if settings.scale_factor is None and settings.scales is None:
+        settings = _Settings(0, None, None, settings.align_corners)  # That size is never read.
+    options = settings.options(operator.name, dims)
     return call(operator, (grad_output,), options, single(out), backend, shape)[0]
 
 
@@ -108,8 +113,7 @@ def upsample_bilinear(
     >>> pyops.upsample_bilinear([[[[0, 3]]]], (1, 4), align_corners=False)
     array([[[[0.  , 0.75, 2.25, 3.  ]]]])
     """
-    options = _options(_NAMES[2], 2, size, scale_factor, scales, align_corners)
-    return call(_FORWARD[2], (input,), options, single(out), backend)[0]
+    return _forward(2, input, _Settings(size, scale_factor, scales, align_corners), out, backend)
 
 
 def upsample_bilinear_backward(
@@ -143,7 +147,8 @@ def upsample_bilinear_backward(
     >>> pyops.upsample_bilinear_backward(np.ones((1, 1, 1, 10)), (1, 1, 1, 2))
     array([[[[5., 5.]]]])
     """
-    return _backward(2, grad_output, input_shape, scale_factor, scales, align_corners, out, backend)
+    settings = _Settings(None, scale_factor, scales, align_corners)
+    return _backward(2, grad_output, input_shape, settings, out, backend)
 
 
 def upsample_trilinear(
@@ -163,8 +168,7 @@ def upsample_trilinear(
     >>> pyops.upsample_trilinear(np.ones((1, 1, 2, 3, 4)), scale_factor=2).shape
     (1, 1, 4, 6, 8)
     """
-    options = _options(_NAMES[3], 3, size, scale_factor, scales, align_corners)
-    return call(_FORWARD[3], (input,), options, single(out), backend)[0]
+    return _forward(3, input, _Settings(size, scale_factor, scales, align_corners), out, backend)
 
 
 def upsample_trilinear_backward(
@@ -178,4 +182,5 @@ def upsample_trilinear_backward(
     backend: str | None = None,
 ) -> Array:
     """Compute the gradient of `upsample_trilinear`, as `upsample_bilinear_backward` does in 2-D."""
-    return _backward(3, grad_output, input_shape, scale_factor, scales, align_corners, out, backend)
+    settings = _Settings(None, scale_factor, scales, align_corners)
+    return _backward(3, grad_output, input_shape, settings, out, backend)

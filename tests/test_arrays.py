@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import pyops
+from pyops._call import _idle_plans
 from tests.accuracy import assert_same_bits
 from tests.backends import Target
 from tests.cases import each_function, one_call_of_each_function
@@ -75,6 +76,19 @@ class TestKinds:
         assert_same_bits(result, pyops.max_pool2d(image, 2, (2, 1), (0, 1), ceil_mode=True))
         result = pyops.upsample_bilinear(image, scale_factor=np.float32(2))
         assert_same_bits(result, pyops.upsample_bilinear(image, np.array([12, 16])))
+
+    @pytest.mark.parametrize("value", [1j, np.complex64(1j)], ids=type)
+    def test_a_complex_number_is_no_real_option(self, value):
+        with refused(ValueError, "upsample_bilinear", "scale_factor", "real number"):
+            pyops.upsample_bilinear(np.ones((1, 1, 2, 2)), scale_factor=2 + value)
+
+    def test_any_nan_as_a_fill_value_reuses_one_plan(self):
+        image, grid = np.ones((1, 1, 1, 1)), np.full((1, 1, 1, 2), 9.0)
+        misses = set()
+        for nan in np.full(3, np.nan):
+            assert np.isnan(pyops.grid_sample(image, grid, padding_mode="constant", fill_value=nan))
+            misses.add(_idle_plans.cache_info().misses)
+        assert len(misses) == 1
 
 
 class TestLayouts:

@@ -1,25 +1,20 @@
 """PyTorch and Dask are optional."""
 
-import subprocess
-import sys
-
 import pytest
 
-
-def python(script):
-    return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+from tests.processes import run_python
 
 
 def test_importing_pyops_imports_neither():
     script = "import sys, pyops; print({'torch', 'dask'} & sys.modules.keys())"
-    assert python(script).stdout == "set()\n"
+    assert run_python("-c", script).stdout == "set()\n"
 
 
 @pytest.mark.parametrize(
     ("name", "advice"), [("torch", "pip install torch"), ("dask", "dask[array]")]
 )
 def test_a_missing_one_says_what_to_install(name, advice):
-    result = python(f"import sys; sys.modules['{name}'] = None; import pyops.{name}")
+    result = run_python("-c", f"import sys; sys.modules['{name}'] = None; import pyops.{name}")
     last_line = result.stderr.splitlines()[-1]
     assert last_line.startswith(f"ModuleNotFoundError: pyops.{name} needs")
     assert advice in last_line

@@ -40,7 +40,3 @@ class CuPy(Library):
 
     def stream(self, device: Device) -> int:
         return int(cupy.cuda.get_current_stream(device.id).ptr)
-
-    def written(self, array: Array, inspected: Array) -> None:
-        if inspected is not array:
-            array[...] = inspected

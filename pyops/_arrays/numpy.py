@@ -83,7 +83,3 @@ class NumPy(Library):
 
     def is_writable(self, array: Array) -> bool:
         return bool(array.flags.writeable)
-
-    def written(self, array: Array, inspected: Array) -> None:
-        if inspected is not array:
-            array[...] = inspected

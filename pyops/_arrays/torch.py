@@ -57,7 +57,8 @@ class PyTorch(Library):
         return make
 
     def stream(self, device: Device) -> int:
-        return int(torch.cuda.current_stream(device.id).cuda_stream)
+        # `current_stream` builds an object, which takes a quarter of a small call's time.
+        return torch._C._cuda_getCurrentRawStream(device.id)
 
     def written(self, array: Array, inspected: Array) -> None:
         if inspected is not array:

@@ -128,5 +128,7 @@ class Library(ABC):
     def is_writable(self, array: Array) -> bool:
         return True
 
-    def written(self, array: Array, inspected: Array) -> None:  # noqa: B027
+    def written(self, array: Array, inspected: Array) -> None:
         """Complete a write to `array` that went through what `inspect` returned for it."""
+        if inspected is not array:
+            array[...] = inspected

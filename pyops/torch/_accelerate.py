@@ -1,4 +1,9 @@
-"""Run an unmodified model on pyops, by a torch function mode that swaps calls for stand-ins."""
+"""Run an unmodified model on pyops, by a torch function mode that swaps calls for stand-ins.
+
+A mode taxes every call, but nothing cheaper does its job. Replacing attributes misses built-in
+functions that were imported by name. A dispatch key stops higher-order operators such as
+`torch.cond`, and is not part of the key of `torch.compile`'s cache.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -9,11 +14,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
 import pyops
 from pyops.torch import _library as lib
 from pyops.torch import _stand_ins
+from pyops.torch._operator import PLAIN_TYPES, is_transformed
 
 # How pyops, a stand-in or an operator's schema turns a call down. A device fault is not among them.
 _REFUSALS = (ValueError, TypeError, IndexError, AttributeError, RuntimeError)
@@ -42,39 +49,30 @@ def _has_cuda() -> bool:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _serves(device_type: str) -> bool:
+def _serves_cuda() -> bool:
     """A backend that was asked for by name gets its call, and says so if it cannot run."""
-    if device_type == "cuda":
-        return pyops.get_backend() != "auto" or _has_cuda()
-    return device_type == "cpu"
+    return _has_cuda() or pyops.get_backend() != "auto"
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
     return (
-        type(tensor) in (Tensor, torch.nn.Parameter)
+        type(tensor) in PLAIN_TYPES
         and tensor.layout == torch.strided
         and not tensor.is_nested
-        and _serves(tensor.device.type)
+        and (tensor.is_cpu or (tensor.is_cuda and _serves_cuda()))
         and tensor.numel() > 0
         and not lib.has_tangent(tensor)
-    )
-
-
-def _is_being_transformed() -> bool:
-    """Tracers, `torch.func` and dispatch modes all expect to see PyTorch's own operators."""
-    return not torch.compiler.is_compiling() and (
-        torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack() > 0
     )
 
 
 def _attempt(
     stand_in: Callable[..., Tensor | None], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Tensor | None:
-    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-    if _is_being_transformed() or not all(_is_ordinary(tensor) for tensor in tensors):
+    if not is_compiling() and is_transformed():
         return None
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor) and not _is_ordinary(value):
+            return None
     try:
         return stand_in(*args, **kwargs)
     except _FAULTS:
@@ -91,6 +89,9 @@ class _Takeover(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        # Every PyTorch call of the block passes here, and nearly all end with this one test.
+        if getattr(func, "__name__", None) not in _stand_ins.NAMES:
+            return func(*args, **kwargs) if kwargs else func(*args)
         kwargs = kwargs or {}
         found = _stand_ins.find(func, kwargs)
         if found is not None:
@@ -98,7 +99,7 @@ class _Takeover(TorchFunctionMode):
             result = _attempt(stand_in, args, kwargs)
             if result is not None:
                 return result
-            if not torch.compiler.is_compiling():  # a count would be compiled in as a constant
+            if not is_compiling():  # a count would be compiled in as a constant
                 self.run.skipped[name] += 1
         return func(*args, **kwargs)
 

@@ -5,13 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import pyops
 from pyops.torch import _library as lib
+from pyops.torch._operator import operator
 
 
 # The operands have one rank and one dtype.
-@torch.library.custom_op("pyops::cross", mutates_args=())
+@operator("cross")
 def forward(x: Tensor, y: Tensor, axis: int, backend: str, counted: bool) -> Tensor:
-    return lib.laid_out(lib.compute("cross", x, y, axis, backend=backend, counted=counted))
+    result = pyops.cross(x, y, axis, backend=backend)
+    if counted:
+        lib.count("cross")
+    return lib.laid_out(result)
 
 
 @forward.register_fake
@@ -19,11 +24,11 @@ def _(x: Tensor, y: Tensor, *options: Any) -> Tensor:
     return lib.empty(x, torch.broadcast_shapes(x.shape, y.shape))
 
 
-@torch.library.custom_op("pyops::cross_backward", mutates_args=())
+@operator("cross_backward")
 def backward(
     grad_output: Tensor, x: Tensor, y: Tensor, axis: int, backend: str
 ) -> tuple[Tensor, Tensor]:
-    grads = lib.compute("cross_backward", grad_output, x, y, axis, backend=backend)
+    grads = pyops.cross_backward(grad_output, x, y, axis, backend=backend)
     return lib.laid_out(grads.x), lib.laid_out(grads.y)
 
 
@@ -55,7 +60,7 @@ def _derivative(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
     return lib.for_autograd(ctx, grad_x, grad_y)
 
 
-forward.register_autograd(_derivative, setup_context=_save)
+forward.register_autograd(_derivative, _save)
 
 
 def first_axis_of_3(x: Tensor) -> int:
@@ -78,8 +83,10 @@ def cross(x: Tensor, y: Tensor, axis: int | None = -1, *, backend: str | None = 
     """
     lib.require_tensors("cross", x=x, y=y)
     axis = None if axis is None else lib.number("cross", "axis", axis)
-    dtype = torch.promote_types(x.dtype, y.dtype)
-    x, y, backend = x.to(dtype), y.to(dtype), lib.chosen_backend(backend)
+    backend = lib.chosen_backend(backend)
+    if x.dtype != y.dtype:
+        dtype = torch.promote_types(x.dtype, y.dtype)
+        x, y = x.to(dtype), y.to(dtype)
     if x.ndim == y.ndim:
         result: Tensor = forward(x, y, first_axis_of_3(x) if axis is None else axis, backend, False)
         return result
@@ -92,5 +99,5 @@ def cross(x: Tensor, y: Tensor, axis: int | None = -1, *, backend: str | None = 
             f"for shapes {tuple(x.shape)} and {tuple(y.shape)}"
         )
     x, y = (t.movedim(axis, -1)[(None,) * (rank - t.ndim)] for t in (x, y))
-    result = forward(x, y, -1, backend, False)
-    return result.movedim(-1, axis).contiguous()
+    lined_up: Tensor = forward(x, y, -1, backend, False)
+    return lined_up.movedim(-1, axis).contiguous()

@@ -1,19 +1,22 @@
 """deform_conv2d and deform_conv3d as differentiable PyTorch operators."""
 
+from functools import partial
+from itertools import compress
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+import pyops
+from pyops._options import Ints
 from pyops.torch import _library as lib
-from pyops.torch._library import Ints
+from pyops.torch._operator import operator
 
-_NAMES = ("input", "offset", "weight", "bias", "mask")
 _Gradients = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
 # torchvision saves a placeholder in place of a missing mask. With `masked` false, so does this.
-@torch.library.custom_op("pyops::deform_conv", mutates_args=())
+@operator("deform_conv")
 def forward(
     input: Tensor,
     offset: Tensor,
@@ -30,14 +33,15 @@ def forward(
     backend: str,
     counted: bool,
 ) -> Tensor:
-    result = lib.compute(
-        f"deform_conv{len(stride)}d",
+    function = f"deform_conv{len(stride)}d"
+    result = getattr(pyops, function)(
         *(input, offset, weight, bias, stride, padding, dilation, mask if masked else None),
         im2col_step=im2col_step,
         allow_tf32=allow_tf32,
         backend=backend,
-        counted=counted,
     )
+    if counted:
+        lib.count(function)
     return lib.laid_out(result, channels_last)
 
 
@@ -47,7 +51,7 @@ def _(input: Tensor, offset: Tensor, weight: Tensor, *rest: Any) -> Tensor:
     return lib.empty(input, (input.shape[0], weight.shape[0], *offset.shape[2:]), channels_last)
 
 
-@torch.library.custom_op("pyops::deform_conv_backward", mutates_args=())
+@operator("deform_conv_backward")
 def backward(
     grad_output: Tensor,
     input: Tensor,
@@ -64,26 +68,23 @@ def backward(
     channels_last: bool,
     backend: str,
 ) -> _Gradients:
-    grads = lib.compute(
-        f"deform_conv{len(stride)}d_backward",
+    grads = getattr(pyops, f"deform_conv{len(stride)}d_backward")(
         *(grad_output, input, offset, weight, bias, stride, padding, dilation, mask),
         im2col_step=im2col_step,
         allow_tf32=allow_tf32,
-        needs=lib.names_needed(_NAMES, needs),
+        needs=tuple(compress(pyops.DeformConvGrads._fields, needs)),
         deterministic=torch.are_deterministic_algorithms_enabled(),
         backend=backend,
     )
-    offset, weight, bias, mask = (lib.kernel_gradient(grad, input) for grad in grads[1:])
-    return lib.kernel_gradient(grads.input, input, channels_last), offset, weight, bias, mask
+    offset, weight, bias, mask = map(lib.kernel_gradient, grads[1:])
+    return lib.kernel_gradient(grads.input, channels_last), offset, weight, bias, mask
 
 
 @backward.register_fake
 def _(grad_output: Tensor, input: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     others, (needs, *_, channels_last, _backend) = rest[:4], rest[4:]
-    return (
-        lib.fake_gradient(input, needs[0], input, channels_last),
-        *(lib.fake_gradient(t, needed, input) for t, needed in zip(others, needs[1:], strict=True)),
-    )
+    gradient = partial(lib.fake_gradient, grad_output)
+    return gradient(input, needs[0], channels_last), *map(gradient, others, needs[1:])
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -105,8 +106,8 @@ def _second_derivative(ctx: Any, *upstream: Tensor) -> NoReturn:
     raise NotImplementedError("deform_conv: second derivatives are not supported")
 
 
-forward.register_autograd(_derivative, setup_context=_save)
-backward.register_autograd(_second_derivative)
+forward.register_autograd(_derivative, _save)
+backward.register_autograd(_second_derivative, lambda ctx, inputs, output: None)
 
 
 def run(tensors: tuple[Any, ...], *options: Any) -> Tensor:
@@ -115,8 +116,8 @@ def run(tensors: tuple[Any, ...], *options: Any) -> Tensor:
     if not lib.autocasts(input, "cuda"):
         result: Tensor = forward(*tensors, *options)
         return result
-    result = forward(*(None if t is None else lib.widened(t) for t in tensors), *options)
-    return result.to(input.dtype)
+    widened: Tensor = forward(*(None if t is None else lib.widened(t) for t in tensors), *options)
+    return widened.to(input.dtype)
 
 
 def _deform_conv(
@@ -128,14 +129,17 @@ def _deform_conv(
     backend: str | None,
 ) -> Tensor:
     function = f"deform_conv{dims}d"
-    for name, tensor in zip(_NAMES, tensors, strict=True):
-        if tensor is not None or name not in ("bias", "mask"):
-            lib.require_tensors(function, **{name: tensor})
+    input, offset, weight, bias, mask = tensors
+    lib.require_tensors(function, input=input, offset=offset, weight=weight)
+    if bias is not None:
+        lib.require_tensors(function, bias=bias)
+    if mask is not None:
+        lib.require_tensors(function, mask=mask)
     if im2col_step is not None:
         im2col_step = lib.number(function, "im2col_step", im2col_step)
     steps = [lib.per_axis(function, name, value, dims) for name, value in window.items()]
-    how = (lib.is_channels_last(tensors[0]), lib.chosen_backend(backend), False)
-    return run(tensors, tensors[4] is not None, *steps, im2col_step, bool(allow_tf32), *how)
+    how = (lib.is_channels_last(input), lib.chosen_backend(backend), False)
+    return run(tensors, mask is not None, *steps, im2col_step, bool(allow_tf32), *how)
 
 
 def deform_conv2d(

@@ -1,12 +1,15 @@
 """grid_sample as a differentiable PyTorch operator."""
 
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.types import Number
 
+import pyops
 from pyops.torch import _library as lib
+from pyops.torch._operator import operator
 
 # The options for which PyTorch has a kernel, in the order of its codes for them.
 ATEN_MODES = ("bilinear", "nearest", "bicubic")
@@ -21,7 +24,7 @@ def _readable(input: Tensor, grid: Tensor, channels_last: bool) -> Tensor:
     return input.contiguous() if input.shape[2:].numel() < grid.shape[1:-1].numel() else input
 
 
-@torch.library.custom_op("pyops::grid_sample", mutates_args=())
+@operator("grid_sample")
 def forward(
     input: Tensor,
     grid: Tensor,
@@ -35,8 +38,9 @@ def forward(
     counted: bool,
 ) -> Tensor:
     arguments = (_readable(input, grid, channels_last), grid, mode, padding_mode, align_corners)
-    options = {"coords": coords, "fill_value": fill_value, "backend": backend}
-    result = lib.compute("grid_sample", *arguments, **options, counted=counted)
+    result = pyops.grid_sample(*arguments, coords=coords, fill_value=fill_value, backend=backend)
+    if counted:
+        lib.count("grid_sample")
     return lib.laid_out(result, channels_last)
 
 
@@ -47,7 +51,7 @@ def _(input: Tensor, grid: Tensor, *options: Any) -> Tensor:
     return lib.empty(input, (batch, input.shape[1], *grid.shape[1:-1]), channels_last)
 
 
-@torch.library.custom_op("pyops::grid_sample_backward", mutates_args=())
+@operator("grid_sample_backward")
 def backward(
     grad_output: Tensor,
     input: Tensor,
@@ -61,19 +65,15 @@ def backward(
     channels_last: bool,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
-    grads = lib.compute(
-        "grid_sample_backward",
+    grads = pyops.grid_sample_backward(
         *(grad_output, input, grid, mode, padding_mode, align_corners),
         coords=coords,
         fill_value=fill_value,
-        needs=lib.names_needed(("input", "grid"), needs),
+        needs=tuple(compress(pyops.GridSampleGrads._fields, needs)),
         deterministic=torch.are_deterministic_algorithms_enabled(),
         backend=backend,
     )
-    return (
-        lib.kernel_gradient(grads.input, input, channels_last),
-        lib.kernel_gradient(grads.grid, grid),
-    )
+    return lib.kernel_gradient(grads.input, channels_last), lib.kernel_gradient(grads.grid)
 
 
 @backward.register_fake
@@ -82,8 +82,8 @@ def _(
 ) -> tuple[Tensor, Tensor]:
     *_, channels_last, _backend = options
     return (
-        lib.fake_gradient(input, needs[0], input, channels_last),
-        lib.fake_gradient(grid, needs[1], grid),
+        lib.fake_gradient(grad_output, input, needs[0], channels_last),
+        lib.fake_gradient(grad_output, grid, needs[1]),
     )
 
 
@@ -134,8 +134,8 @@ def _second_derivative(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]
     return lib.for_autograd(ctx, *seconds)
 
 
-forward.register_autograd(_derivative, setup_context=_save)
-backward.register_autograd(_second_derivative, setup_context=_save_again)
+forward.register_autograd(_derivative, _save)
+backward.register_autograd(_second_derivative, _save_again)
 
 
 def autocast(input: Tensor, grid: Tensor) -> tuple[Tensor, Tensor]:

@@ -14,11 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
-import pyops
 from pyops._backends import choose
 
-Ints = int | Sequence[int]
+_INTEGERS = (int, torch.SymInt)
+_REALS = (*_INTEGERS, float, torch.SymFloat)
 
 
 class _Tallies(threading.local):
@@ -31,14 +32,10 @@ class _Tallies(threading.local):
 tallies = _Tallies()
 
 
-def compute(function: str, *args: Any, counted: bool = False, **options: Any) -> Any:
-    """Call a plain pyops function from a kernel. Counting here also counts in compiled code."""
-    with torch.no_grad():
-        result = getattr(pyops, function)(*args, **options)
-    if counted:
-        for tally in tallies.open:
-            tally[function] += 1
-    return result
+def count(function: str) -> None:
+    """Kernels do the counting, so that it goes on in compiled code."""
+    for tally in tallies.open:
+        tally[function] += 1
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -51,7 +48,11 @@ def chosen_backend(backend: str | None = None) -> str:
 
 
 def has_tangent(tensor: Tensor) -> bool:
-    return not torch.compiler.is_compiling() and forward_ad.unpack_dual(tensor).tangent is not None
+    return (
+        forward_ad._current_level >= 0
+        and not is_compiling()
+        and forward_ad.unpack_dual(tensor).tangent is not None
+    )
 
 
 def require_tensors(function: str, **tensors: object) -> None:
@@ -75,34 +76,31 @@ def _wraps_scalar(value: object) -> bool:
 
 def number(function: str, name: str, value: Any, real: bool = False) -> Any:
     """Return an integer, or a real number, of a type that an operator's schema accepts."""
-    if _wraps_scalar(value):
-        value = value.item()
-    if not isinstance(value, (int, torch.SymInt, *((float, torch.SymFloat) if real else ()))):
-        kind = "a number" if real else "an integer"
-        raise TypeError(f"{function}: expected {kind} for {name}, got {value!r}")
-    if (
-        not torch.compiler.is_compiling()
-        and isinstance(value, int)
-        and not -(2**63) <= value < 2**63
-    ):
+    if type(value) is not int:
+        value = value.item() if _wraps_scalar(value) else value
+        if not isinstance(value, _REALS if real else _INTEGERS):
+            kind = "a number" if real else "an integer"
+            raise TypeError(f"{function}: expected {kind} for {name}, got {value!r}")
+    if not is_compiling() and isinstance(value, int) and not -(2**63) <= value < 2**63:
         raise ValueError(f"{function}: {name} must fit in 64 bits, got {value}")
     return value
 
 
 def per_axis(function: str, name: str, value: Any, dims: int, real: bool = False) -> list[Any]:
     """Return one number for each spatial axis."""
-    scalar = not isinstance(value, Iterable) or _wraps_scalar(value)
-    values = [value] * dims if scalar else list(value)
+    if type(value) is not tuple and (not isinstance(value, Iterable) or _wraps_scalar(value)):
+        return [number(function, name, value, real)] * dims
+    values = [number(function, name, item, real) for item in value]
     if len(values) != dims:
         raise ValueError(f"{function}: {name} must have one value or {dims}, got {value}")
-    return [number(function, name, item, real) for item in values]
+    return values
 
 
 # ---- Autocast ----
 
 
 def autocasts(tensor: Tensor, device_type: str) -> bool:
-    return tensor.device.type == device_type and torch.is_autocast_enabled(device_type)
+    return torch.is_autocast_enabled(device_type) and tensor.device.type == device_type
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -122,15 +120,16 @@ def promoted(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
 
 def is_channels_last(tensor: Tensor) -> bool:
     """Tell whether PyTorch's operators would give this tensor a channels-last result."""
-    if tensor.ndim not in (4, 5) or tensor.stride(1) == 0:
+    strides = tensor.stride()
+    if len(strides) not in (4, 5) or not 0 < strides[1] <= strides[-1]:
         return False
-    least = tensor.stride(1)
-    for axis in (1, *range(tensor.ndim - 1, 1, -1)):
-        if tensor.stride(axis) < least:
+    shape, least = tensor.shape, strides[1]
+    for axis in (1, *range(len(shape) - 1, 1, -1)):
+        if strides[axis] < least:
             return False
-        least = tensor.stride(axis) * tensor.size(axis)
+        least = strides[axis] * shape[axis]
     # If the axes so far all have length 1, the strides fit both layouts.
-    return bool(tensor.stride(0) >= least and least != tensor.stride(1))
+    return bool(strides[0] >= least and least != strides[1])
 
 
 def _memory_format(rank: int, channels_last: bool) -> torch.memory_format:
@@ -147,37 +146,30 @@ def empty(like: Tensor, shape: Sequence[int], channels_last: bool = False) -> Te
 
 def laid_out(result: Tensor, channels_last: bool = False) -> Tensor:
     """Give a kernel's result the strides that `empty` gives, on axes of length 1 too."""
+    if not channels_last and result.is_contiguous() and result.stride()[-1] == 1:
+        return result
     layout = _memory_format(result.ndim, channels_last)
     result = result.contiguous(memory_format=layout)
-    return (
-        result.resize_(result.shape, memory_format=layout)
-        if min(result.shape, default=2) < 2
-        else result
-    )
+    return result.resize_(result.shape, memory_format=layout) if 1 in result.shape else result
 
 
 # ---- Gradients ----
-# An operator cannot return None, so a gradient that is not needed is an empty tensor.
 
 
-def names_needed(names: Sequence[str], needs: Sequence[bool]) -> tuple[str, ...]:
-    return tuple(name for name, needed in zip(names, needs, strict=True) if needed)
-
-
-def kernel_gradient(grad: Tensor | None, like: Tensor, channels_last: bool = False) -> Tensor:
-    return like.new_empty(0) if grad is None else laid_out(grad, channels_last)
+def kernel_gradient(grad: Tensor | None, channels_last: bool = False) -> Any:
+    return None if grad is None else laid_out(grad, channels_last)
 
 
 def fake_gradient(
-    argument: Tensor | None, needed: bool, like: Tensor, channels_last: bool = False
+    grad_output: Tensor, argument: Tensor | None, needed: bool, channels_last: bool = False
 ) -> Tensor:
     if argument is None or not needed:
-        return like.new_empty(0)
+        return grad_output.new_empty(0)
     return empty(argument, argument.shape, channels_last)
 
 
 def for_autograd(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     """Return the needed gradients of the leading arguments, and None for all the others."""
-    return tuple(
-        grads[index] if needed else None for index, needed in enumerate(ctx.needs_input_grad)
-    )
+    needs = ctx.needs_input_grad
+    wanted = [grad if needs[index] else None for index, grad in enumerate(grads)]
+    return (*wanted, *[None] * (len(needs) - len(grads)))

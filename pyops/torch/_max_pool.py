@@ -5,12 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import pyops
+from pyops._options import Ints
 from pyops.torch import _library as lib
 from pyops.torch import _max_unpool
-from pyops.torch._library import Ints
+from pyops.torch._operator import operator
 
 
-@torch.library.custom_op("pyops::max_pool", mutates_args=())
+@operator("max_pool")
 def forward(
     input: Tensor,
     with_indices: bool,
@@ -23,7 +25,7 @@ def forward(
     backend: str,
 ) -> tuple[Tensor, Tensor]:
     arguments = (input, kernel_size, stride, padding, dilation, ceil_mode, with_indices)
-    result = lib.compute(f"max_pool{len(kernel_size)}d", *arguments, backend=backend)
+    result = getattr(pyops, f"max_pool{len(kernel_size)}d")(*arguments, backend=backend)
     if not with_indices:
         return lib.laid_out(result, channels_last), input.new_empty(0, dtype=torch.int64)
     return lib.laid_out(result[0], channels_last), lib.laid_out(result[1], channels_last)
@@ -43,13 +45,11 @@ def _(input: Tensor, with_indices: bool, *options: Any) -> tuple[Tensor, Tensor]
     dims = len(window[0])
     size = [_windows(ceil_mode, *axis) for axis in zip(input.shape[-dims:], *window, strict=True)]
     output = lib.empty(input, (*input.shape[:-dims], *size), channels_last)
-    no_indices = input.new_empty(0, dtype=torch.int64)
-    return output, lib.empty(
-        no_indices, output.shape, channels_last
-    ) if with_indices else no_indices
+    indices = input.new_empty(0, dtype=torch.int64)
+    return output, lib.empty(indices, output.shape, channels_last) if with_indices else indices
 
 
-@torch.library.custom_op("pyops::max_pool_backward", mutates_args=())
+@operator("max_pool_backward")
 def backward(
     grad_output: Tensor,
     indices: Tensor,
@@ -62,8 +62,7 @@ def backward(
     channels_last: bool,
     backend: str,
 ) -> Tensor:
-    result = lib.compute(
-        f"max_pool{len(kernel_size)}d_backward",
+    result = getattr(pyops, f"max_pool{len(kernel_size)}d_backward")(
         *(grad_output, indices, input_shape, kernel_size, stride, padding, dilation, ceil_mode),
         check_indices=False,  # they come from the forward pass
         backend=backend,
@@ -100,8 +99,8 @@ def _second_derivative(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
     return lib.for_autograd(ctx, gathered)
 
 
-forward.register_autograd(_derivative, setup_context=_save)
-backward.register_autograd(_second_derivative, setup_context=_save_again)
+forward.register_autograd(_derivative, _save)
+backward.register_autograd(_second_derivative, _save_again)
 
 
 def _max_pool(

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import pyops
+from pyops._options import Ints
 from pyops.torch import _library as lib
-from pyops.torch._library import Ints
+from pyops.torch._operator import operator
 
 
 def default_size(input: Tensor, *window: Sequence[int]) -> list[int]:
@@ -16,7 +18,7 @@ def default_size(input: Tensor, *window: Sequence[int]) -> list[int]:
     return [(n - 1) * stride + kernel - 2 * padding for n, kernel, stride, padding in axes]
 
 
-@torch.library.custom_op("pyops::max_unpool", mutates_args=())
+@operator("max_unpool")
 def forward(
     input: Tensor,
     indices: Tensor,
@@ -29,14 +31,15 @@ def forward(
     backend: str,
     counted: bool,
 ) -> Tensor:
-    result = lib.compute(
-        f"max_unpool{len(kernel_size)}d",
+    function = f"max_unpool{len(kernel_size)}d"
+    result = getattr(pyops, function)(
         *(input, indices, kernel_size, stride, padding, output_size),
         check_indices=check_indices,
         deterministic=torch.are_deterministic_algorithms_enabled(),
         backend=backend,
-        counted=counted,
     )
+    if counted:
+        lib.count(function)
     return lib.laid_out(result, channels_last)
 
 
@@ -48,12 +51,11 @@ def _(input: Tensor, indices: Tensor, *options: Any) -> Tensor:
     return lib.empty(input, (*input.shape[:-dims], *size), channels_last)
 
 
-@torch.library.custom_op("pyops::max_unpool_backward", mutates_args=())
+@operator("max_unpool_backward")
 def backward(grad_output: Tensor, indices: Tensor, dims: int, backend: str) -> Tensor:
     # The forward pass has checked the indices, if that was wanted.
-    function = f"max_unpool{dims}d_backward"
-    result = lib.compute(function, grad_output, indices, check_indices=False, backend=backend)
-    return lib.laid_out(result)
+    function = getattr(pyops, f"max_unpool{dims}d_backward")
+    return lib.laid_out(function(grad_output, indices, check_indices=False, backend=backend))
 
 
 @backward.register_fake
@@ -87,8 +89,8 @@ def _second_derivative(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
     return lib.for_autograd(ctx, summed.view(ctx.shape))
 
 
-forward.register_autograd(_derivative, setup_context=_save)
-backward.register_autograd(_second_derivative, setup_context=_save_again)
+forward.register_autograd(_derivative, _save)
+backward.register_autograd(_second_derivative, _save_again)
 
 
 def window_of(

@@ -5,12 +5,13 @@ tensors for backward. It returns None for a call that the original must get inst
 option that pyops lacks, or one that PyTorch rejects although pyops would accept it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn import functional
 
 from pyops.torch import _cross, _deform_conv, _grid_sample, _max_unpool, _upsample
@@ -20,6 +21,11 @@ from pyops.torch._grid_sample import ATEN_MODES, ATEN_PADDINGS
 
 def _one_floating_type(first: Tensor, *others: Tensor) -> bool:
     return first.is_floating_point() and all(other.dtype == first.dtype for other in others)
+
+
+def _is_usual_size(value: Any) -> bool:
+    """PyTorch rejects most of the other forms that pyops takes: arrays, ranges and bools."""
+    return isinstance(value, (tuple, list)) or not isinstance(value, (bool, Iterable))
 
 
 # ---- grid_sample ----
@@ -116,9 +122,9 @@ def interpolate(
     # For a deterministic gradient on a GPU, PyTorch composes this from other operators. That form
     # ignores autocast, and saves tensors that a checkpoint's recomputation would expect of us.
     composed = not input.is_cpu and torch.are_deterministic_algorithms_enabled()
-    if antialias or (
-        composed and not torch.compiler.is_compiling() and _saved_tensors_are_hooked()
-    ):
+    if composed and not is_compiling() and _saved_tensors_are_hooked():
+        return None
+    if antialias or not (_is_usual_size(size) and _is_usual_size(scale_factor)):
         return None
     if recompute_scale_factor:
         if size is not None:
@@ -143,13 +149,11 @@ def max_unpool(
     output_size: Sequence[int] | None = None,
 ) -> Tensor | None:
     # Checking the indices waits for the device, which a CUDA graph cannot do.
-    if (
-        input.is_cuda
-        and not torch.compiler.is_compiling()
-        and torch.cuda.is_current_stream_capturing()
-    ):
+    if input.is_cuda and not is_compiling() and torch.cuda.is_current_stream_capturing():
         return None
-    if indices.dtype != torch.int64 or not input.is_floating_point():
+    if indices.dtype != torch.int64 or not (
+        input.is_floating_point() and _is_usual_size(output_size)
+    ):
         return None
     window = _max_unpool.window_of("max_unpool", dims, kernel_size, stride, padding)
     size = default = _max_unpool.default_size(input, *window)
@@ -226,17 +230,17 @@ _STAND_INS: dict[Any, StandIn] = {
     _aten.linalg_cross.default: ("cross", linalg_cross),
 }
 _INTERPOLATE = functional.interpolate
-_INTERPOLATIONS = {"bilinear": "upsample_bilinear", "trilinear": "upsample_trilinear"}
 # torchvision need not be installed, and may be imported later, so its operator is known by name.
 _DEFORM_CONV_NAMES = ("deform_conv2d", "deform_conv2d.default")
+NAMES = {*(function.__name__ for function in (*_STAND_INS, _INTERPOLATE)), *_DEFORM_CONV_NAMES}
 
 
 def find(function: Any, options: dict[str, Any]) -> StandIn | None:
     """Return the stand-in for a call, or None if the call is none of pyops' business."""
     if function is _INTERPOLATE:
-        name = _INTERPOLATIONS.get(options.get("mode", "nearest"))
-        return None if name is None else (name, interpolate)
-    if getattr(function, "__name__", None) in _DEFORM_CONV_NAMES:
+        mode = options.get("mode")
+        return (f"upsample_{mode}", interpolate) if mode in ("bilinear", "trilinear") else None
+    if function.__name__ in _DEFORM_CONV_NAMES:
         is_torchvision = str(function).startswith("torchvision.")
         return ("deform_conv2d", deform_conv2d) if is_torchvision else None
     return _STAND_INS.get(function)

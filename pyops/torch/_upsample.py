@@ -1,20 +1,19 @@
 """upsample_bilinear and upsample_trilinear as differentiable PyTorch operators."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+import pyops
+from pyops._options import Floats, Ints
+from pyops._upsample import NAMES
 from pyops.torch import _library as lib
-from pyops.torch._library import Ints
-
-FUNCTIONS = {2: "upsample_bilinear", 3: "upsample_trilinear"}
-Scale = float | Sequence[float]
+from pyops.torch._operator import operator
 
 
-@torch.library.custom_op("pyops::upsample", mutates_args=())
+@operator("upsample")
 def forward(
     input: Tensor,
     size: list[int] | None,
@@ -26,10 +25,10 @@ def forward(
     channels_last: bool,
     counted: bool,
 ) -> Tensor:
-    arguments = (input, size, scale_factor, align_corners)
-    result = lib.compute(
-        FUNCTIONS[dims], *arguments, scales=scales, backend=backend, counted=counted
-    )
+    function = getattr(pyops, NAMES[dims])
+    result = function(input, size, scale_factor, align_corners, scales=scales, backend=backend)
+    if counted:
+        lib.count(NAMES[dims])
     return lib.laid_out(result, channels_last)
 
 
@@ -44,7 +43,7 @@ def _(input: Tensor, size: list[int] | None, dims: int, *options: Any) -> Tensor
     return lib.empty(input, (*input.shape[:2], *size), channels_last)
 
 
-@torch.library.custom_op("pyops::upsample_backward", mutates_args=())
+@operator("upsample_backward")
 def backward(
     grad_output: Tensor,
     input_shape: list[int],
@@ -55,9 +54,9 @@ def backward(
     backend: str,
     channels_last: bool,
 ) -> Tensor:
-    result = lib.compute(
-        f"{FUNCTIONS[dims]}_backward",
-        *(grad_output, input_shape),
+    result = getattr(pyops, f"{NAMES[dims]}_backward")(
+        grad_output,
+        input_shape,
         scale_factor=scale_factor,
         scales=scales,
         align_corners=align_corners,
@@ -89,8 +88,8 @@ def _second_derivative(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
     return lib.for_autograd(ctx, forward(upstream, size, *ctx.options, layout, False))
 
 
-forward.register_autograd(_derivative, setup_context=_save)
-backward.register_autograd(_second_derivative, setup_context=_save)
+forward.register_autograd(_derivative, _save)
+backward.register_autograd(_second_derivative, _save)
 
 
 def autocast(input: Tensor) -> Tensor:
@@ -100,7 +99,7 @@ def autocast(input: Tensor) -> Tensor:
 def _upsample(
     dims: int, input: Tensor, rules: dict[str, Any], align_corners: bool, backend: str | None
 ) -> Tensor:
-    function = FUNCTIONS[dims]
+    function = NAMES[dims]
     lib.require_tensors(function, input=input)
     size, scale_factor, scales = (
         None if value is None else lib.per_axis(function, name, value, dims, real=name != "size")
@@ -115,10 +114,10 @@ def _upsample(
 def upsample_bilinear(
     input: Tensor,
     size: Ints | None = None,
-    scale_factor: Scale | None = None,
+    scale_factor: Floats | None = None,
     align_corners: bool = True,
     *,
-    scales: Sequence[float] | None = None,
+    scales: Floats | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """Resize an image by bilinear interpolation, differentiably.
@@ -139,10 +138,10 @@ def upsample_bilinear(
 def upsample_trilinear(
     input: Tensor,
     size: Ints | None = None,
-    scale_factor: Scale | None = None,
+    scale_factor: Floats | None = None,
     align_corners: bool = True,
     *,
-    scales: Sequence[float] | None = None,
+    scales: Floats | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """Resize a volume by trilinear interpolation, differentiably.

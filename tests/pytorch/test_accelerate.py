@@ -276,6 +276,9 @@ def test_what_pyops_lacks_goes_to_pytorch(name, function):
         lambda: bilinear(X, 3, 2.0),
         lambda: bilinear(X, 2.5),
         lambda: bilinear(X, (0, 2)),
+        lambda: bilinear(X, True),
+        lambda: bilinear(X, range(2, 4)),
+        lambda: bilinear(X, scale_factor=X.new_ones(2).numpy()),
         lambda: bilinear(X, 3, recompute_scale_factor=True),
         lambda: trilinear(X, 3),
         lambda: F.max_unpool2d(X, INDICES - 1, 2),
@@ -301,6 +304,8 @@ def test_invalid_calls_fail_with_pytorchs_error(function):
 def test_other_interpolations_are_not_counted():
     with ops.accelerate() as run:
         F.interpolate(X, 3), F.interpolate(X, 3, mode="bicubic")
+        with pytest.raises(NotImplementedError):
+            F.interpolate(X, 3, mode=["bilinear"])
     assert not run.calls and not run.skipped
 
 
@@ -334,6 +339,12 @@ def test_blocks_nest_and_stay_on_their_thread():
         thread.start()
         thread.join()
     assert (inner.calls, outer.calls) == ({"grid_sample": 1}, {"grid_sample": 2})
+
+
+def test_as_a_decorator_it_covers_each_call_and_nothing_else(monkeypatch):
+    spy, decorated = Spy(monkeypatch, "grid_sample"), ops.accelerate()(sample)
+    decorated(X, GRID), sample(X, GRID), decorated(X, GRID)
+    assert len(spy.calls) == 2
 
 
 class Everything(torch.nn.Module):

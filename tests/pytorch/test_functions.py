@@ -1,13 +1,12 @@
 """The differentiable functions and layers of pyops.torch."""
 
-import subprocess
-import sys
 from typing import Any, NamedTuple
 
 import pytest
 
 import pyops
 from tests.backends import peer
+from tests.processes import run_python
 
 from .support import Draw, Spy, gradients, needs_cuda, on_each_device, ops, torch
 
@@ -202,6 +201,44 @@ def test_opcheck(case, device):
 def test_fake_kernels_know_shapes_and_strides(case, device, channels_last):
     for operator, arguments in operator_calls(*case.bind(device, torch.float32, channels_last)):
         torch.library.opcheck(operator, arguments, test_utils="test_faketensor")
+
+
+@on_each_device
+@on_each_case
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_eager_calls_equal_the_custom_operators(case, device, channels_last):
+    call, tensors = case.bind(device, torch.float64, channels_last)
+    direct = call(*tensors)
+    with torch.overrides.BaseTorchFunctionMode():  # any mode gets to see the custom operator
+        dispatched = call(*tensors)
+    assert_close(direct, dispatched, check_stride=True)
+    assert_close(gradients(direct, tensors), gradients(dispatched, tensors), check_stride=True)
+
+
+@on_each_function
+def test_eager_calls_go_around_the_dispatcher(case, monkeypatch):
+    call, tensors = case.bind()
+    expected = call(*tensors)
+    monkeypatch.delattr(torch.library.CustomOpDef, "__call__")
+    assert_close(gradients(call(*tensors), tensors), gradients(expected, tensors))
+    assert_close(call(*(tensor.detach() for tensor in tensors)), expected)
+
+
+@on_each_function
+def test_tensors_without_memory(case):
+    call, tensors = case.bind()
+    result = call(*tensors)
+    assert call(*(tensor.to("meta") for tensor in tensors)).shape == result.shape
+    zeros = torch._efficientzerotensor(result.shape, dtype=result.dtype)
+    assert not torch.autograd.grad(result, tensors[0], zeros)[0].any()
+
+
+def test_the_profiler_sees_the_operators():
+    call, tensors = CASES["sample"].bind()
+    with torch.autograd.profiler.profile() as profile:
+        gradients(call(*tensors), tensors)
+    names = {event.name for event in profile.function_events}
+    assert names >= {"pyops::grid_sample", "pyops::grid_sample_backward"}
 
 
 @pytest.mark.parametrize("name", ["sample", "deform", "upsample_volume", "pool", "unpool"])
@@ -411,4 +448,4 @@ def test_torchvision_is_not_needed():
         "x = torch.ones(1, 2, 2, 2)\n"
         "with pyops.torch.accelerate(): print(*pyops.torch.DeformConv2d(2, 5, 1)(x, x).shape)"
     )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1 5 2 2\n"
+    assert run_python("-c", script).stdout == "1 5 2 2\n"
