@@ -218,9 +218,9 @@ class TestBadInput:
         with refused(TypeError, "grid_sample", "nearest"):
             pyops.grid_sample(IMAGE.astype(np.int32), GRID)
 
-    @pytest.mark.parametrize("fill_value", [-1, 256, 0.5, np.nan, np.inf])
+    @pytest.mark.parametrize("fill_value", [-1, 256, 0.5, 1.0000001, np.nan, np.inf])
     def test_fill_that_the_image_cannot_hold(self, fill_value):
-        with refused(ValueError, "grid_sample", "fill_value", "uint8"):
+        with refused(ValueError, "grid_sample", "fill_value", "uint8", f"got {fill_value}"):
             pyops.grid_sample(
                 IMAGE.astype(np.uint8), GRID, padding_mode="constant", fill_value=fill_value
             )

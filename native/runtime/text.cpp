@@ -1,7 +1,8 @@
 #include "runtime/text.hpp"
 
-#include <charconv>
 #include <cstdio>
+#include <limits>
+#include <sstream>
 
 namespace pyops {
 
@@ -22,11 +23,14 @@ Text& Text::operator<<(unsigned long long part) noexcept {
   return *this << digits;
 }
 
-// Every digit that tells the value from its neighbours, whatever the program's locale.
+// printf would take its decimal point from the program's locale, and to_chars needs a newer
+// libstdc++ than the rest of the library.
 Text& Text::operator<<(double part) {
-  char digits[32] = {};
-  std::to_chars(digits, digits + sizeof digits - 1, part);
-  return *this << digits;
+  std::ostringstream stream;
+  stream.imbue(std::locale::classic());
+  stream.precision(std::numeric_limits<double>::digits10);
+  stream << part;
+  return *this << stream.str();
 }
 
 }  // namespace pyops
