@@ -2,19 +2,23 @@
 
 import os
 import statistics
+from functools import partial
 
 import pytest
+from tabulate import tabulate
 
 import pyops
 
-from . import report
+from . import workloads
 from .contenders import PEERS, Field, installed_peers
+from .report import OTHER_SUITES, tables
+from .results import OURS, gather, load
 from .timing import Replay, stopwatch
 
 # NumPy asks for huge pages. Without them, page faults would make PyTorch up to 3x slower.
 os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
 
-SUITES = ("main", "shapes", "options", "channels_last", "large", "threads", "calls", "models")
+SUITES = (*workloads.SUITES, *OTHER_SUITES)
 DTYPES = ("float32", "float16", "bfloat16")
 _RECORDS = pytest.StashKey[list]()
 
@@ -99,12 +103,10 @@ def record(benchmark, pytestconfig):
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter, config):
     records = config.stash[_RECORDS]
-    rows = {record["row"] for record in records}
-    earlier = [
-        record
-        for record in report.load(config.option.beside)
-        if record["row"] in rows and record["contender"] not in report.OURS
-    ]
     if records:
+        earlier = [record for path in config.option.beside for record in load(path)]
+        rows = {record["row"] for record in records}
+        peers = [r for r in earlier if r["row"] in rows and r["contender"] not in OURS]
+        aligned = partial(tabulate, disable_numparse=True)
         terminalreporter.section("pyops beside its peers")
-        terminalreporter.write_line(report.tables(earlier + records, "simple"))
+        terminalreporter.write_line(tables(gather([peers, records]), aligned))

@@ -1,19 +1,14 @@
-"""Turn runs saved with --benchmark-json into Markdown tables and a chart.
+"""Turn runs saved with --benchmark-json into the tables and the chart of docs/performance.md.
 
 Of two measurements of the same thing, the one in the later file is used.
 """
 
 import argparse
-import json
-from collections import defaultdict
-from dataclasses import dataclass
 from pathlib import Path
 from statistics import geometric_mean
 
-from tabulate import tabulate
+from .results import DIRECTIONS, gather, grouped, load
 
-OURS = ("pyops", "deterministic", "xpu")
-DIRECTIONS = ("forward", "backward")
 # The geometric mean of the ratios that is aimed at, forward and backward, and over all rows.
 TARGETS = {
     ("cpu", "float32"): {
@@ -56,52 +51,6 @@ WIDER = {
 }
 
 
-@dataclass
-class Result:
-    """The records of one row by contender. Indexing it reads pyops' own record."""
-
-    records: dict
-
-    def __getitem__(self, key):
-        return self.records["pyops"].get(key)
-
-    @property
-    def peer(self):
-        peers = [record for name, record in self.records.items() if name not in OURS]
-        return min(peers, key=lambda record: record["seconds"], default=None)
-
-    @property
-    def wrong(self):
-        return any((record.get("error") or 0) > 1 for record in self.records.values())
-
-    @property
-    def ratio(self):
-        return self.peer["seconds"] / self["seconds"] if self.peer and not self.wrong else None
-
-
-def load(paths):
-    """Return the records of saved runs."""
-    return [
-        entry["extra_info"]
-        for path in paths
-        for entry in json.loads(Path(path).read_text())["benchmarks"]
-    ]
-
-
-def _results(records):
-    rows = defaultdict(dict)
-    for record in records:
-        rows[record["row"]][record["contender"]] = record
-    return {row: Result(by_name) for row, by_name in rows.items() if "pyops" in by_name}
-
-
-def _grouped(results, *keys):
-    groups = defaultdict(list)
-    for result in results:
-        groups[tuple(result[key] for key in keys)].append(result)
-    return groups
-
-
 def _figure(value):
     return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
 
@@ -114,13 +63,10 @@ def _times(factor):
     return factor and f"{_figure(factor)}x"
 
 
-def _operator_line(result, results):
-    def against(workload, dtype, work=1):
-        other = results.get(f"{workload}-{result['direction']}-{result['device']}-{dtype}")
-        return other and _times(result["seconds"] / work / other["seconds"])
-
-    wider = WIDER.get((result["device"], result["dtype"]))
-    deterministic = result.records.get("deterministic")
+def _operator_line(result, by_row):
+    seconds, wider = result["seconds"], WIDER.get((result["device"], result["dtype"]))
+    widened = by_row.get(f"{result['workload']}-{result['direction']}-{result['device']}-{wider}")
+    plain, deterministic = result["plain_seconds"], result.records.get("deterministic")
     line = {
         "Workload": result["workload"],
         "Pass": result["direction"],
@@ -128,17 +74,24 @@ def _operator_line(result, results):
         "Peer ms": _ms(result.peer),
         "pyops ms": _ms(result),
         "Ratio": "WRONG RESULT" if result.wrong else _times(result.ratio),
-        "Share of limit": f"{result['limit'] / result['seconds']:.0%}",
-        "Time / plain": against(result["plain"], result["dtype"], result["work"]),
-        f"Time / {wider}": against(result["workload"], wider),
-        "Deterministic": deterministic and _times(deterministic["seconds"] / result["seconds"]),
-        "xpu emulation ms": _ms(result.records.get("xpu")),
+        "Share of limit": f"{result['limit'] / seconds:.0%}",
+        "Time / plain": plain and _times(seconds / result["work"] / plain),
+        f"Time / {wider}": widened and _times(seconds / widened["seconds"]),
+        "Deterministic": deterministic and _times(deterministic["seconds"] / seconds),
     }
-    if result["scratch"] is not None:
+    if result["suite"] == "options":
+        del line["Share of limit"]
+    elif result["scratch"] is not None:
         scratch = max(result["scratch"], deterministic["scratch"] if deterministic else 0)
-        line["Scratch MB"] = f"{scratch / 1e6:.0f}"
         line["Scratch / arrays"] = f"{scratch / result['footprint']:.2f}"
     return line
+
+
+def _emulation_lines(results):
+    for result in results:
+        if "xpu" in result.records:
+            line = {"Workload": result["workload"], "Pass": result["direction"]}
+            yield line | {"cpu ms": _ms(result), "xpu emulation ms": _ms(result.records["xpu"])}
 
 
 def _mean_lines(group, targets):
@@ -147,7 +100,7 @@ def _mean_lines(group, targets):
     def mean(results):
         return _times(geometric_mean(result.ratio for result in results)) if results else None
 
-    for (operator,), results in _grouped(rated, "operator").items():
+    for (operator,), results in grouped(rated, "operator").items():
         line = {"Geometric mean": operator}
         for direction, target in zip(DIRECTIONS, targets.get(operator, (None, None)), strict=True):
             line[direction.title()] = mean([r for r in results if r["direction"] == direction])
@@ -172,19 +125,19 @@ def _conditions(group):
 
 
 def _thread_lines(results):
-    for (workload, direction), group in _grouped(results, "workload", "direction").items():
-        for contender in group[0].records:
-            records = [r.records[contender] for r in group if contender in r.records]
-            yield (
-                {"Workload": workload, "Pass": direction, "Library": contender}
-                | {f"{record['threads']} (ms)": _ms(record) for record in records}
-                | {"Speed-up": _times(records[0]["seconds"] / records[-1]["seconds"])}
-            )
+    counts = sorted({result["threads"] for result in results})
+    for (workload, direction), group in grouped(results, "workload", "direction").items():
+        for contender in dict.fromkeys(name for result in group for name in result.records):
+            records = {result["threads"]: result.records.get(contender) for result in group}
+            line = {"Workload": workload, "Pass": direction, "Library": contender}
+            yield line | {f"{count} (ms)": _ms(records.get(count)) for count in counts}
 
 
 def _call_lines(results):
     for result in results:
-        yield {"Call": result["row"], "Microseconds": _figure(1e6 * result["seconds"])}
+        short = result["seconds"] < 1e-3
+        time = f"{1e6 * result['seconds']:.1f} us" if short else f"{_ms(result)} ms"
+        yield {"Small call, Python included": result["row"], "Time": time}
 
 
 def _model_lines(results):
@@ -198,67 +151,40 @@ def _model_lines(results):
         }
 
 
-def tables(records, style):
-    """Return every table that the records fill, in one of tabulate's styles."""
+OTHER_SUITES = {
+    "threads": ("Threads", _thread_lines),
+    "calls": ("Small calls", _call_lines),
+    "models": ("Whole models", _model_lines),
+}
+
+
+def markdown(rows, headers):
+    lines = ["| " + " | ".join(cell or "" for cell in row) + " |" for row in (headers, *rows)]
+    return "\n".join([lines[0], "|" + "---|" * len(headers), *lines[1:]])
+
+
+def tables(results, layout=markdown):
+    """Return every table that the results fill. `layout` turns rows and headers into text."""
 
     def table(lines):
         lines = list(lines)
         columns = dict.fromkeys(key for line in lines for key in line)
         filled = [key for key in columns if any(line.get(key) for line in lines)]
-        cells = [[line.get(key) for key in filled] for line in lines]
-        return tabulate(cells, filled, style, disable_numparse=True) if lines else ""
+        return lines and layout([[line.get(key) for key in filled] for line in lines], filled)
 
-    results, parts = _results(records), []
-    others = {
-        "threads": ("Threads", _thread_lines),
-        "calls": ("Small calls", _call_lines),
-        "models": ("Whole models", _model_lines),
-    }
-    for (suite, device, dtype), group in _grouped(
-        results.values(), "suite", "device", "dtype"
-    ).items():
-        if suite in others:
-            title, lines = others[suite]
+    by_row, parts = {result["row"]: result for result in results}, []
+    for (suite, device, dtype), group in grouped(results, "suite", "device", "dtype").items():
+        if suite in OTHER_SUITES:
+            title, lines = OTHER_SUITES[suite]
             parts += [f"### {title}: {device}", f"{group[0]['hardware']}.", table(lines(group))]
-        elif suite in SUITE_TITLES:
-            parts += [f"### {SUITE_TITLES[suite]}: {device}, {dtype}", _conditions(group)]
-            parts.append(table(_operator_line(result, results) for result in group))
-            if suite in ("main", "shapes"):
-                targets = TARGETS.get((device, dtype), {}) if suite == "main" else {}
-                parts.append(table(_mean_lines(group, targets)))
+            continue
+        parts += [f"### {SUITE_TITLES[suite]}: {device}, {dtype}", _conditions(group)]
+        parts.append(table(_operator_line(result, by_row) for result in group))
+        if suite in ("main", "shapes"):
+            targets = TARGETS.get((device, dtype), {}) if suite == "main" else {}
+            parts.append(table(_mean_lines(group, targets)))
+        parts.append(table(_emulation_lines(group)))
     return "\n\n".join(filter(None, parts))
-
-
-def draw_chart(records, path):
-    """Draw the ratio of every main workload, with one panel for each device and type."""
-    from matplotlib.figure import Figure
-
-    rated = [r for r in _results(records).values() if r["suite"] == "main" and r.ratio]
-    panels = _grouped(rated, "device", "dtype")
-    names = list(dict.fromkeys(result["workload"] for result in rated))
-    figure = Figure((1.2 + 3.3 * len(panels), 1.4 + 0.25 * len(names)), layout="constrained")
-    row_of_axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
-    for axes, ((_, dtype), group) in zip(row_of_axes, panels.items(), strict=True):
-        for direction, shift in zip(DIRECTIONS, (-0.2, 0.2), strict=True):
-            results = [result for result in group if result["direction"] == direction]
-            places = [names.index(result["workload"]) + shift for result in results]
-            bars = axes.barh(places, [r.ratio - 1 for r in results], 0.4, left=1, label=direction)
-            axes.bar_label(bars, [f"{r.ratio:.1f}" for r in results], padding=2, fontsize=7)
-        ratios = [result.ratio for result in group]
-        axes.set_xscale("log")
-        axes.set_xlim(min(1, min(ratios) / 1.3), 1.8 * max(ratios))
-        ticks = [tick for tick in (1, 2, 5, 10, 20, 50, 100) if tick < 1.8 * max(ratios)]
-        axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
-        axes.minorticks_off()
-        axes.axvline(1, color="black", linewidth=0.8)
-        axes.spines[["top", "right"]].set_visible(False)
-        mean = geometric_mean(ratios)
-        axes.set_title(f"{group[0]['hardware']}\n{dtype}: {mean:.1f}x overall", fontsize=10)
-    row_of_axes[0].set_yticks(range(len(names)), names, fontsize=9)
-    row_of_axes[0].set_ylim(len(names) - 0.4, -0.6)
-    row_of_axes[-1].legend(loc="lower right", frameon=False)
-    figure.supxlabel("Speed of pyops over the fastest peer", fontsize=10)
-    figure.savefig(path, dpi=110)
 
 
 def main():
@@ -266,10 +192,12 @@ def main():
     parser.add_argument("runs", nargs="+", type=Path, metavar="JSON")
     parser.add_argument("--chart", type=Path, metavar="PNG", help="also draw the ratios")
     arguments = parser.parse_args()
-    records = load(arguments.runs)
-    print(tables(records, "github"))
+    results = gather(map(load, arguments.runs))
+    print(tables(results))
     if arguments.chart:
-        draw_chart(records, arguments.chart)
+        from .chart import draw_chart
+
+        draw_chart(results, arguments.chart)
 
 
 if __name__ == "__main__":

@@ -32,18 +32,18 @@ def _record(record, times, what, device="cpu"):
 def test_cross_of_two_vectors(record):
     x, y, z = np.eye(3, dtype=np.float32)
     np.testing.assert_array_equal(pyops.cross(x, y), z)
-    _record(record, _per_call(lambda: pyops.cross(x, y)), "cross of two 3-vectors")
+    _record(record, _per_call(lambda: pyops.cross(x, y)), "`cross` of two 3-vectors")
 
 
 def test_grid_sample_of_8x8(record):
     image, grid = np.ones((1, 1, 8, 8), np.float32), np.zeros((1, 8, 8, 2), np.float32)
     np.testing.assert_array_equal(pyops.grid_sample(image, grid), image)
-    _record(record, _per_call(lambda: pyops.grid_sample(image, grid)), "grid_sample of 8x8")
+    _record(record, _per_call(lambda: pyops.grid_sample(image, grid)), "`grid_sample` of 8x8")
 
 
 def test_import(record):
     times = [float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(5)]
-    _record(record, times, "import pyops, after NumPy")
+    _record(record, times, "`import pyops`, after NumPy")
 
 
 def test_host_time_of_cuda_cross(record, pytestconfig):
@@ -54,4 +54,4 @@ def test_host_time_of_cuda_cross(record, pytestconfig):
     x, y, z = torch.eye(3, device="cuda")
     assert torch.equal(pyops.cross(x, y), z)
     times = _per_call(lambda: pyops.cross(x, y), torch.cuda.synchronize)
-    _record(record, times, "cross of two CUDA tensors, host time", "cuda")
+    _record(record, times, "`cross` of two CUDA tensors, host time", "cuda")

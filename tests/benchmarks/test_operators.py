@@ -3,22 +3,15 @@
 import pytest
 from threadpoolctl import threadpool_limits
 
-from . import workloads
 from .cases import Row, float32_footprint, least_work
 from .contenders import prepare, torch_supports
-from .report import OURS
+from .results import BASELINE, DIRECTIONS, OURS
 from .timing import SLOW_SECONDS, copy_rate, gemm_rate, stopwatch
+from .workloads import MAIN, SUITES
 
-SUITES = {
-    "main": workloads.MAIN,
-    "shapes": workloads.SHAPES,
-    "options": workloads.OPTIONS,
-    "channels_last": workloads.CHANNELS_LAST,
-    "large": workloads.LARGE,
-}
 THREAD_COUNTS = (1, 2, 4, 8, 16)
-# PyTorch's scaling is measured on a few workloads only: some take it seconds a call.
-TORCH_SCALING = (
+# Scaling is measured on workloads of each operator that do not take PyTorch many seconds a call.
+SCALING = (
     "frame_warp",
     "detr_attention",
     "resnet_c5",
@@ -28,8 +21,8 @@ TORCH_SCALING = (
 )
 
 
-def _suite_of(workload):
-    return next((name for name, suite in SUITES.items() if workload in suite), "plain")
+def _suite_of(workload, suites):
+    return next((name for name in suites if workload in SUITES.get(name, ())), BASELINE)
 
 
 def _chosen_workloads(suites):
@@ -45,7 +38,7 @@ def _rows(option):
         for workload in _chosen_workloads(option.suites)
         for device in option.devices
         for dtype in dtypes[device]
-        for direction in ("forward", "backward")
+        for direction in DIRECTIONS
         # Half types cannot hold a large image's pixel coordinates, nor integers a gradient.
         if dtype == "float32" or workload.options.get("coords") != "pixel"
         if direction == "forward" or not workload.image_dtype
@@ -53,13 +46,15 @@ def _rows(option):
 
 
 def _scaling_cases(option):
-    for workload in workloads.MAIN if "threads" in option.suites else []:
-        beside_torch = "torch" in option.peers and workload.name in TORCH_SCALING
-        for direction in ("forward", "backward"):
-            for contender in ("pyops", "torch") if beside_torch else ("pyops",):
-                for threads in THREAD_COUNTS:
-                    if threads <= stopwatch("cpu").threads:
-                        yield Row(workload, direction, "cpu", "float32"), contender, threads
+    return [
+        (Row(workload, direction, "cpu", "float32"), contender, threads)
+        for workload in MAIN
+        if "threads" in option.suites and workload.name in SCALING
+        for direction in DIRECTIONS
+        for contender in (("pyops", "torch") if "torch" in option.peers else ("pyops",))
+        for threads in THREAD_COUNTS
+        if threads <= stopwatch("cpu").threads
+    ]
 
 
 def pytest_generate_tests(metafunc):
@@ -69,10 +64,11 @@ def pytest_generate_tests(metafunc):
             pytest.param(row, name, id=f"{row.workload.operator}-{row}-{name}")
             for row in _rows(option)
             for name in option.field.on(row)
+            if name == "pyops" or _suite_of(row.workload, option.suites) != BASELINE
         ]
         metafunc.parametrize(("row", "contender"), cases)
     else:
-        metafunc.parametrize(("row", "contender", "threads"), list(_scaling_cases(option)), ids=str)
+        metafunc.parametrize(("row", "contender", "threads"), _scaling_cases(option), ids=str)
 
 
 def _times(watch, call, first, budget):
@@ -118,7 +114,7 @@ def test_speed(row, contender, record, pytestconfig):
         row=str(row),
         device=row.device,
         contender=contender,
-        suite=_suite_of(workload),
+        suite=_suite_of(workload, option.suites),
         workload=workload.name,
         operator=workload.operator,
         direction=row.direction,

@@ -153,6 +153,14 @@ LARGE = [
     for workload in [_main[name]]
 ]
 
+SUITES = {
+    "main": MAIN,
+    "shapes": SHAPES,
+    "options": OPTIONS,
+    "channels_last": CHANNELS_LAST,
+    "large": LARGE,
+}
+
 # Drawing is slower than most operators, so large arrays repeat after this (prime) many values.
 _PERIOD = 2_000_003
 
