@@ -10,10 +10,8 @@ from pyops._arrays.numpy import NumPy, numpy_dtype, over_memory
 from pyops._arrays.view import Array, Library, RefusedError
 from pyops._backends import HOST
 
-NUMPY = NumPy()
-
 # By exact type. It grows as PyTorch's and CuPy's types turn up.
-LIBRARIES: dict[type, Library] = {np.ndarray: NUMPY, DeviceArray: DeviceArrays()}
+LIBRARIES: dict[type, Library] = {np.ndarray: NumPy(), DeviceArray: DeviceArrays()}
 
 
 def library_of(array: Array) -> Library | None:
