@@ -179,9 +179,13 @@ void Call::cross_over(const Tensor& source, const Tensor& destination) {
     Tensor packed = Tensor::dense(host.name, other.dtype, host.shape, order);
     const Workspace<char> memory(cpu, packed.bytes());
     packed.data = memory.get(), packed.device = host.device;
-    if (upload) assign_on(cpu, source, packed);
-    upload ? cross_over(packed, destination) : cross_over(source, packed);
-    if (!upload) assign_on(cpu, packed, destination);
+    if (upload) {
+      assign_on(cpu, source, packed);
+      cross_over(packed, destination);
+    } else {
+      cross_over(source, packed);
+      assign_on(cpu, packed, destination);
+    }
   } else if (!is_resident(other) || !other.is_dense(order)) {
     const Tensor twin = allocate(host.name, host.dtype, host.shape, order);
     assign(source, twin);

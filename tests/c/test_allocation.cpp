@@ -38,12 +38,62 @@ int64_t fail_each_allocation(pyops_status (*run)(const call*), const call& c) {
   }
 }
 
-// A card's memory comes from pyops_malloc alone, so a pool of it calls back into the library.
-void test_a_pool_on_the_card() {
-  const pyops_xpu_options options{sizeof options};
+void test_the_cpu(int op) {
+  pyops_context contexts[3];
+  const int count = cpu_contexts(contexts);
+  int64_t allocations = 0;
+  for (int seed = 0; seed < kSeeds; ++seed) {
+    pyops_context& context = contexts[seed % count];
+    context.allocate = [](void*, std::size_t bytes) { return allocate(bytes); };
+    context.release = [](void*, void* memory) { release(memory); };
+    problem p;
+    make_problem(&p, {op, uint64_t(seed), kScale, seed % 4 ? FLOAT32 : FLOAT16,
+                      layout(seed / count % LAYOUTS)});
+    const call c = call_of(&p, &context);
+    allocations += fail_each_allocation(forward, c);
+    allocations += fail_each_allocation(backward, c);
+    free_problem(&p);
+  }
+  CHECK(allocations > 0);
+}
+
+pyops_context open_card() {
+  const pyops_xpu_options options{sizeof options, PYOPS_XPU_KUNLUN2};
   pyops_context card{sizeof card, PYOPS_BACKEND_XPU};
   CHECK(pyops_xpu_open(&options, &card.device) == PYOPS_OK);
-  pyops_context pooled = card;
+  return card;
+}
+
+// It must have been used, and hold nothing now.
+void close_card(const pyops_context& card) {
+  pyops_xpu_report report{sizeof report};
+  CHECK(pyops_xpu_read(card.device, &report, nullptr, 0) == PYOPS_OK);
+  CHECK(report.peak_bytes > 0 && report.live_bytes == 0);
+  CHECK(pyops_xpu_close(card.device) == PYOPS_OK);
+  CHECK(pyops_xpu_read(card.device, &report, nullptr, 0) == PYOPS_ERROR_VALUE);
+}
+
+// The host's memory behind the emulation. tests/test_xpu.py starves the card itself.
+void test_the_emulation(int op) {
+  const pyops_context card = open_card();
+  int64_t allocations = 0;
+  for (int seed = 0; seed < LAYOUTS; ++seed) {
+    problem p;
+    make_problem(&p, {op, uint64_t(seed), 1, FLOAT32, layout(seed)});
+    const call c = call_of(&p, &card);
+    if (forward(&c) != PYOPS_ERROR_UNSUPPORTED) {
+      allocations += fail_each_allocation(forward, c);
+      allocations += fail_each_allocation(backward, c);
+    }
+    free_problem(&p);
+  }
+  CHECK(allocations > 0);
+  close_card(card);
+}
+
+// A card's memory comes from pyops_malloc alone, so a pool of it calls back into the library.
+void test_a_pool_on_the_card() {
+  pyops_context card = open_card(), pooled = card;
   pooled.allocator = &card;
   pooled.allocate = [](void* context, std::size_t bytes) {
     void* memory;
@@ -57,11 +107,7 @@ void test_a_pool_on_the_card() {
   make_problem(&p, {CROSS, 0, 1, FLOAT32, CONTIGUOUS});
   const call c = call_of(&p, &pooled);
   CHECK(forward(&c) == PYOPS_OK);
-  pyops_xpu_report report{sizeof report};
-  CHECK(pyops_xpu_read(card.device, &report, nullptr, 0) == PYOPS_OK);
-  CHECK(report.peak_bytes > 0 && report.live_bytes == 0);
-  CHECK(pyops_xpu_close(card.device) == PYOPS_OK);
-  CHECK(pyops_xpu_read(card.device, &report, nullptr, 0) == PYOPS_ERROR_VALUE);
+  close_card(card);
   free_problem(&p);
 }
 
@@ -75,23 +121,9 @@ void operator delete(void* memory) noexcept { release(memory); }
 void operator delete(void* memory, std::size_t) noexcept { release(memory); }
 
 int main() {
-  pyops_context contexts[3];
-  const int count = cpu_contexts(contexts);
   for (int op = 0; op < OPERATORS; ++op) {
-    int64_t allocations = 0;
-    for (int seed = 0; seed < kSeeds; ++seed) {
-      pyops_context& context = contexts[seed % count];
-      context.allocate = [](void*, std::size_t bytes) { return allocate(bytes); };
-      context.release = [](void*, void* memory) { release(memory); };
-      problem p;
-      make_problem(&p, {op, uint64_t(seed), kScale, seed % 4 ? FLOAT32 : FLOAT16,
-                        layout(seed / count % LAYOUTS)});
-      const call c = call_of(&p, &context);
-      allocations += fail_each_allocation(forward, c);
-      allocations += fail_each_allocation(backward, c);
-      free_problem(&p);
-    }
-    CHECK(allocations > 0);
+    test_the_cpu(op);
+    test_the_emulation(op);
   }
   test_a_pool_on_the_card();
 }
