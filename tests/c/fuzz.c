@@ -262,6 +262,8 @@ int main(int argc, char** argv) {
   pyops_context contexts[4];
   int count = cpu_contexts(contexts);
   contexts[count++] = (pyops_context){.size = sizeof *contexts, .backend = PYOPS_BACKEND_XPU};
+  /* Were its module missing, every call would be refused, and pass. */
+  CHECK(pyops_synchronize(&contexts[count - 1]) == PYOPS_OK);
   for (int64_t seed = first; seed < first + rounds; ++seed) {
     state = ~(uint64_t)seed;
     next_random(&state);
