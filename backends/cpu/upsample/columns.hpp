@@ -8,28 +8,11 @@
 //               one line of pixels with many channels. The cost does not depend on the ratio.
 #pragma once
 
-#include "cpu/prefetch.hpp"
 #include "cpu/simd.hpp"
 #include "cpu/upsample/band.hpp"
+#include "cpu/upsample/lines.hpp"
 
 namespace pyops::cpu::upsample {
-
-// Lines are aligned, and each is followed by kSlack vectors that may be read and written.
-template <class Real>
-struct Lines {
-  static constexpr int kSlack = 4;
-
-  Real* data;
-  int64_t pitch;
-
-  PYOPS_INLINE Real* operator[](int64_t line) const { return data + line * pitch; }
-
-  // An odd number of cache lines spreads a column over all the sets of a cache.
-  static int64_t pitch_for(int64_t elements) {
-    constexpr int64_t kUnit = kCacheLine / sizeof(Real);
-    return (divide_up(elements + kSlack * kLanes<Real>, kUnit) | 1) * kUnit;
-  }
-};
 
 template <class Real>
 class Columns {
@@ -88,14 +71,16 @@ class Columns {
  private:
   enum class Method { pixels, one_vector, two_vectors, four_vectors, transposed };
 
+  // Four vectors beat a transposition if two permutations cover them, and the terms are this few.
+  static constexpr int kMostFourVectorTerms = 5;
+
   // Fills in the blocks, if they can serve.
   Method tabulate() const {
     // The 128-bit instruction sets have no variable permutation to speak of.
     if (kVectorBytes == 16 || band_.most_terms > kMostPermutedTerms) return Method::transposed;
     const Terms<Real>*terms = band_.terms, *const end = terms + band_.targets.size();
     V* weights = scratch_.weights;
-    // Four vectors beat a transposition if two permutations cover them, and the terms are few.
-    const int widest = kVectorBytes == 64 && band_.most_terms <= 5 ? 4 : 2;
+    const int widest = kVectorBytes == 64 && band_.most_terms <= kMostFourVectorTerms ? 4 : 2;
     int64_t channel = 0, reach = 0;
     for (Block* block = scratch_.blocks; terms < end; weights += block++->most) {
       *block = {Index(0), Index(0), int32_t(terms->first * channels_), kMostPermutedTerms, 0};

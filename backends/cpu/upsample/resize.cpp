@@ -14,6 +14,7 @@
 
 #include "cpu/operators.hpp"
 #include "cpu/upsample/columns.hpp"
+#include "cpu/upsample/plan.hpp"
 #include "cpu/upsample/rows.hpp"
 #include "runtime/threads.hpp"
 #include "runtime/workspace.hpp"
@@ -22,76 +23,8 @@ namespace pyops::cpu {
 namespace upsample {
 namespace {
 
-// The most elements along a tile's y and z, and that one target may read along x. A thread's
-// scratch stays under 8 MB.
-constexpr int64_t kTileLength = 16384;
-// The elements of a line, so that a batch of them, or one alone, stays in the L2 cache.
-constexpr int64_t kBatchedLineLength = 4096, kLoneLineLength = 65536;
-// Enough to balance the load. Each task repeats a line of its neighbour and ends on a short batch.
-constexpr int64_t kTasksPerThread = 16;
 // Reading and writing take turns, so prefetches must reach past a whole turn of short rows.
 constexpr int64_t kPrefetchBytes = 16384;
-
-// One axis, cut into tiles.
-struct Tiling {
-  Resize resize;
-  int64_t length, count, most_sources = 0;
-
-  Tiling() = default;
-  // Tiles have at most `limit` targets, and about as many sources at most.
-  Tiling(const Resize& whole, int64_t limit) : resize(whole) {
-    const int64_t targets = resize.targets(), longer = std::max(targets, resize.sources());
-    if (longer <= limit) {
-      length = targets, count = 1, most_sources = resize.sources();
-      return;
-    }
-    length = divide_up(targets, divide_up(longer, std::max<int64_t>(limit, 1)));
-    count = divide_up(targets, length);
-    for (int64_t i = 0; i < count; ++i) {
-      most_sources = std::max(most_sources, resize.sources_of(tile(i)).size());
-    }
-  }
-
-  Range tile(int64_t number) const { return piece(number, length, resize.targets()); }
-};
-
-// The call as planes of rows. Channels-last, a plane is a whole image with `channels` to a pixel.
-struct Plan {
-  Image source, target;
-  int64_t planes, planes_per_image, channels;
-  Tiling tiling[3];
-  bool y_after, by_pixels;
-  int team;
-  int64_t tasks_per_tile;
-
-  Plan(const Image& from, const Image& to, const ResizeAxis (&axis)[3], bool backward, int lanes)
-      : source(from), target(to) {
-    channels = source.channels_last() ? source.channels : 1;
-    planes_per_image = source.channels_last() ? 1 : source.channels;
-    planes = source.batch * planes_per_image;
-    team = team_size(target.elements(), (source.elements() + target.elements()) / 4);
-
-    const Resize x{axis[0], backward}, y{axis[1], backward};
-    // Backward, a step safely over 1 puts at most two outputs within reach of an input.
-    y_after = y.targets() > y.sources() && (!backward || axis[1].step > 1.0625);
-    tiling[1] = Tiling(y, kTileLength);
-    tiling[2] = Tiling({axis[2], backward}, kTileLength);
-
-    // Lines must hold all the sources of one target, however many those are.
-    by_pixels = 4 * channels >= 3 * lanes || 2 * channels * x.sources() / kTileLength > x.targets();
-    int64_t limit = (by_pixels ? kLoneLineLength : kBatchedLineLength) / channels;
-    // With few rows, the threads share out the columns too.
-    const int64_t rows = planes * target.size[2] * target.size[1];
-    const int64_t wanted = team == 1 ? 1 : team * kTasksPerThread;
-    if (rows < 2 * team && team > 1) {
-      limit = std::min(limit, std::max(x.sources(), x.targets()) / divide_up(2 * team, rows));
-    }
-    tiling[0] = Tiling(x, limit);
-    tasks_per_tile = divide_up(wanted, tiles());
-  }
-
-  int64_t tiles() const { return tiling[0].count * tiling[1].count * tiling[2].count; }
-};
 
 // Hands out aligned pieces of a block. Without a block, it only adds up their sizes.
 struct Carver {
@@ -100,14 +33,14 @@ struct Carver {
 
   template <class T>
   T* take(int64_t count) {
-    const int64_t start = std::exchange(used, used + round_up(count * sizeof(T), 64));
+    const int64_t start = std::exchange(used, used + round_up(count * sizeof(T), kCacheLine));
     return block ? reinterpret_cast<T*>(block + start) : nullptr;
   }
 };
 
 // One thread's tables and lines.
 template <class Real>
-struct alignas(64) Tile {
+struct alignas(kCacheLine) Tile {
   Band<Real> x, y, z, same;  // `same` stands in for y on the side of the x step where it is not
   Lines<Real> summed;        // a batch, before the x step
   Lines<Real> resized;       // two batches in turn, since a row may read a line of each
@@ -200,9 +133,10 @@ class Task {
     enter_target_slice();
     while (done < lines_.size()) {
       const int64_t count = std::min<int64_t>(batch, lines_.size() - done);
-      for (int i = 0; i < count; ++i, ++y) {
+      for (int64_t i = 0, some; i < count; i += some, y += some) {
         if (y == lines_per_slice_) y = 0, enter_source_slice(++slice);
-        sum_line(y, tile_.summed[i]);
+        some = std::min(count - i, lines_per_slice_ - y);
+        sum_lines({y, y + some}, {tile_.summed[i], tile_.summed.pitch});
       }
       tile_.columns.apply(tile_.summed, {tile_.resized[done & ring_mask_], tile_.resized.pitch});
       write_rows(done += count);
@@ -227,6 +161,19 @@ class Task {
     const int64_t row = z * size[1] + tile_.y.targets.begin;
     target_ =
         plan_.target.template as<T>() + (row * size[0] + tile_.x.targets.begin) * plan_.channels;
+  }
+
+  // Some lines of the current slice.
+  PYOPS_INLINE void sum_lines(Range ys, Lines<Real> lines) const {
+    const int64_t* stride = plan_.source.stride;
+    if (plan_.y_after && shape_.runs == 1 && (z_->count == 1 || z_->count == 2)) {
+      const int64_t ahead = rows_ahead_ * stride[1];
+      const SourceRows<T> rows{
+          source_ + ys.begin * stride[1], {}, *z_, stride[1], stride[2], ahead};
+      rows.blend(shape_.run_length, ys.size(), lines);
+    } else {
+      for (int64_t y = ys.begin; y < ys.end; ++y) sum_line(y, lines[y - ys.begin]);
+    }
   }
 
   PYOPS_INLINE void sum_line(int64_t y, Real* line) const {

@@ -5,6 +5,7 @@
 #include "cpu/simd.hpp"
 #include "cpu/stream.hpp"
 #include "cpu/upsample/band.hpp"
+#include "cpu/upsample/lines.hpp"
 
 namespace pyops::cpu::upsample {
 
@@ -37,6 +38,24 @@ struct SourceRows {
       if (y.count > kMostRows) part.ahead = kMostRows * y_stride;
       part.add(shape, j > 0, line);
     } while ((j += kMostRows) < y.count);
+  }
+
+  // Makes `count` lines from consecutive rows alone, in each of one or two z, and ignores `y`. That
+  // covers all enlarging, where a short line would spend more on the loops of sum() than on its
+  // elements.
+  PYOPS_INLINE void blend(int64_t length, int64_t count, Lines<Real> lines) const {
+    const bool two = z.count == 2;
+    const V near = z.weights[0], far = z.weights[two];
+    for (int64_t j = 0; j < count; ++j) {
+      const T* row = first + j * y_stride;
+      Real* line = lines[j];
+      const auto step = [&](int64_t x, auto... tail) __attribute__((always_inline)) {
+        prefetch(row + x, ahead + two * z_stride);  // The near slice was the far one before.
+        const V value = near * V::load(row + x, tail...);
+        (two ? fma(far, V::load(row + z_stride + x, tail...), value) : value).store(line + x);
+      };
+      for_each_vector<V::kSize>(length, step);
+    }
   }
 
  private:
