@@ -110,6 +110,11 @@ struct Vec {
   PYOPS_INLINE void stream(S* destination) const {
     isa::stream(destination, encode<S>());
   }
+  // The same for this vector and the `next`, whose elements together fill one register.
+  template <class S>
+  PYOPS_INLINE void stream(S* destination, Vec next) const {
+    isa::stream(destination, isa::concatenate(encode<S>(), next.encode<S>()));
+  }
 
   // Elements as they lie in memory, and their conversions.
   template <class S>
@@ -137,8 +142,9 @@ struct Vec {
     } else if constexpr (std::is_same_v<S, BFloat16>) {
       const auto value = encode<float>();
       const auto bits = Stored<std::uint32_t>(value);
-      const auto rounded = value != value ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1);
-      return isa::shorten<std::uint16_t>(Stored<int32_t>(rounded >> 16));
+      // All ones are a NaN too.
+      const auto rounded = Stored<int32_t>(bits + 0x7fff + (bits >> 16 & 1)) | (value != value);
+      return Stored<S>(isa::shorten<std::int16_t>(rounded >> 16));
     } else if constexpr (sizeof(S) < 4 && std::is_floating_point_v<T>) {
       using Limits = std::numeric_limits<S>;
       const Vec whole = rint(clip(*this, Limits::min(), Limits::max()));

@@ -42,7 +42,12 @@ PYOPS_INLINE void stream_run(T* run, int64_t count, const Value& value) {
   // A miss holds up all later stores. The next run is likely to follow, and to be as long.
   if (end < count) prefetch(run, 2 * count);
   store(0, head);
-  for (int64_t i = head; i < end; i += V::kSize) value(i).stream(run + i);
+  if constexpr (2 * sizeof(T) == sizeof(typename V::Lane)) {  // Half a register streams slowly.
+    for (int64_t i = head; i < end; i += 2 * V::kSize)
+      value(i).stream(run + i, value(i + V::kSize));
+  } else {
+    for (int64_t i = head; i < end; i += V::kSize) value(i).stream(run + i);
+  }
   store(end, count);
 }
 

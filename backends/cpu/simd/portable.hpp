@@ -7,6 +7,7 @@
 #include <cstring>
 #include <limits>
 #include <type_traits>
+#include <utility>
 
 #include "runtime/half.hpp"
 
@@ -181,6 +182,12 @@ PYOPS_INLINE Raw<float, 4> load_pieces(const T* base, const int64_t* offsets) {
 // Two vectors as one of twice the width.
 template <class R>
 auto join(R low, R high) = delete;
+template <class R>
+PYOPS_INLINE auto concatenate(R low, R high) {
+  return [&]<int... kI>(std::integer_sequence<int, kI...>) {
+    return __builtin_shufflevector(low, high, kI...);
+  }(std::make_integer_sequence<int, 2 * kCountOf<R>>{});
+}
 
 // ---- Conversions ----
 
@@ -228,7 +235,8 @@ PYOPS_INLINE I4 extend(H4 value) {
 template <class T>
   requires(sizeof(T) == 2)
 PYOPS_INLINE Raw<T, 4> shorten(I4 value) {
-  const auto words = __m128i(value << 16 >> 16);  // The instruction takes them as signed.
+  // The instruction takes them as signed.
+  const auto words = __m128i(std::is_signed_v<T> ? value : value << 16 >> 16);
   return std::bit_cast<Raw<T, 4>>(_mm_packs_epi32(words, words)[0]);
 }
 #endif
@@ -246,14 +254,13 @@ PYOPS_INLINE auto from_half(R half) {
 template <class R>
 PYOPS_INLINE auto to_half(R value) {
   using I = Raw<int32_t, kCountOf<R>>;
-  using U = Raw<std::uint32_t, kCountOf<R>>;
-  // The three cases of narrow(), with no branch.
-  const R size = magnitude(value);
-  const I normal = I((U(size) - 0x38000000 + 0xfff + (U(size) >> 13 & 1)) >> 13);
-  const I subnormal = I(size + 0.5f) - 0x3f000000, special = 0x7c00 | (I(value != value) & 0x200);
-  const I finite = blend(I(size) < 0x38800000, subnormal, normal);
-  const I half = blend(I(size) < 0x47800000, finite, special) | (I(value) >> 16 & 0x8000);
-  return shorten<std::uint16_t>(half);
+  // `anchor` is the power of two whose spacing in float is that of `size` in float16, so adding it
+  // does the rounding, and leaves the significand in the low bits. For a subnormal it is 0.5.
+  const R size = minimum(magnitude(value), R{} + 65536.0f);
+  const I anchor = I(maximum(R(I(size) & 0x7f800000), R{} + 0x1p-14f) * 0x1p13f);
+  const I half = I(size + R(anchor)) - anchor + ((anchor - I(R{} + 0.5f)) >> 13);
+  const I sign = I(value) >> 16 & -0x8000, nan = value != value;  // All ones are a NaN too.
+  return Raw<std::uint16_t, kCountOf<R>>(shorten<std::int16_t>(half | sign | nan));
 }
 
 }  // namespace pyops::cpu::isa
