@@ -19,6 +19,8 @@ namespace {
 constexpr int64_t kSlabBytes = 2304;
 // Of a block's sums. The more rows a block has, the fewer times a row of pixels is fetched.
 constexpr int64_t kSumBytes = 1 << 20;
+// With one slab that saves nothing, and a block of this many tiles leaves the cache to the pixels.
+constexpr int64_t kLoneSlabTiles = 10;
 // Beyond this many filters, sampling the columns again costs next to nothing.
 constexpr int64_t kMostFilters = 512;
 // With fewer points, a block would wait for its weights.
@@ -85,8 +87,9 @@ class Forward {
       run_filters_ = std::max(run_filters_, round_up(std::min(size, filters.size()), kLanes<T>));
       first = s + 1;
     }
-    const int64_t fitting = kSumBytes / sizeof(T) / run_filters_ / kTilePoints;
-    most_points_ = std::min(std::max<int64_t>(fitting, 1) * kTilePoints, layer_.points());
+    int64_t tiles = std::max<int64_t>(kSumBytes / sizeof(T) / run_filters_ / kTilePoints, 1);
+    if (runs_[0].slabs.size() == 1) tiles = std::min(tiles, kLoneSlabTiles);
+    most_points_ = std::min(tiles * kTilePoints, layer_.points());
   }
 
   // Aims at a whole number of tasks for each thread.
