@@ -1,4 +1,5 @@
 // The entry point of a CPU module, and what it says about itself.
+#include <atomic>
 #include <cstdio>
 #include <fstream>
 #include <string>
@@ -24,6 +25,7 @@ struct Run {
   auto operator()(const Context& context, const Request& request) const
       -> decltype(run(context, request)) {
     run(context, request);
+    std::atomic_thread_fence(std::memory_order_seq_cst);  // publishes streamed results
   }
 };
 

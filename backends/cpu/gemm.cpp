@@ -75,8 +75,9 @@ void multiply_rows(const Product<T>& product, int64_t row, int64_t vector) {
 template <bool kLanewise, int kVectors = kTileVectors, class T>
 void multiply_strip(const Product<T>& product, int64_t vector, int64_t vectors) {
   if constexpr (kVectors > 1) {
-    if (vectors < kVectors)
+    if (vectors < kVectors) {
       return multiply_strip<kLanewise, kVectors - 1>(product, vector, vectors);
+    }
   }
   constexpr int kRows = kVectors == kTileVectors ? kTileRows : kNarrowTileRows;
   multiply_rows<kLanewise, kRows, kVectors>(product, 0, vector);

@@ -12,6 +12,7 @@
 #include <span>
 
 #include "cpu/operators.hpp"
+#include "cpu/prefetch.hpp"
 
 namespace pyops::cpu {
 namespace {
@@ -25,7 +26,7 @@ constexpr std::size_t kLargestBlock = std::size_t{1} << 60;
 constexpr int kFirstOrder = 17, kLentOrder = 26, kLastOrder = 27, kSlotsPerOrder = 2;
 
 // Stands in front of the memory that is handed out, and keeps it aligned to a cache line.
-struct alignas(64) Header {
+struct alignas(kCacheLine) Header {
   int order;  // 0 if the block is not for the cache
 };
 
@@ -65,8 +66,9 @@ void run(const Context&, const Allocate& request) {
   Header* block = request.bytes < kLargestBlock
                       ? take_block(sizeof(Header) + request.bytes, request.workspace)
                       : nullptr;
-  if (!block)
+  if (!block) {
     fail(PYOPS_ERROR_MEMORY, "could not allocate ", request.bytes, " bytes of host memory");
+  }
   *request.memory = block + 1;
 }
 

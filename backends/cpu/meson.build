@@ -1,11 +1,9 @@
 cpu_sources = files(
   'backend.cpp',
   'copy/copy.cpp',
-  'copy/sum.cpp',
   'cross.cpp',
   'deform_conv/backward.cpp',
   'deform_conv/bias.cpp',
-  'deform_conv/blocking.cpp',
   'deform_conv/forward.cpp',
   'deform_conv/packing.cpp',
   'deform_conv/sampler.cpp',
@@ -17,12 +15,24 @@ cpu_sources = files(
   'grid_sample/input_gradient.cpp',
   'grid_sample/locate.cpp',
   'grid_sample/pixels.cpp',
+  'grid_sample/source.cpp',
   'grid_sample/sweep.cpp',
   'max_pool/backward.cpp',
   'max_pool/forward.cpp',
-  'max_unpool.cpp',
-  'memory.cpp',
+  'max_unpool/backward.cpp',
+  'max_unpool/forward.cpp',
   'upsample/resize.cpp',
+)
+
+# These gain nothing from wide instructions, so they are compiled once for all modules.
+cpu_common = static_library(
+  'cpu_common',
+  'copy/sum.cpp',
+  'deform_conv/blocking.cpp',
+  'memory.cpp',
+  include_directories: [native_includes, include_directories('..')],
+  gnu_symbol_visibility: 'inlineshidden',
+  dependencies: openmp,
 )
 
 # The same sources make one module for each instruction set. The loader picks among them, so that
@@ -45,6 +55,7 @@ foreach isa : get_option('cpu_isas')
         'cpp_args': isa_args[isa] + ['-Wno-psabi', '-DPYOPS_ISA="@0@"'.format(isa)],
         'cpp_pch': 'backends/cpu/pch.hpp',
         'dependencies': host_threads,
+        'link_whole': cpu_common,
       },
     }
   endif

@@ -1,7 +1,6 @@
 // Precompiled for each module. Files still include what they use: -Db_pch=false must build.
 #include <functional>
 #include <numeric>
-#include <optional>
 #include <span>
 #include <vector>
 

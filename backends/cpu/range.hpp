@@ -29,7 +29,7 @@ struct Range {
 
 // The piece with that number, when `total` positions are cut into pieces of `length`.
 PYOPS_INLINE Range piece(int64_t number, int64_t length, int64_t total) {
-  return {number * length, std::min(total, (number + 1) * length)};
+  return Range{0, total}.piece(number, length);
 }
 
 // Calls body(i) for each whole vector of `count` elements, then body(i, lanes) for any that remain.

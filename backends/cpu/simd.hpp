@@ -162,13 +162,11 @@ struct Vec {
   friend PYOPS_INLINE Vec operator+(Vec a, Vec b) { return a.raw + b.raw; }
   friend PYOPS_INLINE Vec operator-(Vec a, Vec b) { return a.raw - b.raw; }
   friend PYOPS_INLINE Vec operator*(Vec a, Vec b) { return a.raw * b.raw; }
-  friend PYOPS_INLINE Vec operator/(Vec a, Vec b) { return a.raw / b.raw; }
   friend PYOPS_INLINE Vec operator&(Vec a, Vec b) { return a.raw & b.raw; }
   friend PYOPS_INLINE Vec operator|(Vec a, Vec b) { return a.raw | b.raw; }
   friend PYOPS_INLINE Vec operator<<(Vec a, int shift) { return a.raw << shift; }
   friend PYOPS_INLINE Vec operator>>(Vec a, int shift) { return a.raw >> shift; }
   PYOPS_INLINE Vec& operator+=(Vec other) { return *this = *this + other; }
-  PYOPS_INLINE Vec& operator-=(Vec other) { return *this = *this - other; }
   PYOPS_INLINE Vec& operator*=(Vec other) { return *this = *this * other; }
 
   friend PYOPS_INLINE Mask operator<(Vec a, Vec b) { return holds<isa::Relation::less>(a, b); }

@@ -1,7 +1,8 @@
 // Writing results that are too large to stay in the cache.
 //
 // An ordinary store first reads its line from memory. A streaming store of the whole line does not,
-// and is two to three times as fast. The locked instructions that end a parallel region publish it.
+// and is two to three times as fast. Only a fence or a locked instruction orders it before later
+// stores: workers have one as they leave a parallel region, and the caller as it leaves the module.
 #pragma once
 
 #include "cpu/prefetch.hpp"
@@ -22,8 +23,8 @@ inline bool is_streamed(const Image& result) {
 template <class T>
 PYOPS_INLINE Range whole_lines(const T* run, int64_t count, int64_t lanes = 1) {
   const int64_t gap = -reinterpret_cast<std::uintptr_t>(run) % kCacheLine / sizeof(T);
-  const int64_t head = std::min(count, gap),
-                unit = std::max<int64_t>(kCacheLine / sizeof(T), lanes);
+  const int64_t head = std::min(count, gap);
+  const int64_t unit = std::max<int64_t>(kCacheLine / sizeof(T), lanes);
   return {head, count - (count - head) % unit};
 }
 

@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "cpu/copy/walk.hpp"
+#include "cpu/matrix.hpp"
 #include "cpu/operators.hpp"
 #include "cpu/range.hpp"
 #include "cpu/simd.hpp"
@@ -36,6 +37,7 @@ struct Tile {
 
 using Kernel = void (*)(Tile);
 
+// Integer, real, complex. A conversion never moves down that order.
 template <class T>
 constexpr int kKind = std::is_integral_v<T> ? 0 : 1;
 template <class Real>
@@ -70,21 +72,20 @@ template <class To, class From>
   }
 }
 
-// For rows that are contiguous on both sides, of one type or of two floating ones.
-template <class To, class From>
-void copy_rows(Tile tile) {
+// These two take rows that are contiguous on both sides.
+template <class T>
+void copy_contiguous(Tile tile) {
   for (int64_t j = 0; j < tile.column.size; ++j) {
-    const From* source = static_cast<const From*>(tile.source) + j * tile.column.source_stride;
-    To* destination = static_cast<To*>(tile.destination) + j * tile.column.destination_stride;
-    if constexpr (std::is_same_v<To, From>) {
-      std::memcpy(destination, source, tile.row.size * sizeof(To));
-    } else {
-      using V = Vec<float>;
-      for_each_vector<V::kSize>(tile.row.size, [&](int64_t i, auto... tail) {
-        V::load(source + i, tail...).store(destination + i, tail...);
-      });
-    }
+    std::memcpy(static_cast<T*>(tile.destination) + j * tile.column.destination_stride,
+                static_cast<const T*>(tile.source) + j * tile.column.source_stride,
+                tile.row.size * sizeof(T));
   }
+}
+template <class To, class From>
+void convert_contiguous(Tile tile) {
+  copy_rows<From, To>({static_cast<const From*>(tile.source), tile.column.source_stride},
+                      {static_cast<To*>(tile.destination), tile.column.destination_stride},
+                      tile.column.size, tile.row.size);
 }
 
 // For a source that is contiguous along columns, and a destination along rows.
@@ -121,19 +122,19 @@ Kernel choose_kernel(DType from, DType to, Side row, Side column) {
   Kernel kernel = nullptr;
   if (from == to && from == DType::c128) {
     using T = Complex<double>;
-    kernel = rows ? copy_rows<T, T> : copy_elements<T, T>;
+    kernel = rows ? copy_contiguous<T> : copy_elements<T, T>;
   } else if (from == to) {
-    with_type<std::uint8_t, std::uint16_t, std::uint32_t, uint64_t>(
-        bits_dtype(from), [&]<class T>(T) {
-          kernel = rows ? copy_rows<T, T> : transposed ? copy_transposed<T> : copy_elements<T, T>;
-        });
+    with_type<std::uint8_t, std::uint16_t, std::uint32_t, uint64_t>(bits_dtype(from), [&]<class T>(
+                                                                                          T) {
+      kernel = rows ? copy_contiguous<T> : transposed ? copy_transposed<T> : copy_elements<T, T>;
+    });
   } else {
     with_convertible_type(from, [&]<class From>(From) {
       with_convertible_type(to, [&]<class To>(To) {
         if constexpr (kKind<From> <= kKind<To> && !std::is_same_v<From, To>) {
           kernel = copy_elements<To, From>;
           if constexpr (kKind<From> == 1 && kKind<To> == 1) {
-            if (rows) kernel = copy_rows<To, From>;
+            if (rows) kernel = convert_contiguous<To, From>;
           }
         }
       });
@@ -165,8 +166,9 @@ bool bring_source_axis_in(Loops& loops) {
 void stream_zeros(std::uint8_t* run, int64_t bytes) {
   const Range lines = whole_lines(run, bytes);
   std::memset(run, 0, lines.begin);
-  for (int64_t i = lines.begin; i < lines.end; i += kVectorBytes)
+  for (int64_t i = lines.begin; i < lines.end; i += kVectorBytes) {
     isa::stream(run + i, Vec<int32_t>::Raw{});
+  }
   std::memset(run + lines.end, 0, bytes - lines.end);
 }
 

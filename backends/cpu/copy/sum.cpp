@@ -44,8 +44,9 @@ void add_terms(const T* source, int64_t count, int64_t stride, const Loops& summ
     run = std::min({kRun, terms.end - term, summed.size[0] - term % summed.size[0]});
     const T* first = source + offsets_of(summed, 0, term).source;
     if (along_terms) {
-      for (int64_t i = 0; i < count; ++i)
+      for (int64_t i = 0; i < count; ++i) {
         totals[i] += add_run<Total>(first + i * stride, run, step);
+      }
     } else {
       for (int64_t k = 0; k < run; ++k, first += step) {
         for (int64_t i = 0; i < count; ++i) totals[i] += Total(first[i * stride]);

@@ -62,7 +62,7 @@ class Backward {
         needs_grad_columns_(layer_.grad_input || layer_.grad_offset || layer_.grad_mask),
         needs_input_(layer_.grad_weight || layer_.grad_offset || layer_.grad_mask),
         samples_(layer_.taps() * layer_.points()),
-        weight_size_(layer_.filters * blocking_.group_channels * layer_.taps()),
+        weight_size_(weights_in(layer_)),
         plane_length_(Planes<T>::length(schedule_.most_pixels())),
         team_(team_size(schedule_.parts * schedule_.sections, 2 * work_of(layer_, kLanes<T>))) {
     allocate(context);
@@ -202,8 +202,7 @@ class Backward {
         sweep.grad = offset_gradients(task, segment, image);
         sweep_segment(layer_, blocking_, slab, segment, tile, sweep);
       }
-      if (layer_.grad_weight)
-        upstream.add_grad_weights(sweep.columns, task.scratch + grad_weights_);
+      if (sweep.columns) upstream.add_grad_weights(sweep.columns, task.scratch + grad_weights_);
     }
 
     if (!layer_.grad_input || schedule_.bands > 1) return;

@@ -110,8 +110,7 @@ int64_t work_of(const DeformLayer& layer, int64_t lanes) {
 
 int64_t elements_of(const DeformLayer& layer) {
   const int64_t per_tap = layer.offset_groups * (layer.dims + bool(layer.mask));
-  return layer.input.elements() +
-         layer.filters * (layer.input.channels / layer.groups) * layer.taps() +
+  return layer.input.elements() + weights_in(layer) +
          layer.input.batch * layer.points() * (layer.taps() * per_tap + layer.filters);
 }
 

@@ -58,6 +58,10 @@ struct Blocking {
 // The element operations of the forward pass, for team_size().
 int64_t work_of(const DeformLayer& layer, int64_t lanes);
 
+inline int64_t weights_in(const DeformLayer& layer) {
+  return layer.filters * (layer.input.channels / layer.groups) * layer.taps();
+}
+
 // The elements of a layer's arguments and of its output.
 int64_t elements_of(const DeformLayer& layer);
 

@@ -12,7 +12,7 @@ inline constexpr int kTapBatch = 9;
 // The offsets and the mask of a tile at those taps, or their gradients. The caller's rows are often
 // a power of two apart, and would evict each other if they were walked side by side.
 template <class T, class Real, int kDims>
-struct alignas(64) Staged {
+struct alignas(kCacheLine) Staged {
   Real offset[kTapBatch][kDims][kTilePoints];  // in the caller's order of axes
   T mask[kTapBatch][kTilePoints];
 
@@ -34,7 +34,7 @@ struct Samples {
   using Offset = std::make_unsigned_t<isa::Signed<sizeof(Real)>>;
   static constexpr int kCorners = 1 << kDims;
 
-  struct alignas(64) Tap {
+  struct alignas(kCacheLine) Tap {
     Offset offset[kCorners][kLanes<T>];  // in a plane: 0, the spare pixel, for a corner outside
     T weight[kCorners][kLanes<T>];       // times the mask
     T fraction[kDims][kLanes<T>];        // NaN at an undefined point

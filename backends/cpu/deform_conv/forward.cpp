@@ -138,7 +138,7 @@ class Forward {
 
     const int64_t slabs = blocking_.slabs.size();
     const int64_t tasks = slabs * divide_up(blocking_.group_filters, kStrip);
-    const int team = std::min(team_, team_size(tasks, bias_));
+    const int team = std::min(team_, team_size(tasks, weights_in(layer_)));
     parallel_for(team, tasks, [&](int64_t task, int thread) {
       const Slab& slab = blocking_.slabs[task % slabs];
       const Range filters = piece(task / slabs, kStrip, blocking_.group_filters);
@@ -228,7 +228,7 @@ class Forward {
     constexpr int64_t kN = kLanes<T>;
     const Slab& slab = blocking_.slabs[s];
     const int64_t tap_stride = slab.segments[0].tap_stride, per_group = blocking_.group_filters;
-    alignas(64) T partial[kTilePoints * kN * kN / 2];
+    alignas(kCacheLine) T partial[kTilePoints * kN * kN / 2];
     const Matrix<T> partials{partial, per_group * kN, kN};
     std::fill(partials.at(points, 0), partials.at(round_up(points, kN), 0), T(0));
 

@@ -19,7 +19,7 @@ struct Arena {
 
   // Returns the buffer's offset.
   int64_t reserve(int64_t count) {
-    return std::exchange(size, size + round_up(count, 64 / sizeof(T)));
+    return std::exchange(size, size + round_up(count, kCacheLine / sizeof(T)));
   }
 };
 

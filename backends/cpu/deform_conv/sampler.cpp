@@ -229,21 +229,24 @@ struct Sweeper {
         return Rows{array, row * length + tile.points.begin, length, samples.taps * per_tap, count};
       };
       const int64_t group = tile.image * layer.offset_groups + segment.offset_group;
-      const Rows rows[] = {rows_of(layer.offset, group, kDims), rows_of(layer.mask, group, 1),
-                           rows_of(sweep.grad.offset, 0, kDims), rows_of(sweep.grad.mask, 0, 1)};
-      samples.given.read(rows[0], rows[1]);
-      if (sweep.grad.add) samples.gradients.read(rows[2], rows[3]);
+      const Rows offsets = rows_of(layer.offset, group, kDims),
+                 masks = rows_of(layer.mask, group, 1);
+      const Rows grad_offsets = rows_of(sweep.grad.offset, 0, kDims);
+      const Rows grad_masks = rows_of(sweep.grad.mask, 0, 1);
+      const Rows* const all_rows[] = {&offsets, &masks, &grad_offsets, &grad_masks};
+      samples.given.read(offsets, masks);
+      if (sweep.grad.add) samples.gradients.read(grad_offsets, grad_masks);
       for (samples.point = 0; samples.point < count; samples.point += kLanes<T>) {
         samples.points = std::min<int>(kLanes<T>, count - samples.point);
         if (samples.point * sizeof(T) % kCacheLine == 0) {
-          for (const Rows& some : rows)
-            some.prefetch_at(kTilePoints + samples.point + kLanes<T> - 1);
+          const int64_t in_next_tile = kTilePoints + samples.point + kLanes<T> - 1;
+          for (const Rows* rows : all_rows) rows->prefetch_at(in_next_tile);
         }
         samples.locate(layer, segment, tile, sweep.input.pixels.begin);
         samples.weigh();
         with_width<T>(segment.pitch, [&](auto width) { visit<width>(samples); });
       }
-      samples.gradients.write(rows[2], rows[3]);
+      samples.gradients.write(grad_offsets, grad_masks);
     }
   }
 
@@ -265,7 +268,7 @@ struct Sweeper {
     operands.columns = columns_of(sweep.columns, slab, segment, samples);
     if (!correlates) return interpolate<kWidth>(samples, segment, operands.plane, operands.columns);
 
-    alignas(64) T products[kTapBatch][kLanes<T> * std::max(kWidth, S::kCorners)];
+    alignas(kCacheLine) T products[kTapBatch][kLanes<T> * std::max(kWidth, S::kCorners)];
     if (samples.points < kLanes<T>) std::memset(products, 0, sizeof products);
     operands.products = &products[0][0];
     backpropagate<kWidth>(samples, segment, operands);

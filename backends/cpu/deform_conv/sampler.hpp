@@ -15,7 +15,7 @@ struct Tile {
 
   int64_t image;
   Range points;
-  alignas(64) double origin[3][kTilePoints];  // the position of each point's first tap
+  alignas(kCacheLine) double origin[3][kTilePoints];  // the position of each point's first tap
 };
 
 // The gradients of one offset group of one image, laid out as its offsets and its mask.

@@ -11,11 +11,12 @@ constexpr int64_t kNeededTasks = 16, kFewestPoints = 192;
 constexpr int64_t kWantedTasks = 64, kAmplePoints = 2048;
 // Copies may always take this many elements, which is part of the first thread's allowance.
 constexpr int64_t kFreeElements = 1 << 19;
+// Of the budget. The rest is for the threads' own planes.
+constexpr double kCopyShare = 0.75;
 
-int64_t size_of_gradients(const DeformConvBackward& layer, int64_t weights, int64_t samples) {
-  return (layer.grad_input ? layer.input.elements() : 0) + (layer.grad_weight ? weights : 0) +
-         samples * layer.offset_groups *
-             (layer.dims * bool(layer.grad_offset) + bool(layer.grad_mask));
+// The elements that are wanted of the offsets' and the mask's gradients, for one sample.
+int64_t gradients_per_sample(const DeformConvBackward& layer) {
+  return layer.dims * bool(layer.grad_offset) + bool(layer.grad_mask);
 }
 
 }  // namespace
@@ -23,8 +24,9 @@ int64_t size_of_gradients(const DeformConvBackward& layer, int64_t weights, int6
 Schedule::Schedule(const DeformConvBackward& layer, const Blocking& blocking, int64_t lanes)
     : layer_(layer), points_(layer.points()), slabs_(blocking.slabs.size()) {
   const int64_t batch = layer.input.batch, samples = batch * points_ * layer.taps();
-  const int64_t weights = layer.filters * blocking.group_channels * layer.taps();
-  budget = elements_of(layer) + size_of_gradients(layer, weights, samples);
+  const int64_t weights = layer.grad_weight ? weights_in(layer) : 0;
+  budget = elements_of(layer) + (layer.grad_input ? layer.input.elements() : 0) + weights +
+           samples * layer.offset_groups * gradients_per_sample(layer);
 
   const int64_t useful = std::max<int64_t>(work_of(layer, lanes) / kWorkPerThread, 1);
   const int64_t needed = std::min(kNeededTasks, useful), wanted = std::min(kWantedTasks, useful);
@@ -41,12 +43,11 @@ Schedule::Schedule(const DeformConvBackward& layer, const Blocking& blocking, in
   for (;;) {
     number_slots(blocking);
     const double slots = first_slots.empty() ? 0 : first_slots.back();
-    const double of_offsets =
-        slots * samples * (layer.dims * bool(layer.grad_offset) + bool(layer.grad_mask));
-    const double of_weights = layer.grad_weight && parts > 1 ? double(parts) * weights : 0;
+    const double of_offsets = slots * samples * gradients_per_sample(layer);
+    const double of_weights = parts > 1 ? double(parts) * weights : 0;
     const double of_input =
         layer.grad_input && bands > 1 ? double(parts) * most_pixels() * blocking.planes() : 0;
-    if (of_offsets + of_weights + of_input <= 0.75 * budget + kFreeElements) break;
+    if (of_offsets + of_weights + of_input <= kCopyShare * budget + kFreeElements) break;
     if (sections > 1 && (parts == 1 || of_offsets > of_weights + of_input)) {
       sections = divide_up(sections, 2);
     } else if (bands > 1) {
@@ -83,7 +84,7 @@ int64_t Schedule::most_pixels() const {
 // A NaN touches no pixel, and min() and max() pass over it.
 void Schedule::find_reach() {
   using V = Vec<double>;
-  struct alignas(64) Reach {
+  struct alignas(kCacheLine) Reach {
     V lowest = 0.0, highest = 0.0;
   };
   const int64_t rows = layer_.input.batch * layer_.offset_groups * layer_.taps();

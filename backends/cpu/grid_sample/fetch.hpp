@@ -9,6 +9,7 @@
 #include <algorithm>
 
 #include "cpu/grid_sample/locate.hpp"
+#include "cpu/grid_sample/pixels.hpp"
 #include "cpu/prefetch.hpp"
 
 namespace pyops::cpu::grid {
@@ -131,7 +132,7 @@ PYOPS_INLINE Pair<Vec<Real>> fetch_taps(const T* plane, const Footprint::Tap* ta
 // ---- Quads ----
 
 // A group's points fill kQuad vectors.
-inline constexpr int kQuad = 4, kQuadsPerVector = kLanes<float> / kQuad;
+inline constexpr int kQuadsPerVector = kLanes<float> / kQuad;
 
 // Fetches a tap and the next one at some consecutive origins. It reads kQuad elements of each
 // pixel.
@@ -175,6 +176,11 @@ PYOPS_INLINE Vec<float> reduce_quads(Vec<float> (&v)[kQuad]) {
 }
 
 // ---- Prefetching ----
+
+// The points of a smooth field whose blocks share a cache line: in a plane, and among quads.
+inline constexpr int kPlanePointsPerLine = 8;
+template <class T>
+inline constexpr int kQuadsPerLine = kCacheLine / (kQuad * sizeof(T));
 
 // Asks for the lines at a distance from every kStep-th origin of a group.
 template <int kStep, class T, class Real>

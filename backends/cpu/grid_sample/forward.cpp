@@ -1,7 +1,7 @@
 // grid_sample. Planes are sampled with a point in each lane, one plane at a time for a whole tile.
 // Channels-last images are sampled with the channels in the lanes, so that a tap is a plain load:
 // several points to a vector if there are four channels at most, and else one point at a time.
-// Source (sweep.hpp) may turn planes into such an image. Results are staged in the L1 cache, and
+// Source (source.hpp) may turn planes into such an image. Results are staged in the L1 cache, and
 // leave it in whole lines.
 #include "cpu/grid_sample/fetch.hpp"
 #include "cpu/grid_sample/sweep.hpp"
@@ -71,7 +71,7 @@ void sample_planes(const Job& job, const Located<Real>& tile) {
   for (int64_t c = 0; c < input.channels; ++c) {
     const T* plane = job.source.data<T>(tile.batch) + c * input.channel_stride;
     for (const Group<Real>& group : tile.groups) {
-      prefetch_blocks<8>(plane, group, ahead);
+      prefetch_blocks<kPlanePointsPerLine>(plane, group, ahead);
       V sum = adjacent ? blend_rows<kSide>(plane, footprint, group) : V(0);
       if (!adjacent || (!group.whole && any(sum != sum))) [[unlikely]] {
         sum = blend_taps(plane, footprint, group);
@@ -93,7 +93,7 @@ void sample_quads(const Job& job, const Located<float>& tile) {
   const int64_t ahead = job.source.lookahead(footprint, tile.origins);
   alignas(kVectorBytes) float results[kLargestTile * kQuad + V::kSize];
   for (const Group<float>& group : tile.groups) {
-    prefetch_blocks<16 / sizeof(T)>(image, group, ahead);
+    prefetch_blocks<kQuadsPerLine<T>>(image, group, ahead);
     float* own = results + group.first * kQuad;
     const bool whole = group.whole;
     V sums[kQuad];
@@ -229,7 +229,7 @@ void copy_nearest(const Job& job, const Located<float>& tile) {
     for (int64_t c = 0; c < step; ++c) {
       const T* plane = image + (first + c) * input.channel_stride;
       for (const G& group : tile.groups) {
-        prefetch_blocks<8>(plane, group, ahead);
+        prefetch_blocks<kPlanePointsPerLine>(plane, group, ahead);
         T* run = results + group.first * step + c;
         if (step == 1) {
           unroll<G::kPoints>([&](int p) { run[p] = plane[group.origin[p]]; });

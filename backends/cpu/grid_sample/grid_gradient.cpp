@@ -36,7 +36,7 @@ void sum_planes(const Job& job, const Located<Real>& tile, Vec<Real>* all_sums) 
     }
     V* sums = all_sums;
     for (const Group<Real>& group : tile.groups) {
-      prefetch_blocks<8>(plane, group, ahead);
+      prefetch_blocks<kPlanePointsPerLine>(plane, group, ahead);
       prefetch<2>(gradients + group.first, tile.count);
       const V gradient = group.count == V::kSize ? V::load(gradients + group.first)
                                                  : V::load(gradients + group.first, group.count);
@@ -77,7 +77,7 @@ void sum_quads(const Job& job, const Located<float>& tile, Vec<float>* sums) {
     read_pixels(upstream.from(0, points.begin),
                 Pixels<float>{buffer, channels, kQuad, points.size()});
     for (const Group<float>& group : groups) {
-      prefetch_blocks<16 / sizeof(T)>(image, group, ahead);
+      prefetch_blocks<kQuadsPerLine<T>>(image, group, ahead);
       V gradients[kQuad];
       const float* own = buffer + (group.first - points.begin) * kQuad;
       unroll<kQuad>([&](int j) { gradients[j] = V::load(own + j * V::kSize); });

@@ -16,8 +16,8 @@
 namespace pyops::cpu::grid {
 namespace {
 
-// Channels are added in units of 1, kNarrowUnit or kWideUnit, and a task has at most kMostChannels.
-constexpr int kNarrowUnit = 4, kWideUnit = 16, kMostChannels = 64;
+// Channels are added in units of 1, kQuad or kWideUnit, and a task has at most kMostChannels.
+constexpr int kWideUnit = 16, kMostChannels = 64;
 // Of the upstream gradient at a time: few enough for their prefetches not to queue.
 constexpr int kRunValues = 256;
 // A band's share of the L2 cache. It should be this many blocks long, or its margins would matter.
@@ -36,8 +36,8 @@ class Split {
       : image_(request.grad_input), span_(footprint.span), size_(size_of(sum_dtype(image_.dtype))) {
     const int64_t points = request.input.batch * request.points(), channels = image_.channels;
     team = team_size(image_.elements(), points * channels * footprint.taps + image_.elements() / 4);
-    const int narrow = image_.channels_last() ? kNarrowUnit : 2 * kNarrowUnit;
-    unit = pitch = channels == 1 ? 1 : channels <= narrow ? kNarrowUnit : kWideUnit;
+    const int narrow = image_.channels_last() ? kQuad : 2 * kQuad;
+    unit = pitch = channels == 1 ? 1 : channels <= narrow ? kQuad : kWideUnit;
     // Wider tasks locate less often, and move whole pixels of a channels-last image.
     while (unit == kWideUnit && pitch < std::min<int64_t>(channels, kMostChannels) &&
            (image_.channels_last() ||
@@ -69,7 +69,15 @@ class Split {
   int64_t parts() const { return image_.batch * chunks(); }
   int64_t band_pixels() const { return divide_up(image_.pixels(), bands); }
   // Blocks that reach into a band are added whole, so its buffer has a margin on either side.
-  int64_t buffer_pixels() const { return std::min(band_pixels() + 2 * span_, image_.pixels()); }
+  int64_t buffer_size() const {
+    const int64_t pixels = std::min(band_pixels() + 2 * span_, image_.pixels());
+    return round_up(pixels * pitch + kWideUnit, kWideUnit);
+  }
+  // The threads whose buffers together stay within the size of the image and its gradient.
+  int affordable_team() const {
+    const int64_t excess = buffer_size() - kFreeBytes / size_;
+    return excess > 0 ? std::clamp<int64_t>(2 * image_.elements() / excess, 1, team) : team;
+  }
 
   int unit, pitch;  // in channels; the pitch is a task's
   int64_t bands;
@@ -226,19 +234,15 @@ void sum_bands(const Context& context, const GridSampleBackward& request, Reache
 
   const int pitch = split.pitch;
   const int64_t band_pixels = split.band_pixels(), bands = divide_up(pixels, band_pixels);
-  const int64_t scratch = round_up(split.buffer_pixels() * pitch + kWideUnit, kWideUnit);
-  // Together the buffers stay within the size of the image and its gradient.
-  const int64_t excess = scratch - kFreeBytes / int64_t{sizeof(Real)};
-  const int64_t affordable =
-      excess > 0 ? std::max<int64_t>(2 * result.elements() / excess, 1) : split.team;
-  const int64_t tasks = split.parts() * bands, chunks = split.chunks();
-  const int team = static_cast<int>(std::min({int64_t{split.team}, affordable, tasks}));
+  const int64_t scratch = split.buffer_size(), chunks = split.chunks(),
+                tasks = split.parts() * bands;
+  const int team = static_cast<int>(std::min<int64_t>(split.affordable_team(), tasks));
   const int64_t capacity = locator.capacity<Real>(tiling.tile_points);
   const Workspace<Group<Real>> groups(context, team * capacity);
   const Workspace<Real> buffers(context, team * scratch);
-  const auto kernel = split.unit == 1             ? scatter<1, Real>
-                      : split.unit == kNarrowUnit ? scatter<kNarrowUnit, Real>
-                                                  : scatter<kWideUnit, Real>;
+  const auto kernel = split.unit == 1       ? scatter<1, Real>
+                      : split.unit == kQuad ? scatter<kQuad, Real>
+                                            : scatter<kWideUnit, Real>;
   const int64_t sharers = request.input.batch / result.batch;
 
   parallel_for(team, tasks, [&](int64_t task, int thread) {

@@ -13,8 +13,6 @@ namespace {
 constexpr int kRun = 256;
 template <class Real>
 constexpr int kBufferValues = kRun * kLanes<Real>;
-// The pitch for few channels.
-constexpr int kNarrow = 4;
 // The distance of the prefetches in one stream, and in each of many.
 constexpr int64_t kPrefetchBytes = 4096, kPlanePrefetchBytes = 512;
 
@@ -47,7 +45,7 @@ PYOPS_INLINE void to_planes(Vec<Real> (&v)[kPlanes]) {
 // Whether a vector holds several whole pixels.
 template <class Real>
 bool is_narrow(const Pixels<Real>& pixels) {
-  return pixels.pitch == kNarrow && kNarrow < kLanes<Real>;
+  return pixels.pitch == kQuad && kQuad < kLanes<Real>;
 }
 
 template <class Real>
@@ -122,14 +120,14 @@ template <class T, class Real>
   const auto [data, channels, pitch, count] = pixels;
   const int64_t ahead = divide_up(kPrefetchBytes, pitch * sizeof(T)) * pixel_stride;
   if (is_narrow(pixels) && pixel_stride == channels) {
-    constexpr int kStep = std::max(V::kSize / kNarrow, 1);
-    const Index channel = Index::iota() & (kNarrow - 1);
+    constexpr int kStep = std::max(V::kSize / kQuad, 1);
+    const Index channel = Index::iota() & (kQuad - 1);
     const Index from = (Index::iota() >> 2) * channels + channel;
     for (int64_t p = 0, left = count * channels; p < count; p += kStep, left -= kStep * channels) {
       const T* first = source + p * channels;
       prefetch<2>(first, ahead);
       const V values = left < V::kSize ? V::load(first, left) : V::load(first);
-      select(channel < channels, permute(values, from), V(0)).store(data + p * kNarrow);
+      select(channel < channels, permute(values, from), V(0)).store(data + p * kQuad);
     }
     return;
   }
@@ -195,15 +193,15 @@ template <class Real>
   alignas(kVectorBytes) Real packed[kBufferValues<Real> + V::kSize];
   typename V::Index from = 0;
   for (int i = 0, lane = 0; is_narrow(pixels) && i < V::kSize; ++i) {
-    if (i % kNarrow < channels) from.raw[lane++] = i;
+    if (i % kQuad < channels) from.raw[lane++] = i;
   }
   const int64_t length = kBufferValues<Real> / pitch;
   for (int64_t first = 0; first < pixels.count; first += length) {
     const int count = static_cast<int>(std::min(length, pixels.count - first));
     const Real* source = pixels.data + first * pitch;
     if (is_narrow(pixels)) {
-      for (int p = 0; p < count; p += V::kSize / kNarrow) {
-        permute(V::load(source + p * kNarrow), from).store(packed + p * channels);
+      for (int p = 0; p < count; p += V::kSize / kQuad) {
+        permute(V::load(source + p * kQuad), from).store(packed + p * channels);
       }
     } else {
       for (int p = 0; p < count; ++p) {
@@ -228,8 +226,8 @@ void read_pixels(const Strip& source, const Pixels<Real>& pixels) {
     if constexpr (std::is_same_v<SumType<T>, Real>) {
       if (source.channel_stride == 1 || pixels.pitch == 1) {
         read_interleaved(data, source.pixel_stride, pixels);
-      } else if (pixels.pitch == kNarrow) {
-        read_planes<std::min(kNarrow, kLanes<Real>)>(data, source.channel_stride, pixels);
+      } else if (pixels.pitch == kQuad) {
+        read_planes<std::min(kQuad, kLanes<Real>)>(data, source.channel_stride, pixels);
       } else {
         read_planes<kLanes<Real>>(data, source.channel_stride, pixels);
       }
@@ -259,8 +257,8 @@ void write_pixels(const Pixels<Real>& pixels, const Strip& destination) {
       write(pixels.data + p * pixels.pitch, pixels.channels, destination,
             p * destination.pixel_stride);
     }
-  } else if (pixels.pitch == kNarrow) {
-    write_planes<std::min(kNarrow, kLanes<Real>)>(pixels, destination, write);
+  } else if (pixels.pitch == kQuad) {
+    write_planes<std::min(kQuad, kLanes<Real>)>(pixels, destination, write);
   } else {
     write_planes<kLanes<Real>>(pixels, destination, write);
   }

@@ -28,8 +28,11 @@ inline Strip strip_of(const Image& image, int64_t batch, int64_t pixel) {
       batch * image.batch_stride + pixel * image.stride[0]);
 }
 
-// `count` pixels, channels-last and `pitch` elements apart. The pitch is 1, 4 or a multiple of the
-// vector width. A spare vector follows pixels that do not fill their last one.
+// The lanes of a pixel that has few channels.
+inline constexpr int kQuad = 4;
+
+// `count` pixels, channels-last and `pitch` elements apart. The pitch is 1, kQuad or a multiple of
+// the vector width. A spare vector follows pixels that do not fill their last one.
 template <class Real>
 struct Pixels {
   Real* data;

@@ -76,14 +76,13 @@ struct Arithmetic {
   void (*add)(const void* values, Targets targets, void* totals);
   void (*round)(const void* totals, int64_t count, void* results);  // null if they are one type
 
-  template <class T>
-  explicit Arithmetic(T) : total_bytes(sizeof(widen(T{}))), round(nullptr) {
+  template <class T, class Total = decltype(widen(T{}))>
+  explicit Arithmetic(T) : total_bytes(sizeof(Total)), round(nullptr) {
     add = [](const void* values, Targets targets, void* totals) {
       for (int64_t i = 0; i < targets.count; ++i) {
         if (targets.pixels[i] < 0) continue;
-        static_cast<decltype(widen(T{}))*>(
-            totals)[targets.pixels[i] * targets.pitch + i * targets.step] +=
-            widen(static_cast<const T*>(values)[i]);
+        const int64_t at = targets.pixels[i] * targets.pitch + i * targets.step;
+        static_cast<Total*>(totals)[at] += widen(static_cast<const T*>(values)[i]);
       }
     };
     if constexpr (kIsHalf<T>) {
@@ -184,8 +183,8 @@ class Backward {
   void add_run(const char* values, const void* places, int64_t count, int64_t x,
                const RowWindows& windows, const Band& band) {
     constexpr int kWidth = Positions::kSize;
-    const int64_t along_channels = planes_.channels > 1,
-                  bytes = size_of(request_.grad_output.dtype);
+    const int64_t along_channels = planes_.channels > 1;
+    const int64_t bytes = size_of(request_.grad_output.dtype);
     const int64_t step = along_channels ? 0 : windows.window.stride;
     const Range owned = band.owned;
     Positions left = Positions::iota() * Positions(step) + Positions(windows.window.position(x, 0));

@@ -23,8 +23,8 @@ struct WindowRows {
   int64_t depth, height, depth_step, height_step;
 
   WindowRows(const Window (&window)[3], const int64_t (&size)[3], int64_t y, int64_t z) {
-    const Range down = taps_inside(window[1], y, size[1]),
-                deep = taps_inside(window[2], z, size[2]);
+    const Range down = taps_inside(window[1], y, size[1]);
+    const Range deep = taps_inside(window[2], z, size[2]);
     first =
         (window[2].position(z, deep.begin) * size[1] + window[1].position(y, down.begin)) * size[0];
     depth = deep.size(), height = down.size();
