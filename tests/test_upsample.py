@@ -63,6 +63,17 @@ class TestValues:
         assert grad.dtype == dtype
         assert float(grad.item()) == 16384
 
+    @pytest.mark.backends("cpu")
+    @pytest.mark.parametrize("dtype", HALVES)
+    def test_half_types_round_to_even_between_all_neighbours(self, dtype, backend):
+        values = np.arange(2**16, dtype=np.uint16).view(dtype)
+        pairs = np.stack([values[:-1], values[1:]])
+        result = pyops.upsample_bilinear(pairs[None, None], (5, pairs.shape[1]))[0, 0, 1:4]
+        with np.errstate(invalid="ignore"):
+            low, high = pairs.astype(np.float64)
+            wanted = np.stack([(1 - t) * low + t * high for t in (0.25, 0.5, 0.75)]).astype(dtype)
+        np.testing.assert_array_equal(result.astype(np.float32), wanted.astype(np.float32))
+
 
 IMAGE = np.ones((2, 3, 4, 5), np.float32)
 BAD_SCALES = (0, -2, np.nan, np.inf, 0.1)

@@ -125,6 +125,10 @@ ROWS = {
         channels=(1, 3, 17),
     ),
     "3d-tails": _mixed(VOLUME.vary(size=[(4, 3, n) for n in TAILS])),
+    "3d-tails-of-the-input": _mixed(
+        VOLUME.vary(input_size=[(3, 5, n) for n in TAILS]),
+        scale_factor=(2, (1, 3, 1.5), (0.4, 0.5, 1)),
+    ),
     "3d-layouts": VOLUME.vary(layout=LAYOUTS),
     # Large enough for several threads, blocks and tiles.
     "medium": rotate(MAP.vary(scale_factor=(0.4, 1.3, 2), layout=PACKINGS), align_corners=BOTH),
