@@ -79,6 +79,15 @@ def window(
     return kernel, steps, per_axis(caller, "padding", padding, dims, integer)
 
 
+class _Distinct(float):
+    """Equals only itself, so that the plans for -0.0 and 0.0 stay apart."""
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+
+_NEGATIVE_ZERO = _Distinct(-0.0)
+
+
 def fill(caller: str, value: Any) -> tuple[float, int]:
     """Split a fill value into a double and what a 64-bit label has beyond it."""
     if type(value) is int and value == 0:
@@ -86,6 +95,8 @@ def fill(caller: str, value: Any) -> tuple[float, int]:
     rounded = real(caller, "fill_value", value)
     if math.isnan(rounded):  # Only the same NaN object finds its plan again.
         return math.nan, 0
+    if rounded == 0 and math.copysign(1, rounded) < 0:
+        return _NEGATIVE_ZERO, 0
     if 2**53 <= abs(rounded) <= 2**64 and isinstance(value, numbers.Integral):
         return rounded, int(value) - int(rounded)
     return rounded, 0

@@ -90,6 +90,12 @@ class TestKinds:
             misses.add(_idle_plans.cache_info().misses)
         assert len(misses) == 1
 
+    def test_the_two_zeros_are_different_fill_values(self):
+        image, grid = np.ones((1, 1, 1, 1)), np.full((1, 1, 1, 2), 9.0)
+        for zero in (0.0, -0.0, 0):
+            result = pyops.grid_sample(image, grid, "nearest", "constant", fill_value=zero)
+            assert np.signbit(result) == np.signbit(zero)
+
 
 class TestLayouts:
     @each_function()
