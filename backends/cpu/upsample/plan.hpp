@@ -7,7 +7,7 @@
 namespace pyops::cpu::upsample {
 
 // The most elements along a tile's y and z, and that one target may read along x. A thread's
-// scratch stays under 8 MB.
+// scratch stays under 8 MB, unless one target reads more rows or slices than this.
 inline constexpr int64_t kTileLength = 16384;
 // The elements of a line, so that a batch of them, or one alone, stays in the L2 cache.
 inline constexpr int64_t kBatchedLineLength = 4096, kLoneLineLength = 65536;
