@@ -2,11 +2,12 @@
 //
 // All axes normally go through one kernel (tiles.cuh). float64, and what is blown up too far for a
 // tile, is reduced by the kernel here, one axis at a time, through sums in workspace.
-#include <array>
+#include <algorithm>
 
 #include "cuda/follow.cuh"
 #include "cuda/operators.hpp"
 #include "cuda/upsample/tiles.cuh"
+#include "runtime/loops.hpp"
 #include "runtime/workspace.hpp"
 
 namespace pyops::cuda {
@@ -85,9 +86,12 @@ void launch_reduction(const Context& context, const Array& source, const Array& 
   // Split the sums while the card is not full, and each thread still has a few terms.
   const int64_t groups = divide_up(inner, kColumns);
   const int64_t items = outer * axis.input * groups, terms = axis.most_outputs(2);
-  const int64_t enough_threads = 2048 * device_of(context).multiprocessors;
+  constexpr int kResidentThreads = 2048, kFewestTerms = 4;
+  const int64_t enough_threads = kResidentThreads * device_of(context).multiprocessors;
   int bits = 0;
-  while (1 << bits < kThreads && items << bits < enough_threads && terms >> bits >= 4) ++bits;
+  while (1 << bits < kThreads && items << bits < enough_threads && terms >> bits >= kFewestTerms) {
+    ++bits;
+  }
   with_floating_type(source.dtype, [&]<class T>(T) {
     const auto start =
         follows ? launch_follower<const T*, Array, Reduction> : launch<const T*, Array, Reduction>;
@@ -104,28 +108,19 @@ class Gradient {
     std::copy_n(r_.grad_output.size, 3, size_);
   }
 
-  bool reduced(int a) const { return size_[a] == r_.axis[a].input; }
-
   // Closes any gaps in grad_output.
   void make_dense() {
     const Image& g = r_.grad_output;
-    const bool last = g.channels_last();
-    const int64_t sizes[] = {lanes(), g.size[0], g.size[1], g.size[2], g.channels / lanes(),
-                             g.batch};
-    const int64_t strides[] = {
-        1, g.stride[0], g.stride[1], g.stride[2], last ? 0 : g.channel_stride, g.batch_stride};
-    Loops loops;
-    bool dense = true;
-    for (int64_t a = 0, stride = 1; a < std::ssize(sizes); stride *= sizes[a++]) {
-      if (sizes[a] == 1) continue;
-      dense &= strides[a] == stride;
-      loops.size[loops.rank] = sizes[a], loops.source_stride[loops.rank] = strides[a];
-      loops.destination_stride[loops.rank++] = stride;
-    }
-    if (dense) return;
+    const int64_t row = g.size[0] * lanes(), slice = row * g.size[1];
+    Image dense = g;
+    dense.stride[0] = lanes(), dense.stride[1] = row, dense.stride[2] = slice;
+    dense.channel_stride = g.channels_last() ? 1 : g.pixels();
+    dense.batch_stride = g.channels * g.pixels();
+    Copy copy = image_copy(g, dense);
+    if (copy.loops.rank == 1 && copy.loops.source_stride[0] == 1) return;
     storage_ = Workspace<char>(context_, g.elements() * size_of(g.dtype));
-    values_.data = storage_.get();
-    submit(context_, Copy{g, values_, loops});
+    values_.data = copy.destination.data = storage_.get();
+    run(context_, copy);
   }
 
   void reduce(int a) {
@@ -141,6 +136,7 @@ class Gradient {
   }
 
  private:
+  bool reduced(int a) const { return size_[a] == r_.axis[a].input; }
   int64_t lanes() const { return r_.grad_output.channels_last() ? r_.grad_output.channels : 1; }
   int64_t elements() const {
     return r_.grad_output.batch * r_.grad_output.channels * size_[0] * size_[1] * size_[2];
@@ -171,12 +167,12 @@ void run(const Context& context, const UpsampleBackward& r) {
   if (const auto tiles = plan_tiles(context, r)) return reduce_in_tiles(context, r, *tiles);
   Gradient gradient(context, r);
   gradient.make_dense();
-  const auto shrinkage = [&](int a) { return double(r.axis[a].output) / double(r.axis[a].input); };
   // A step that grows the gradient comes after those that shrink it, which bounds the workspace.
   // Outer axes first, since a warp then reads along rows.
   for (const bool shrinking : {true, false}) {
     for (const int a : {2, 1, 0}) {
-      if (!gradient.reduced(a) && (shrinkage(a) > 1) == shrinking) gradient.reduce(a);
+      const ResizeAxis& axis = r.axis[a];
+      if (!axis.copies() && (axis.output > axis.input) == shrinking) gradient.reduce(a);
     }
   }
 }

@@ -82,8 +82,9 @@ __global__ void __maxnreg__(kRegisters)
       if (slice > 0 && zs.first == zs.second) continue;
       for (int r = 0; r < kRoundRows; ++r) {
         const int row = min(y + r, g.y.input - 1) * g.stride[1] + slice * g.stride[2];
-        for (int k = 0; k < kCells; ++k)
+        for (int k = 0; k < kCells; ++k) {
           values[slice][k][r] = fetch(shifted(input, sources[k] + row));
+        }
       }
     }
   };
@@ -126,8 +127,9 @@ __global__ void __maxnreg__(kRegisters)
       Cell cell;
       for (int r = 0; r < kRoundRows; ++r) cell[r] = widen(values[0][k][r]);
       if (zs.first != zs.second) {
-        for (int r = 0; r < kRoundRows; ++r)
+        for (int r = 0; r < kRoundRows; ++r) {
           cell[r] = blend(zs.weight, cell[r], widen(values[1][k][r]));
+        }
       }
       store_pack(tile[place_of(threadIdx.x + k * blockDim.x)].at, cell);
     }
@@ -155,8 +157,8 @@ __global__ void __maxnreg__(kRegisters)
           targets[0] += row_elements;
         } else {
           for (int j = 0; j < kColumns; ++j) {
-            if (targets[j] >= 0)
-              *shifted(output, targets[j] + next * row_elements) = narrow<T>(line[j]);
+            if (targets[j] < 0) continue;
+            *shifted(output, targets[j] + next * row_elements) = narrow<T>(line[j]);
           }
         }
       }
@@ -207,7 +209,10 @@ std::optional<Growth> plan_growth(const Context& context, const Upsample& r) {
     constexpr int kSpare = 4;  // pixels, for the inputs at the tile's edges
     const int64_t room = std::max<int64_t>(
         kBlockColumns / lanes / std::max(1.0, x.step * kColumns / kCells) - kSpare, kColumns);
-    const int64_t unit = room >= 4 * kWarp ? 16 : kColumns / std::gcd<int64_t>(lanes, kColumns);
+    constexpr int kSectorPixels = 16, kFewestSectors = 8;  // of halves
+    const int64_t unit = room >= kFewestSectors * kSectorPixels
+                             ? kSectorPixels
+                             : kColumns / std::gcd<int64_t>(lanes, kColumns);
     outputs = round_up(divide_up(x.output, divide_up(x.output, room / unit * unit)), unit);
   }
   const int64_t most_planes = std::min<int64_t>(kNarrowLimit / plane_elements, tiling.planes);
@@ -239,8 +244,9 @@ std::optional<Growth> plan_growth(const Context& context, const Upsample& r) {
 
 // ---- Everything else ----
 
-constexpr int kStripRows = 8;    // over which a thread's set-up is spread
-constexpr int kMostStrips = 32;  // bounds the table
+constexpr int kStripRows = 8;           // over which a thread's set-up is spread
+constexpr int kMostStrips = 32;         // bounds the table
+constexpr int kSamplingRegisters = 48;  // for five blocks on a multiprocessor
 
 // The rows of all planes are stacked. A block has strips of them, and a thread one column of one.
 template <class Int>
@@ -261,7 +267,7 @@ struct alignas(16) SampledRow {
 };
 
 template <class T, class Int>
-__global__ void __maxnreg__(48)
+__global__ void __maxnreg__(kSamplingRegisters)
     sample(const T* input, T* output, const __grid_constant__ Sampling<Int> s) {
   using Real = SumType<T>;
   constexpr int kBatch = sizeof(Int) == 4 ? 4 : 1;  // rows whose taps a thread has under way
