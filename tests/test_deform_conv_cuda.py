@@ -1,4 +1,6 @@
-"""What the GPU's deformable convolution adds: sums in fixed point, and batches taken in parts."""
+"""What the GPU's deformable convolution adds: sums in fixed point, merged groups and batches."""
+
+import math
 
 import numpy as np
 import pytest
@@ -64,6 +66,76 @@ def test_a_bad_gradient_reaches_just_the_pixels_that_it_touches(backward, bad, d
     finite = np.isfinite(exact)
     np.testing.assert_array_equal(np.isfinite(actual), finite)
     assert np.abs(actual[finite] - exact[finite]).max() <= 2e-6 * np.abs(exact[finite]).max()
+
+
+@pytest.mark.parametrize("channels", [24, 48, 64])
+@pytest.mark.parametrize("band", [1, 4])
+class TestMergedGroups:
+    @pytest.fixture
+    def calls(self, channels, band):
+        groups = channels // band
+        return LAYER.but(
+            channels=channels, filters=channels, groups=groups, offsets="lattice"
+        ).calls()
+
+    @pytest.mark.parametrize("name", ["grad_output", "weight"])
+    def test_each_keeps_its_own_scale_if_deterministic(self, calls, channels, band, name):
+        scales = np.resize(np.float32([1e-15, 1, 1e15, 1e-4, 0]).repeat(band), channels)
+        scales = scales.reshape(-1, 1, 1, 1) if name == "weight" else scales.reshape(-1, 1, 1)
+        scaled = {name: calls[1].arrays[name] * scales}
+        actual, exact = input_gradients(calls[1], deterministic=True, **scaled)
+        error, size = (np.abs(a).max(axis=(0, 2, 3)) for a in (actual - exact, exact))
+        assert (error <= 2e-6 * size).all()
+
+    @pytest.mark.parametrize("bad", [np.nan, np.inf])
+    def test_bad_values_stay_in_their_group(self, calls, channels, band, bad):
+        others = np.arange(channels) // band != 9 // band
+        for call, name, result in (
+            (calls[0], "input", "output"),
+            (calls[1], "grad_output", "input"),
+            (calls[1], "grad_output", "weight"),
+            (calls[1], "input", "weight"),
+        ):
+            spoilt = call.arrays[name].copy()
+            spoilt[:, ~others] = bad
+            values = call.run(**{name: spoilt})[result]
+            finite = np.isfinite(values).all(axis=(1, 2, 3) if result == "weight" else (0, 2, 3))
+            np.testing.assert_array_equal(finite, others)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize(
+    ("image", "weight", "stride"),
+    [
+        ((64, 64, 112, 112), (64, 1, 3, 3), 2),  # merged groups
+        ((64, 3, 256, 256), (16, 3, 1, 1), 4),  # octets that are mostly padding
+        ((4096, 256, 1, 1), (256, 256, 1, 1), 1),  # copies that are mostly border
+        ((16, 32, 16, 32, 32), (8, 32, 3, 3, 3), 2),  # the gradients of offsets, in parts
+        ((8, 7, 700, 700), (7, 1, 1, 1), 9),  # the direct kernels
+        ((1, 2048, 7, 7), (2048, 2048, 3, 3), 1),  # weights and little else
+    ],
+    ids=str,
+)
+def test_workspace_is_bounded(image, weight, stride, dtype):
+    """By twice the arguments and results in float32, plus 64 MB."""
+    torch = peer("torch")
+    kernel, name = weight[2:], f"deform_conv{len(image) - 2}d"
+    size = [(n - k) // stride + 1 for n, k in zip(image[2:], kernel, strict=True)]
+    offset = image[0], len(kernel) * math.prod(kernel), *size
+    like = {"device": "cuda", "dtype": getattr(torch, dtype)}
+    arrays = [torch.randn(shape, **like) for shape in (image, offset, weight)]
+
+    def run(function, *arguments, **options):
+        torch.cuda.reset_peak_memory_stats()
+        result = function(*arguments, stride=stride, **options)
+        workspace = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        own = [*arguments, *(result if isinstance(result, tuple) else [result])]
+        assert workspace <= 2 * 4 * sum(a.numel() for a in own if a is not None) + 64e6
+        return result
+
+    upstream = run(getattr(pyops, name), *arrays)
+    for deterministic in False, True:
+        run(getattr(pyops, f"{name}_backward"), upstream, *arrays, deterministic=deterministic)
 
 
 @pytest.mark.huge

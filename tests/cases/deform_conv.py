@@ -121,7 +121,7 @@ class DeformConv(Case):
             offset = sprinkle(rng, offset, HOSTILE, 0.05)
         elif self.offsets == "focused":  # all taps of all points sample around one pixel
             position = tap_positions(0 * offset, kernel, self.stride, self.padding, self.dilation)
-            offset += 3 - position.reshape(offset.shape)
+            offset += 2.5 - position.reshape(offset.shape)
         dtype = self.weight_dtype or self.dtype
         arrays = {
             "input": noise(rng, (self.batch, self.channels, *self.size), self.dtype),
@@ -231,6 +231,29 @@ ROWS = {
         kernel=(3, 3, 5),
         dtype=MOSTLY_FLOAT32,
     ),
+    # On the GPU, groups that are no wider than eight channels are merged, to 8, 16 or 32.
+    "merged-groups": _mixed(
+        [
+            case
+            for channels, offset_groups in ((8, 1), (24, 3), (48, 2), (64, 1), (96, 4))
+            for case in PLANE.but(
+                channels=channels, filters=channels, offset_groups=offset_groups
+            ).vary(groups=[channels // band for band in (1, 2, 4, 8)], dtype=("float32", *HALVES))
+        ],
+        kernel=(3, 3, 1, (2, 3), 5),
+        stride=(1, 1, 2),
+        offsets=("random", "random", "hostile"),
+    ),
+    "medium-merged-groups": _mixed(
+        [
+            *WIDE.but(batch=1, groups=32, size=(50, 53)).vary(
+                stride=(1, 3), dtype=("float32", "float16")
+            ),
+            *VOLUME.but(batch=1, channels=32, filters=32, size=(13, 14, 15), kernel=2).vary(
+                groups=(8, 32)
+            ),
+        ]
+    ),
     "types": _mixed(PLANE.vary(dtype=FLOATS, offset_dtype=FLOATS), channels=(3, 32)),
     "cast-weights": PLANE.vary(dtype=FLOATS, weight_dtype=FLOATS),
     "tf32": _mixed([case.but(allow_tf32=True) for case in (PLANE, WIDE, DEPTHWISE)]),
@@ -331,12 +354,18 @@ ROWS = {
             *WIDE.but(batch=1, filters=9, size=(50, 54)).vary(stride=(1, 2, 3), spread=(1.5, 9.0)),
             WIDE.but(batch=1, channels=56, filters=9, size=(37, 40), dtype="float16"),
             VOLUME.but(batch=1, channels=32, size=(13, 14, 16), kernel=2, dtype="bfloat16"),
+            VOLUME.but(batch=1, channels=24, size=(13, 14, 16), kernel=2),
         ]
     ),
     "medium-overloaded-patches": _mixed(
         [
-            base.but(offsets="focused", spread=0.3, dtype=dtype)
-            for base in (LAYER.but(filters=9), VOLUME.but(channels=8, size=(6, 7, 8)))
+            base.but(offsets="focused", spread=0.2, dtype=dtype)
+            for base in (
+                LAYER.but(filters=9),
+                LAYER.but(batch=1, channels=32, filters=200),
+                LAYER.but(batch=1, groups=64),
+                VOLUME.but(channels=8, size=(6, 7, 8)),
+            )
             for dtype in ("float32", "float16")
         ]
     ),

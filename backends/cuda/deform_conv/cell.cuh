@@ -7,17 +7,16 @@
 namespace pyops::cuda::deform::direct {
 
 // The 2 x 2 (x 2) pixels around a position. Corner c is at first + (c & 1, c >> 1 & 1, c >> 2).
-template <class Real, class Index>
+template <class Real>
 struct Cell {
-  Index first[3];
+  int64_t first[3];
   Real fraction[3];  // NaN if the position is undefined
   unsigned inside;   // bit c says that corner c is a pixel
 };
 
-template <class T, class Coordinate, class Index>
-__device__ __forceinline__ Cell<SumType<T>, Index> locate_as(const DeformLayer& layer,
-                                                             int64_t first, Index points,
-                                                             const Index (&origin)[3]) {
+template <class T, class Coordinate>
+__device__ __forceinline__ Cell<SumType<T>> locate_as(const DeformLayer& layer, int64_t first,
+                                                      int64_t points, const int64_t (&origin)[3]) {
   const bool volume = layer.dims == 3;
   Coordinate offset[3];
   const auto read = [&](const auto* x) {
@@ -25,20 +24,19 @@ __device__ __forceinline__ Cell<SumType<T>, Index> locate_as(const DeformLayer& 
     offset[1] = widen(fetch(x - points));
     offset[2] = volume ? widen(fetch(x - points - points)) : 0;
   };
-  const int64_t last = first + int64_t{layer.dims - 1} * points;
+  const int64_t last = first + (layer.dims - 1) * points;
   if (layer.offset.dtype == dtype_of<Coordinate>()) {
     read(layer.offset.as<Coordinate>() + last);
   } else {
     read(layer.offset.as<T>() + last);
   }
 
-  Cell<SumType<T>, Index> cell{.inside = volume ? 0xffu : 0x0fu};
+  Cell<SumType<T>> cell{.inside = volume ? 0xffu : 0x0fu};
   bool undefined = false;
   const auto along = [&](int a, unsigned lower_corners) {
     Taps<Mode::linear, Coordinate> taps;
-    taps.locate(make_axis<Coordinate>(Index(layer.input.size[a])), offset[a],
-                Coordinate(origin[a]));
-    cell.first[a] = Index(taps.index[0]);
+    taps.locate(make_axis<Coordinate>(layer.input.size[a]), offset[a], Coordinate(origin[a]));
+    cell.first[a] = taps.index[0];
     cell.fraction[a] = taps.weight[1];
     if (!taps.inside[0]) cell.inside &= ~lower_corners;
     if (!taps.inside[1]) cell.inside &= lower_corners;
@@ -52,9 +50,9 @@ __device__ __forceinline__ Cell<SumType<T>, Index> locate_as(const DeformLayer& 
 }
 
 // `first` is the index in layer.offset of the tap's first component, for an image of type T.
-template <class T, class Index>
-__device__ __forceinline__ Cell<SumType<T>, Index> locate(const DeformLayer& layer, int64_t first,
-                                                          Index points, const Index (&origin)[3]) {
+template <class T>
+__device__ __forceinline__ Cell<SumType<T>> locate(const DeformLayer& layer, int64_t first,
+                                                   int64_t points, const int64_t (&origin)[3]) {
   if constexpr (!std::is_same_v<T, double>) {
     if (layer.coordinate == DType::f32) return locate_as<T, float>(layer, first, points, origin);
   }

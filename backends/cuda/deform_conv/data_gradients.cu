@@ -6,6 +6,8 @@
 // mask. For the input's gradient they go to the block's patch (patch.cuh), which is added to the
 // totals once, at the end. The few cells that the patch does not take go there directly.
 
+#include "cuda/deform_conv/bands.cuh"
+#include "cuda/deform_conv/bounds.cuh"
 #include "cuda/deform_conv/patch.cuh"
 #include "cuda/deform_conv/ring.cuh"
 #include "cuda/deform_conv/totals.cuh"
@@ -37,7 +39,7 @@ __device__ __forceinline__ Fragment<T> load_upstream(const uint4* first) {
     for (int t = 0; t < kTerms<T>; ++t) {
       asm volatile("ld.global.nc.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
                    : "=r"(terms[t][0]), "=r"(terms[t][1]), "=r"(terms[t][2]), "=r"(terms[t][3])
-                   : "l"(first + t * kSlice + 8 * point));
+                   : "l"(first + t * kSlice + kWarpQuads * point));
     }
     fragment.set_row(point, terms);
   }
@@ -74,18 +76,37 @@ __device__ __forceinline__ Sums multiply(const Source& source, const DataGradien
   return sums[0];
 }
 
+// The same for one step of a banded plan, in the first half of the sums.
+template <class T>
+__device__ __forceinline__ Sums weigh_upstream(const Source& source, int upstream, int step) {
+  Octet gradients[2];
+  for (int p = 0; p < 2; ++p) {
+    const auto* first =
+        reinterpret_cast<const Piece*>(source.buffers.upstream) + upstream + kWarpQuads * p;
+    Terms<T> terms;
+    for (int t = 0; t < kTerms<T>; ++t) terms[t] = fetch(first + t * kSlice);
+    gradients[p] = join<T>(terms);
+  }
+  Sums sums;
+  for_each_weight(source, step, [&](int channel, int filter, float weight) {
+    for (int p = 0; p < 2; ++p) sums.at[Sums::index(p, channel)] += weight * gradients[p][filter];
+  });
+  return sums;
+}
+
 // The derivatives of the sum over an octet of column gradient times column.
 struct Slopes {
   float along[3], mask;
 };
 
-template <class T, bool kFlat>
+template <class T, Variant kVariant>
 __device__ __forceinline__ Slopes find_slopes(const Source& source, const Cell& cell,
                                               const Sides& x, const Sides& y,
                                               const Octet& gradients) {
+  constexpr int kPlanes = kIsHalf<T> && kOnHopper<kVariant> ? 2 : 1;  // whose loads overlap
   Slopes slopes{};
-#pragma unroll 1
-  for (int z = 0; z < dims_of<kFlat>(source) - 1; ++z) {
+#pragma unroll(kPlanes)
+  for (int z = 0; z < dims_of<kVariant>(source) - 1; ++z) {
     const int plane = (cell.first[2] + z) * source.plane, pitch = source.plan.pitch;
     const Corners<T> corners(source, cell.piece, x.at,
                              {plane + y.at[0] * pitch, plane + y.at[1] * pitch});
@@ -115,19 +136,20 @@ __device__ __forceinline__ Slopes find_slopes(const Source& source, const Cell& 
 template <class T, class Action>
 __device__ __forceinline__ void with_elements(const Array& array, const Action& action) {
   if (!array) return;
-  kIsHalf<T>&& array.dtype != DType::f32 ? action(array.as<T>()) : action(array.as<float>());
+  if (kIsHalf<T> && array.dtype != DType::f32) return action(array.as<T>());
+  action(array.as<float>());
 }
 
 // Sums the slopes of the lanes that share a cell, and stores them.
-template <class T, bool kFlat>
+template <class T, Variant kVariant>
 __device__ __forceinline__ void store_slopes(const Source& source, const DataGradients& op,
                                              Pair pair, Slot slot, Slopes (&slopes)[2]) {
-  const int dims = dims_of<kFlat>(source), sharing = source.plan.sharing;
+  const int dims = dims_of<kVariant>(source), sharing = source.plan.sharing;
 #pragma unroll 1
   for (int lanes = 1; lanes < sharing; lanes *= 2) {
     for (Slopes& own : slopes) {
       own.mask += __shfl_xor_sync(kAllLanes, own.mask, lanes);
-      for (int a = 0; a < (kFlat ? 2 : 3); ++a) {
+      for (int a = 0; a < kAxes<kVariant>; ++a) {
         own.along[a] += __shfl_xor_sync(kAllLanes, own.along[a], lanes);
       }
     }
@@ -142,7 +164,7 @@ __device__ __forceinline__ void store_slopes(const Source& source, const DataGra
     if (pair.count() == 2) to[index + 1] = two[1];
   };
   with_elements<T>(op.offset, [&](auto* to) {
-    for (int a = 0; a < (kFlat ? 2 : 3); ++a) {
+    for (int a = 0; a < kAxes<kVariant>; ++a) {
       const int index = row * dims + pair.index() + (dims - 1 - a) * source.points;
       if (a < dims) store(to, index, slopes[0].along[a], slopes[1].along[a]);
     }
@@ -152,126 +174,140 @@ __device__ __forceinline__ void store_slopes(const Source& source, const DataGra
 }
 
 // `pixel` is the image's first, as Totals counts them.
-template <bool kHopper, bool kFlat>
+template <Variant kVariant>
 __device__ __forceinline__ void add_directly(const Source& source, const Totals& totals, int pixel,
                                              const Cell& cell, const Octet& gradients) {
-  const int dims = dims_of<kFlat>(source);
-  if (!touches_image<kFlat>(source, cell)) return;
+  const int dims = dims_of<kVariant>(source);
+  const int strides[] = {1, source.plan.pitch, source.plane};
+  if (!touches_image<kVariant>(source, cell)) return;
 #pragma unroll 1
   for (int c = 0; c < 1 << dims; ++c) {
     float weight = cell.mask;
     int at = 0;
-    for (int a = 0; a < (kFlat ? 2 : 3); ++a) {
+    for (int a = 0; a < kAxes<kVariant>; ++a) {
       weight *= c >> a & 1 ? cell.fraction[a] : 1 - cell.fraction[a];
-      at += (cell.first[a] + (c >> a & 1)) * (a == 0   ? 1
-                                              : a == 1 ? source.plan.pitch
-                                                       : source.plane);
+      at += (cell.first[a] + (c >> a & 1)) * strides[a];
     }
     Octet terms;
     for (int e = 0; e < kOctet; ++e) terms[e] = weight * gradients[e];
-    totals.add(cell.piece + at * source.plan.width, pixel + at, terms, kHopper);
+    totals.add(cell.piece + at * source.plan.width, pixel + at, terms, kOnHopper<kVariant>);
   }
 }
 
-template <class T, bool kHopper, bool kFlat>
-__global__ void __launch_bounds__(kTileThreads, 1)
-    spread_tiles(const __grid_constant__ Source source, const __grid_constant__ DataGradients op) {
-  if constexpr (kHopperCode || !kHopper) {
-    using Weights = WeightRing<T, kHopper>;
-    using TilePatch = Patch<patch_octets(kHopper, kAmpereCode ? 80 : 75), kFlat>;
-    const Plan& plan = source.plan;
-    const auto [rest, slab] = op.slabs.divide(blockIdx.x);
-    const auto [tile, group] = op.groups.divide(rest);
-
+// What a block works on: some rounds of one slab, at one tile.
+struct Share {
+  __device__ __forceinline__ Share(const Plan& plan, const DataGradients& op) {
+    const auto by_slab = op.slabs.divide(blockIdx.x);
+    const auto by_group = op.groups.divide(by_slab.quotient);
+    slab = by_slab.remainder, group = by_group.remainder, tile = by_group.quotient;
     const int slab_steps = min(plan.slab_steps, plan.steps - slab * plan.slab_steps);
     const int first_round = plan.slab_rounds() * blockIdx.y / gridDim.y;
     const int end_round = plan.slab_rounds() * (blockIdx.y + 1) / gridDim.y;
-    const int first = group * plan.steps + slab * plan.slab_steps + 2 * first_round;
-    const int steps = min(2 * end_round, slab_steps) - 2 * first_round;
-    if (steps <= 0) return;
-    const auto first_pixel = [&](int image) {
-      return (image * source.groups + group) * plan.area + plan.lead;
-    };
-    const Pair pair = source.pair(tile * kTilePairs + threadIdx.x / kQuad);
+    round = (group * plan.slabs + slab) * plan.slab_rounds() + first_round;
+    first = group * plan.steps + slab * plan.slab_steps + 2 * first_round;
+    steps = min(2 * end_round, slab_steps) - 2 * first_round;
+  }
 
+  // The octet of filters that this lane reads first. In a banded plan it is the only one.
+  __device__ __forceinline__ int octet(const Plan& plan) const {
+    return plan.band ? slab * plan.width + (quad_lane() & (plan.width - 1)) : quad_lane();
+  }
+
+  // Where that is in Buffers::upstream, at this lane's first point.
+  template <class T>
+  __device__ __forceinline__ int upstream(const Plan& plan) const {
+    const int slice =
+        (group * plan.tiles + tile) * plan.tile_slices() + threadIdx.x / (kSlicePairs * kQuad);
+    return (slice * plan.filter_octets() + octet(plan)) * kOctetPieces<T> + quad_row() % kSlice;
+  }
+
+  // As Totals counts them.
+  __device__ __forceinline__ int first_pixel(const Source& source, int image) const {
+    return (image * source.groups + group) * source.plan.area + source.plan.lead;
+  }
+
+  int tile, group, slab;
+  int round, first, steps;  // its first round and step, among those of all groups
+};
+
+template <class T, Variant kVariant>
+__global__ void __launch_bounds__(kMostTileThreads, 1)
+    spread_tiles(const __grid_constant__ Source source, const __grid_constant__ DataGradients op) {
+  if constexpr (kCompiled<kVariant>) {
+    constexpr bool kHopper = kOnHopper<kVariant>;
+    using Weights = WeightRing<T, kHopper>;
     constexpr int kStage = kStageSlices<T> * kOperandPieces<T>;
-    const int round = (group * plan.slabs + slab) * plan.slab_rounds() + first_round;
-    const int point_slice =
-        (group * plan.tiles + tile) * (kTilePoints / kSlice) + threadIdx.x / (2 * kWarp);
-    const int upstream =
-        (point_slice * plan.filter_octets() + quad_lane()) * kOctetPieces<T> + quad_row() % kSlice;
+    const Plan& plan = source.plan;
+    const Share share(plan, op);
+    if (share.steps <= 0) return;
+    const int corner = share.tile * plan.tile_pairs, upstream = share.upstream<T>(plan);
+    const Pair pair = source.pair(corner + threadIdx.x / kQuad);
     const unsigned memory = shared_address(shared_memory<char>());
-    TilePatch patch(source, op.rules, memory + Weights::kBytes, source.pair(tile * kTilePairs),
-                    pair);
+    Patch<kVariant> patch(source, op.rules, memory + Weights::kBytes, source.pair(corner), pair);
+    Locator<T, kVariant> locator(source);
+    locator.request(pair, source.slot(share.first));
+    Weights weights(memory, source.buffers.weights + share.round * op.stages * kStage, kStage,
+                    kStage, (share.steps + 1) / 2 * op.stages);
 
     // If the patch turns out overloaded, a second pass adds the cells that it took directly.
 #pragma unroll 1
     for (bool again = false;; again = true) {
-      Locator<T, kFlat> locator(source);
-      locator.request(pair, source.slot(first));
-      const Weights weights(memory, source.buffers.weights + round * op.stages * kStage, kStage,
-                            kStage, (steps + 1) / 2 * op.stages);
       Sums sums;
 #pragma unroll 1
-      for (int step = 0; step < steps; ++step) {
-        if (step % 2 == 0) {
+      for (int step = 0; step < share.steps; ++step) {
+        if (plan.band) {
+          sums = weigh_upstream<T>(source, upstream, share.first + step);
+        } else if (step % 2 == 0) {
           sums = multiply<T, kHopper>(source, op, upstream, weights, step / 2);
         } else {
           for (int i = 0; i < Sums::kCount / 2; ++i) sums.at[i] = sums.at[Sums::kCount / 2 + i];
         }
-        const Slot slot = source.slot(first + step), next = source.slot(first + step + 1);
+        const Slot slot = source.slot(share.first + step),
+                   next = source.slot(share.first + step + 1);
         const Cell cells[2] = {locator.find(0), locator.find(1)};
-        if (step == 0 && !again && patch.exists()) {
-          float gradient = 0, mask = 0;
-          for (const float sum : sums.at) gradient = fmaxf(gradient, fabsf(sum));
-          for (const Cell& cell : cells) {
-            if (touches_image<kFlat>(source, cell)) mask = fmaxf(mask, fabsf(cell.mask));
-          }
-          patch.choose_scale(gradient, mask);
-        }
-
-        const auto sides = [&](int point, int axis) {
-          return Sides(cells[point], axis, quad_index() >> axis);
-        };
-        Octet gradients[2];
-        for (int i = 0; i < 2 * kOctet; ++i) gradients[i / 2 % 2][i / 4 * 2 + i % 2] = sums.at[i];
-
         if (op.offset || op.mask) {
           Slopes slopes[2];
 #pragma unroll
           for (int p = 0; p < 2; ++p) {
-            slopes[p] =
-                find_slopes<T, kFlat>(source, cells[p], sides(p, 0), sides(p, 1), gradients[p]);
+            slopes[p] = find_slopes<T, kVariant>(source, cells[p], patch.sides(cells[p], 0),
+                                                 patch.sides(cells[p], 1), sums.octet(p));
           }
-          store_slopes<T, kFlat>(source, op, pair, slot, slopes);
+          store_slopes<T, kVariant>(source, op, pair, slot, slopes);
         }
         locator.request(pair, next);
         if (!source.buffers.sums) continue;
+
+        if (source.buffers.gains) {
+          sums.scale(
+              gains_of(source.buffers, share.group * plan.filters + share.octet(plan) * kOctet));
+        }
+        if (step == 0 && !again && patch.exists()) patch.choose_scale(sums, cells);
 #pragma unroll
         for (int p = 0; p < 2; ++p) {
-          float peak = gradients[p][0];
-          for (int e = 1; e < kOctet; ++e) peak = larger_magnitude(peak, gradients[p][e]);
+          const Octet gradients = sums.octet(p);
+          const float peak = largest_magnitude(gradients);
           const bool taken = patch.takes(cells[p], peak);
           if (taken && !again) {
-            patch.add(cells[p], sides(p, 0), sides(p, 1), gradients[p], peak);
+            patch.add(cells[p], gradients, peak);
           } else if (taken == again && peak * cells[p].mask != 0) {
-            add_directly<kHopper, kFlat>(source, op.totals, first_pixel(pair.image), cells[p],
-                                         gradients[p]);
+            add_directly<kVariant>(source, op.totals, share.first_pixel(source, pair.image),
+                                   cells[p], gradients);
           }
           __syncwarp();
         }
       }
       if (again || !patch.exists()) return;
-      weights.close();
       if (!patch.overloaded()) break;
+      locator.request(pair, source.slot(share.first));
+      weights.rewind();
     }
 
-    const int first_image = source.pair(tile * kTilePairs).image;
+    const int first_image = source.pair(corner).image;
     const auto flush = [&](int later, int pixel, int octet, const Octet& sums) {
       const int image = first_image + later;
-      const int plane = (image * source.groups + group) * plan.slabs + slab;
+      const int plane = (image * source.groups + share.group) * plan.slabs + share.slab;
       op.totals.add((plane * plan.area + plan.lead + pixel) * plan.width + octet,
-                    first_pixel(image) + pixel, sums, kHopper);
+                    share.first_pixel(source, image) + pixel, sums, kHopper);
     };
     patch.for_each_sum(op.patch_width, op.patch_height, flush);
   }
@@ -282,6 +318,7 @@ __global__ void __launch_bounds__(kTileThreads, 1)
 void tiled_data_gradients(const Context& context, const DeformConvBackward& op, const Plan& plan,
                           const Buffers& buffers) {
   const Source source(op, plan, buffers);
+  if (buffers.bounds) find_bounds(context, op, source);
   const auto destination = [](const Array& gradient, float* parts) {
     return parts ? Array{parts, DType::f32} : gradient;
   };
@@ -298,21 +335,19 @@ void tiled_data_gradients(const Context& context, const DeformConvBackward& op, 
       .mask = mask,
       .part_size = batch * source.image_taps * source.points,
       .paired = op.size[0] % 2 == 0 && aligned(offset) && aligned(mask),
-      .stages = plan.filter_slices() / (plan.terms == 1 ? 2 : 1),
-
+      .stages = plan.band ? 0 : plan.filter_slices() / (plan.terms == 1 ? 2 : 1),
       .zeros = source.groups * plan.point_slices() * plan.filter_octets() * plan.terms * kSlice,
       .slabs = plan.slabs,
       .groups = op.groups,
-
       .patch_width = std::max(plan.patch[0], 1),
       .patch_height = std::max(plan.patch[1], 1)};
   const Device& device = device_of(context);
-  const int octets = buffers.sums && plan.patch[0] ? patch_octets(device.hopper, device.arch) : 0;
-  with_variant(context, op, [&]<class T>(T, auto hopper, auto flat) {
-    constexpr bool kHopper = decltype(hopper)::value, kFlat = decltype(flat)::value;
-    const Grid grid{plan.tiles * op.groups * plan.slabs, kTileThreads,
-                    WeightRing<T, kHopper>::kBytes + patch_bytes(octets), plan.step_parts};
-    launch(context, spread_tiles<T, kHopper, kFlat>, grid, source, gradients);
+  const int octets = buffers.sums && plan.patch[0] ? patch_octets(device) : 0;
+  with_variant(context, op, [&]<class T, Variant kVariant>() {
+    const Grid grid{plan.tiles * op.groups * plan.slabs, plan.tile_threads(),
+                    WeightRing<T, kOnHopper<kVariant>>::kBytes + patch_bytes(octets),
+                    plan.step_parts};
+    launch(context, spread_tiles<T, kVariant>, grid, source, gradients);
   });
 }
 

@@ -1,5 +1,6 @@
 // Deformable convolution with one thread for each point, for the layers that tiles do not suit:
-// float64, depthwise and other very narrow groups, and sizes past 32-bit indices.
+// float64, narrow groups that cannot be merged, and sizes past 32-bit indices. The bias's gradient,
+// which takes no samples, is summed here for all layers.
 //
 // It reads the input in place. Neighbouring threads sample neighbouring pixels, so a warp's gathers
 // share cache lines, and a thread finds a cell once for all the channels that use it.
@@ -28,12 +29,14 @@ struct Shape {
         channels(layer.input.channels / layer.groups),
         filters(layer.filters / layer.groups),
         offset_channels(layer.input.channels / layer.offset_groups),
+        offset_groups(layer.offset_groups),
         items(layer.input.batch * layer.points()) {}
 
   Divisor<int64_t> points, width, height, taps, kernel_width, kernel_height;
   Divisor<int64_t> channels, filters;  // of a group
   Divisor<int64_t> offset_channels;    // of an offset group
-  int64_t items;                       // points in the batch
+  Divisor<int64_t> offset_groups;
+  int64_t items;  // points in the batch
 };
 
 // One tap of one point, in one offset group.
@@ -52,7 +55,7 @@ struct Tap {
     const auto [tap_z, tap_y] = shape.kernel_height.divide(tap_row);
     const Window* window = layer.window;
     const int64_t points = shape.points.value;
-    cell = locate<T, int64_t>(
+    cell = locate<T>(
         layer, index * layer.dims * points + point, points,
         {window[0].position(x, tap_x), window[1].position(y, tap_y), window[2].position(z, tap_z)});
   }
@@ -84,7 +87,7 @@ struct Tap {
   int64_t index;  // among the taps of all images and offset groups
   Real mask;
   int planes;
-  Cell<Real, int64_t> cell;
+  Cell<Real> cell;
 };
 
 template <class T>
@@ -149,10 +152,10 @@ __global__ void __launch_bounds__(kThreads)
   using Real = SumType<T>;
   const auto [rest, point] = shape.points.divide(thread_index());
   const auto [plane_index, t] = shape.taps.divide(rest);
-  const auto [image, first] = Divisor<int64_t>::Result{
-      plane_index / op.offset_groups, plane_index % op.offset_groups * shape.offset_channels.value};
+  const auto [image, offset_group] = shape.offset_groups.divide(plane_index);
   if (image >= op.input.batch) return;
-  const Tap<T> tap(op, shape, image, point, shape.offset_channels.quotient(first), t);
+  const Tap<T> tap(op, shape, image, point, offset_group, t);
+  const int64_t first = offset_group * shape.offset_channels.value;
   const int64_t source = tap.origin(op.input.stride);
   const Image& target = op.grad_input;
   const int64_t destination = image * target.batch_stride + tap.origin(target.stride);
@@ -226,13 +229,14 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
   for (int f = 0; f < kFilterBlock; ++f) {
     if (f == count) break;
-    for (int step = kWarp / 2; step; step /= 2)
+    for (int step = kWarp / 2; step; step /= 2) {
       sums[f] += __shfl_xor_sync(kAllLanes, sums[f], step);
+    }
     if (lane == 0) parts[f * filter_size] = sums[f];
   }
 }
 
-// A block sums one part of the points for kLanes filters, which are neighbours in memory if
+// A block sums one part of the points for `lanes` filters, which are neighbours in memory if
 // there are several.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
@@ -257,12 +261,13 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 // Into how many parts to cut sums of `steps` steps that `blocks` blocks share: enough to fill the
-// card, and to keep rounding errors from piling up in a thread.
-int64_t count_parts(const Context& context, int64_t blocks, int64_t steps) {
+// card, and to keep rounding errors from piling up in a thread, but no more than `most`.
+int64_t count_parts(const Context& context, int64_t blocks, int64_t steps, int64_t most) {
   constexpr int64_t kBlocksPerMultiprocessor = 16, kFewestSteps = 8, kMostSteps = 1024;
   const int64_t filling = kBlocksPerMultiprocessor * device_of(context).multiprocessors / blocks;
-  const int64_t parts = std::min(filling, steps / kFewestSteps);
-  return std::min<int64_t>(std::max(parts, divide_up(steps, kMostSteps)), UINT16_MAX);
+  const int64_t precise = std::min(divide_up(steps, kMostSteps), most);
+  return std::clamp<int64_t>(std::max(std::min(filling, steps / kFewestSteps), precise), 1,
+                             UINT16_MAX);
 }
 
 template <class Real>
@@ -314,8 +319,10 @@ void direct_weight_gradient(const Context& context, const DeformConvBackward& op
   const Shape shape(op);
   const int64_t filter_blocks = divide_up(shape.filters.value, kFilterBlock);
   Grid grid = cover(op.input.channels * op.taps() * filter_blocks * kWarp, kThreads);
-  grid.blocks_y = count_parts(context, grid.blocks, divide_up(shape.items, kWarp));
   const int64_t count = op.filters * shape.channels.value * op.taps();
+  // The parts may take as much workspace as the upstream gradient has elements.
+  grid.blocks_y = count_parts(context, grid.blocks, divide_up(shape.items, kWarp),
+                              op.grad_output.elements() / count);
   with_floating_type(op.input.dtype, [&]<class T>(T) {
     sum_in_parts<SumType<T>>(context, op.grad_weight, count, grid.blocks_y, [&](auto* parts) {
       launch(context, sum_weights<T>, grid, op, shape, filter_blocks, parts);
@@ -328,7 +335,7 @@ void bias_gradient(const Context& context, const DeformConvBackward& op) {
   const int lanes = op.grad_output.channels_last() ? kAdjacentFilters : 1;
   Grid grid{divide_up(op.filters, lanes), kThreads};
   const int64_t steps = divide_up(op.input.batch * op.points(), kThreads / lanes);
-  grid.blocks_y = count_parts(context, grid.blocks, steps);
+  grid.blocks_y = count_parts(context, grid.blocks, steps, steps);
   with_floating_type(op.input.dtype, [&]<class T>(T) {
     sum_in_parts<SumType<T>>(context, op.grad_bias, op.filters, grid.blocks_y, [&](auto* parts) {
       launch(context, sum_upstream<T>, grid, op.grad_output, op.points(), lanes, parts);

@@ -56,21 +56,41 @@ double allowed_bytes(const Op& op) {
   return 2 * sizeof(float) * elements + kFixedBytes;
 }
 
-// 0 if the layer is one for the direct kernels.
+// How the tiled kernels take a call: with merged groups if it is banded, and some images at a time.
 template <class Op>
-int64_t images_at_a_time(const Device& device, const Op& op) {
-  if (!suits_tiles(op)) return 0;
-  for (int64_t images = std::min(op.input.batch, kMostPoints / op.points());;
-       images = divide_up(images, 2)) {
-    const Op some = select_images(op, 0, images);
-    const Plan plan(some, device, kBackward<Op>);
-    Buffers unused{};
-    if (fits_indices(some, plan) && lay_out(some, plan, nullptr, unused) <= allowed_bytes(op)) {
-      return images;
+class Batches {
+ public:
+  Batches(const Device& device, const Op& op) : device_(device), op_(op), band_(band_of(op)) {
+    if (band_) op_.groups = merged_groups(op);
+    if (!suits_tiles(op_)) return;
+    const auto fits = [&](int64_t count) {
+      const Op some = select_images(op_, 0, count);
+      const Plan plan = plan_for(some);
+      Buffers unused{};
+      return fits_indices(some, plan) && lay_out(some, plan, nullptr, unused) <= allowed_bytes(op);
+    };
+    // The images that are left over get a plan of their own, which may need more.
+    const int64_t batch = op.input.batch;
+    images_ = std::min(batch, kMostPoints / op.points());
+    while (images_ > 0 && !(fits(images_) && (batch % images_ == 0 || fits(batch % images_)))) {
+      images_ = images_ > 1 ? divide_up(images_, 2) : 0;
     }
-    if (images == 1) return 0;
   }
-}
+
+  // False if the layer is one for the direct kernels.
+  explicit operator bool() const { return images_ > 0; }
+
+  Op starting_at(int64_t first) const {
+    return select_images(op_, first, std::min(images_, op_.input.batch - first));
+  }
+  Plan plan_for(const Op& some) const { return {some, band_, device_}; }
+
+ private:
+  const Device& device_;
+  Op op_;
+  int band_;
+  int64_t images_ = 0;
+};
 
 void run_tiled(const Context& context, const DeformConv& op, const Plan& plan,
                const Buffers& buffers, bool) {
@@ -81,29 +101,14 @@ void run_tiled(const Context& context, const DeformConv& op, const Plan& plan,
 void run_tiled(const Context& context, const DeformConvBackward& op, const Plan& plan,
                const Buffers& buffers, bool first) {
   pack(context, op, op.grad_output, plan, buffers);
-  if (buffers.bounds) find_bounds(context, op, plan, buffers);
   if (buffers.weights) tiled_data_gradients(context, op, plan, buffers);
   if (op.grad_weight) tiled_weight_gradient(context, op, plan, buffers);
   unpack(context, op, plan, buffers, first);
 }
 
-template <class Op>
-bool try_tiles(const Context& context, const Op& op) {
-  const Device& device = device_of(context);
-  const int64_t images = images_at_a_time(device, op);
-  if (images == 0) return false;
-  for (int64_t first = 0; first < op.input.batch; first += images) {
-    const Op some = select_images(op, first, std::min(images, op.input.batch - first));
-    const Plan plan(some, device, kBackward<Op>);
-    Buffers buffers{};
-    const Workspace<char> memory(context, lay_out(some, plan, nullptr, buffers));
-    lay_out(some, plan, memory.get(), buffers);
-    run_tiled(context, some, plan, buffers, first == 0);
-  }
-  return true;
-}
+void run_direct(const Context& context, const DeformConv& op) { direct_forward(context, op); }
 
-void direct_backward(const Context& context, const DeformConvBackward& op) {
+void run_direct(const Context& context, const DeformConvBackward& op) {
   if (op.grad_weight) direct_weight_gradient(context, op);
   const Image& result = op.grad_input;
   if (result && is_half(result.dtype)) {
@@ -115,19 +120,50 @@ void direct_backward(const Context& context, const DeformConvBackward& op) {
   }
 }
 
+template <class Op>
+void run_pass(const Context& context, const Op& op, const Batches<Op>& batches) {
+  if (!batches) return run_direct(context, op);
+  for (int64_t first = 0; first < op.input.batch;) {
+    const Op some = batches.starting_at(first);
+    const Plan plan = batches.plan_for(some);
+    Buffers buffers{};
+    const Workspace<char> memory(context, lay_out(some, plan, nullptr, buffers));
+    lay_out(some, plan, memory.get(), buffers);
+    run_tiled(context, some, plan, buffers, first == 0);
+    first += some.input.batch;
+  }
+}
+
+// The patch of a volume needs narrow slabs, from which floats are slow to sample. The gradients
+// that take samples then get a pass of their own, with wide ones.
+void run_backward(const Context& context, const DeformConvBackward& op) {
+  const Device& device = device_of(context);
+  const bool samples = op.grad_offset || op.grad_mask || op.grad_weight;
+  if (!samples && !op.grad_input) return;
+  const Batches batches(device, op);
+  const bool two_passes = samples && op.dims == 3 && op.input.dtype == DType::f32 && batches &&
+                          batches.plan_for(batches.starting_at(0)).narrowed;
+  if (!two_passes) return run_pass(context, op, batches);
+  DeformConvBackward sampling = op, spreading = op;
+  sampling.grad_input = {};
+  spreading.grad_offset = spreading.grad_mask = spreading.grad_weight = {};
+  for (const DeformConvBackward& pass : {sampling, spreading}) {
+    run_pass(context, pass, {device, pass});
+  }
+}
+
 }  // namespace
 }  // namespace pyops::cuda::deform
 
 namespace pyops::cuda {
 
 void run(const Context& context, const DeformConv& op) {
-  if (!deform::try_tiles(context, op)) deform::direct_forward(context, op);
+  deform::run_pass(context, op, {device_of(context), op});
 }
 
 void run(const Context& context, const DeformConvBackward& op) {
   if (op.grad_bias) deform::bias_gradient(context, op);
-  if (!op.grad_input && !op.grad_offset && !op.grad_mask && !op.grad_weight) return;
-  if (!deform::try_tiles(context, op)) deform::direct_backward(context, op);
+  deform::run_backward(context, op);
 }
 
 }  // namespace pyops::cuda

@@ -3,7 +3,10 @@
 // A warpgroup owns 64 points, and samples each step of their columns straight into the registers
 // that the tensor cores read. The packed weights stream through shared memory. A layer with too few
 // points to fill the card is also split along its columns, and its parts are added in order.
+//
+// Depthwise layers and other bands are sampled alike, but each lane sums its own octet's filters.
 
+#include "cuda/deform_conv/bands.cuh"
 #include "cuda/deform_conv/ring.cuh"
 #include "cuda/deform_conv/sampler.cuh"
 #include "cuda/follow.cuh"
@@ -17,6 +20,7 @@ using WeightRing = Ring<kHopper, kSides * kOperandPieces<T>, kIsHalf<T> ? 4 : 3>
 struct Forward {
   Image output;
   Array bias;
+  int slots;                                   // of a group, without padding
   Divisor<int> blocks, filter_blocks, groups;  // the first are those of one part
 };
 
@@ -28,7 +32,7 @@ struct Task {
     const auto by_group = op.groups.divide(by_filters.quotient);
     level = by_level.quotient, block = by_level.remainder;
     filter_block = by_filters.remainder, group = by_group.remainder;
-    index = by_group.quotient * kTilePairs + threadIdx.x / kQuad;
+    index = by_group.quotient * source.plan.tile_pairs + threadIdx.x / kQuad;
     pair = source.pair(index);
   }
 
@@ -89,13 +93,14 @@ __device__ __forceinline__ float* part_of(const Source& source, const Forward& o
                                           int part, int octet) {
   const int line =
       (part * op.blocks.value + task.block) * source.plan.filter_sides * (kSide / kOctet) + octet;
-  return source.buffers.parts + 4 * (line * kTileThreads + threadIdx.x);
+  return source.buffers.parts + 4 * (line * blockDim.x + threadIdx.x);
 }
 
-template <class T, bool kHopper, bool kFlat, int kSides, bool kListed>
-__global__ void __launch_bounds__(kTileThreads, 1)
+template <class T, Variant kVariant, int kSides, bool kListed>
+__global__ void __launch_bounds__(kMostTileThreads, 1)
     convolve_tiles(const __grid_constant__ Source source, const __grid_constant__ Forward op) {
-  if constexpr (kHopperCode || !kHopper) {
+  if constexpr (kCompiled<kVariant>) {
+    constexpr bool kHopper = kOnHopper<kVariant>;
     constexpr int kStage = kSides * kOperandPieces<T>, kOctets = kSides * kSide / kOctet;
     using Weights = WeightRing<T, kHopper, kSides>;
     __shared__ Piece stages[Weights::kBytes / kPackBytes];
@@ -106,8 +111,8 @@ __global__ void __launch_bounds__(kTileThreads, 1)
     const int first = plan.steps * task.level / unsigned(plan.step_parts);
     const int steps = plan.steps * (task.level + 1) / unsigned(plan.step_parts) - first;
     const int start = task.group * plan.steps + first;
-    Sampler<T, kFlat, kListed, kListed && kSides == 1> sampler(source, task.index, task.pair,
-                                                               source.slot(start));
+    Sampler<T, kVariant, kListed, kListed && kSides == 1> sampler(source, task.index, task.pair,
+                                                                  source.slot(start));
     Slot slot = source.slot(start + 1);
     const auto advance = [&](int step) {
       sampler.advance(task.index, task.pair, slot);
@@ -126,7 +131,7 @@ __global__ void __launch_bounds__(kTileThreads, 1)
     for (int step = 0; step < steps; ++step) {
       Fragment<T> columns[1];
 #pragma unroll
-      for (int p = 0; p < 2; ++p) columns[0].set_row(p, sampler.sample(p));
+      for (int p = 0; p < 2; ++p) columns[0].set_row(p, split<T>(sampler.sample(p)));
       const unsigned right = weights.take(step);
       advance(step + 1);
       Product<T, kHopper, Along::columns>::add(sums, columns, right, source.tf32);
@@ -166,16 +171,80 @@ __global__ void add_parts(const __grid_constant__ Source source,
   Writer<T>(source.plan, op, task).store(octet, total);
 }
 
-template <class T, bool kHopper, bool kFlat, int kSides, bool kListed>
+template <class T>
+__device__ __forceinline__ void store_octets(const Forward& op, Pair pair, int filter,
+                                             Octet (&sums)[2]) {
+  const Image& output = op.output;
+  for (int e = 0; e < kOctet && op.bias; ++e) {
+    const float bias = widen(fetch(op.bias.as<T>() + filter + e));
+    sums[0][e] += bias, sums[1][e] += bias;
+  }
+  T* const first = output.as<T>() + pair.image * output.batch_stride +
+                   filter * output.channel_stride + pair.index() * output.stride[0];
+  if (output.stride[0] == 1) {
+    for (int e = 0; e < kOctet; ++e) {
+      store_two(first + e * output.channel_stride, sums[0][e], sums[1][e], pair.count());
+    }
+    return;
+  }
+  for (int p = 0; p < 2 && p < pair.count(); ++p) {
+    for (int e = 0; e < kOctet; e += 2) {
+      store_two(first + p * output.stride[0] + e, sums[p][e], sums[p][e + 1], 2);
+    }
+  }
+}
+
+// A group is one slab, in which a lane keeps to one octet. Lanes that have the same share the taps.
+template <class T, Variant kVariant, bool kListed>
+__global__ void __launch_bounds__(kMostTileThreads, 1)
+    convolve_bands(const __grid_constant__ Source source, const __grid_constant__ Forward op) {
+  if constexpr (kCompiled<kVariant>) {
+    await_leader();
+    const Plan& plan = source.plan;
+    const Task task(source, op);
+    const int start = task.group * plan.steps;
+    Sampler<T, kVariant, kListed, kListed> sampler(source, task.index, task.pair,
+                                                   source.slot(start));
+    Slot slot = source.slot(start + 1);
+    sampler.advance(task.index, task.pair, slot);
+
+    Octet sums[2] = {};
+#pragma unroll 1
+    for (int step = 0; step < plan.steps; ++step) {
+      slot = source.slot(start + step + 2);
+      const Octet samples[2] = {sampler.sample(0), sampler.sample(1)};
+      sampler.advance(task.index, task.pair, slot);
+      if (step * kQuad + quad_lane() >= op.slots) break;  // padding may sample NaN
+      for_each_weight(source, start + step, [&](int channel, int filter, float weight) {
+        for (int p = 0; p < 2; ++p) sums[p][filter] += weight * samples[p][channel];
+      });
+    }
+#pragma unroll 1
+    for (int lanes = plan.width; lanes < kQuad; lanes *= 2) {
+      for (Octet& octet : sums) {
+        for (float& sum : octet.at) sum += __shfl_xor_sync(kAllLanes, sum, lanes);
+      }
+    }
+    if (quad_lane() >= plan.width) return;
+    store_octets<T>(op, task.pair, task.group * plan.filters + quad_lane() * kOctet, sums);
+  }
+}
+
+template <class T, Variant kVariant, int kSides, bool kListed>
 void convolve(const Context& context, const DeformConv& op, const Source& source) {
   const Plan& plan = source.plan;
   const int64_t blocks = plan.tiles * op.groups * plan.filter_blocks;
-  const Forward forward{op.output, op.bias, blocks, plan.filter_blocks, op.groups};
-  launch_follower(context, convolve_tiles<T, kHopper, kFlat, kSides, kListed>,
-                  {blocks * plan.step_parts, kTileThreads}, source, forward);
+  const int slots = op.taps() * plan.octets;
+  const Forward forward{op.output, op.bias, slots, blocks, plan.filter_blocks, op.groups};
+  if (plan.band) {
+    return launch_follower(context, convolve_bands<T, kVariant, kListed>,
+                           {blocks, plan.tile_threads()}, source, forward);
+  }
+  launch_follower(context, convolve_tiles<T, kVariant, kSides, kListed>,
+                  {blocks * plan.step_parts, plan.tile_threads()}, source, forward);
   if (plan.step_parts == 1) return;
-  launch_follower(context, add_parts<T>, {blocks * kSides * kSide / kOctet, kTileThreads}, source,
-                  forward);
+  launch_follower(context, add_parts<T>, {blocks * kSides * kSide / kOctet, plan.tile_threads()},
+                  source, forward);
 }
 
 }  // namespace
@@ -183,11 +252,10 @@ void convolve(const Context& context, const DeformConv& op, const Source& source
 void tiled_forward(const Context& context, const DeformConv& op, const Plan& plan,
                    const Buffers& buffers) {
   const Source source(op, plan, buffers);
-  with_variant(context, op, [&]<class T>(T, auto hopper, auto flat) {
-    constexpr bool kHopper = decltype(hopper)::value, kFlat = decltype(flat)::value;
-    constexpr bool kTuned = kFlat && kIsHalf<T>;
+  with_variant(context, op, [&]<class T, Variant kVariant>() {
+    constexpr bool kTuned = kVariant == Variant::flat && kIsHalf<T>;
     with_options<kTuned, kTuned>(plan, [&](auto sides, auto listed) {
-      convolve<T, kHopper, kFlat, sides(), listed()>(context, op, source);
+      convolve<T, kVariant, sides(), listed()>(context, op, source);
     });
   });
 }

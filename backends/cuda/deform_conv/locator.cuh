@@ -16,22 +16,16 @@ struct Cell {
   float fraction[3], mask;
 };
 
-// kFlat promises a 2-D layer.
-template <bool kFlat>
-__device__ __forceinline__ int dims_of(const Source& source) {
-  return !kFlat && source.volume ? 3 : 2;
-}
-
-template <bool kFlat>
+template <Variant kVariant>
 __device__ __forceinline__ bool touches_image(const Source& source, const Cell& cell) {
   bool touches = true;
-  for (int a = 0; a < (kFlat ? 2 : 3); ++a) {
+  for (int a = 0; a < kAxes<kVariant>; ++a) {
     touches &= unsigned(cell.first[a] + 1) <= unsigned(source.size[a]);
   }
   return touches;
 }
 
-template <class T, bool kFlat>
+template <class T, Variant kVariant>
 class Locator {
  public:
   __device__ __forceinline__ explicit Locator(const Source& source) : source_(source) {
@@ -46,13 +40,13 @@ class Locator {
     second_origin_ = both_ ? origin_[0] + source_.stride : kNowhere;
     const int row = (pair.image * source_.image_taps + slot.tap) * source_.points;
     mask_index_ = row + pair.index();
-    offset_index_ = row * dims_of<kFlat>(source_) + pair.index();
+    offset_index_ = row * dims_of<kVariant>(source_) + pair.index();
   }
 
   __device__ __forceinline__ void request() {
     const auto load_offsets = [&](const auto* offsets) {
-      const int dims = dims_of<kFlat>(source_);
-      for (int a = 0; a < (kFlat ? 2 : 3); ++a) {
+      const int dims = dims_of<kVariant>(source_);
+      for (int a = 0; a < kAxes<kVariant>; ++a) {
         if (a < dims) load(a, offsets + (offset_index_ + (dims - 1 - a) * source_.points));
       }
     };
@@ -68,7 +62,7 @@ class Locator {
     Cell cell{.piece = piece_, .mask = decode(bits_[point][kMask])};
     bool undefined = false;
     for (int a = 0; a < 3; ++a) {
-      if (a == dims_of<kFlat>(source_)) break;
+      if (a == dims_of<kVariant>(source_)) break;
       const std::uint32_t bits = bits_[point][a];
       const float offset = has_float_offsets() ? __uint_as_float(bits) : decode(bits);
       const float origin = a == 0 && point ? second_origin_ : origin_[a];

@@ -9,9 +9,6 @@ namespace pyops::cuda::deform {
 // `upstream` is null in the forward pass.
 void pack(const Context&, const DeformLayer&, const Image& upstream, const Plan&, const Buffers&);
 
-// Fills Buffers::bounds, after `pack`.
-void find_bounds(const Context&, const DeformLayer&, const Plan&, const Buffers&);
-
 void tiled_forward(const Context&, const DeformConv&, const Plan&, const Buffers&);
 void tiled_data_gradients(const Context&, const DeformConvBackward&, const Plan&, const Buffers&);
 void tiled_weight_gradient(const Context&, const DeformConvBackward&, const Plan&, const Buffers&);

@@ -8,22 +8,28 @@
 //   - A cell that is outside the patch, too large for the scale, or too faint, is not taken.
 //   - Each cell's load, the sum of its terms' magnitudes, shows if a sum may have wrapped.
 //
-// Pixels are stored in squares of 2 x 2. The eight quads of a warp go through the four corners and
-// each two channels in eight different orders, and so never meet in a bank.
+// Pixels are stored in squares of 2 x 2. The lanes of a warp go through the corners and through
+// runs of channels in different orders, and so do not meet in a bank. The wide slabs of 2-D layers
+// need runs of two for that. Volumes have narrow slabs, and a run is the whole octet.
 #pragma once
 
 #include "cuda/deform_conv/sampler.cuh"
+#include "cuda/deform_conv/totals.cuh"
 
 namespace pyops::cuda::deform {
 
-// The larger magnitude, or NaN if either is.
-__device__ __forceinline__ float larger_magnitude(float a, float b) {
-  if constexpr (kAmpereCode) {
-    asm("max.NaN.f32 %0, %1, %2;" : "=f"(a) : "f"(fabsf(a)), "f"(fabsf(b)));
-    return a;
-  } else {
-    return __int_as_float(max(__float_as_int(a) & INT32_MAX, __float_as_int(b) & INT32_MAX));
+// NaN if any value is.
+__device__ __forceinline__ float largest_magnitude(const Octet& values) {
+  float peak = fabsf(values[0]);
+  for (int e = 1; e < kOctet; ++e) {
+    if constexpr (kAmpereCode) {
+      asm("max.NaN.f32 %0, %1, %2;" : "=f"(peak) : "f"(peak), "f"(fabsf(values[e])));
+    } else {
+      peak = __int_as_float(
+          max(__float_as_int(peak) & INT32_MAX, __float_as_int(values[e]) & INT32_MAX));
+    }
   }
+  return peak;
 }
 
 struct PatchRules {
@@ -39,22 +45,27 @@ struct PatchRules {
 
 constexpr int patch_bytes(int octets) { return octets * (kOctet + 1) * 4 + kPackBytes; }
 
-template <int kOctets, bool kFlat>
+template <Variant kVariant>
 class Patch {
-  static constexpr int kSumBytes = 8;           // of two channels
+  static constexpr bool kFlat = kVariant == Variant::flat;
+  static constexpr int kOctets = patch_octets(kOnHopper<kVariant>, kAmpereCode);
+  static constexpr int kRun = kVariant == Variant::volume ? kOctet : 2;
+  static constexpr int kRunBytes = kRun * sizeof(int);
   static constexpr float kLoadUnit = 0x1p18f;   // loads cannot wrap themselves
   static constexpr float kMaskSlack = 0x1p-4f;  // a mask is one number, and often small by chance
+  // Beyond these, a float could not hold the scale.
+  static constexpr float kLightestLoad = 0x1p-90f, kHeaviestLoad = 0x1p120f;
 
  public:
-  struct alignas(16) Memory {
-    int sums[kOctet / 2][kOctets][2];
+  struct Memory {
+    int sums[kOctet / kRun][kOctets][kRun];
     unsigned loads[kOctets];
     unsigned peaks[4];  // of the gradients and of the mask
   };
   static_assert(sizeof(Memory) == patch_bytes(kOctets));
 
-  // `corner` is the tile's first pair, and `own` this lane's. The block must meet before it uses
-  // the patch.
+  // `corner` is the tile's first pair, and `own` this lane's. `address` starts a row of banks. The
+  // block must meet before it uses the patch.
   __device__ __forceinline__ Patch(const Source& source, const PatchRules& rules, unsigned address,
                                    const Pair& corner, const Pair& own)
       : source_(source), rules_(rules), memory_(*shared_pointer<Memory>(address)) {
@@ -66,14 +77,14 @@ class Patch {
       last_[a] = a < dims() ? min(plan.patch[a] - 2, size - 1 - origin_[a]) : plan.patch[a];
     }
     for (int side = 0; side < 2; ++side) {
-      const int odd = ((quad_index() >> 1) ^ side ^ origin_[1]) & 1;
+      const int odd = (lead(1) ^ side ^ origin_[1]) & 1;
       const int rows = origin_[2] * plan.patch[1] + origin_[1] + odd;
-      rows_[side] = address + 4 * turn() +
-                    kSumBytes * plan.width * (odd - 2 * origin_[0] - rows * plan.patch[0]);
+      rows_[side] = address + int{sizeof(int)} * turn() +
+                    kRunBytes * plan.width * (odd - 2 * origin_[0] - rows * plan.patch[0]);
     }
     if (!exists()) return;
 #pragma unroll 4
-    for (int i = threadIdx.x; i < sizeof(Memory) / kPackBytes; i += kTileThreads) {
+    for (int i = threadIdx.x; i < sizeof(Memory) / kPackBytes; i += blockDim.x) {
       shared_pointer<uint4>(address)[i] = {};
     }
   }
@@ -82,18 +93,25 @@ class Patch {
     return source_.buffers.sums && source_.plan.patch[0] > 0;
   }
 
-  // The whole block calls this, with the largest magnitudes that each thread has.
-  __device__ __forceinline__ void choose_scale(float gradient, float mask) {
-    for (int step = kWarp / 2; step; step /= 2) {
-      gradient = fmaxf(gradient, __shfl_xor_sync(kAllLanes, gradient, step));
-      mask = fmaxf(mask, __shfl_xor_sync(kAllLanes, mask, step));
+  // In the order in which this lane adds to them, which also suits its loads.
+  __device__ __forceinline__ Sides sides(const Cell& cell, int axis) const {
+    return {cell, axis, lead(axis)};
+  }
+
+  // The whole block calls this, with its first column gradients and cells.
+  __device__ __forceinline__ void choose_scale(const Sums& sums, const Cell (&cells)[2]) {
+    float gradient = 0, mask = 0;
+    for (const float sum : sums.at) gradient = fmaxf(gradient, fabsf(sum));
+    for (const Cell& cell : cells) {
+      if (touches_image<kVariant>(source_, cell)) mask = fmaxf(mask, fabsf(cell.mask));
     }
+    gradient = warp_max(gradient), mask = warp_max(mask);
     const int lane = threadIdx.x % kWarp;
     if (lane < 2) atomicMax(memory_.peaks + lane, __float_as_uint(lane ? mask : gradient));
     __syncthreads();
     gradient = __uint_as_float(memory_.peaks[0]), mask = __uint_as_float(memory_.peaks[1]);
     const float load = gradient * mask * rules_.headroom;
-    if (!(load > 0x1p-90f && load < 0x1p120f)) return;
+    if (!(load > kLightestLoad && load < kHeaviestLoad)) return;
     scale_ = __uint_as_float(__float_as_uint(__fdividef(rules_.capacity, load)) & 0x7f800000u);
     faint_gradient_ = gradient * rules_.faint, faint_mask_ = mask * rules_.faint * kMaskSlack;
   }
@@ -103,49 +121,56 @@ class Patch {
     bool takes = peak * fabsf(cell.mask * scale_) < rules_.capacity;
     takes &= peak >= faint_gradient_;
     takes &= fabsf(cell.mask) >= faint_mask_;
-    for (int a = 0; a < (kFlat ? 2 : 3); ++a) {
+    for (int a = 0; a < kAxes<kVariant>; ++a) {
       takes &= unsigned(cell.first[a] - origin_[a]) <= unsigned(last_[a]);
     }
     return takes;
   }
 
-  // `x` and `y` are led by the low two bits of the quad's number.
-  __device__ __forceinline__ void add(const Cell& cell, const Sides& x, const Sides& y,
-                                      const Octet& gradients, float peak) const {
+  __device__ __forceinline__ void add(const Cell& cell, const Octet& gradients, float peak) const {
+    const Sides x = sides(cell, 0), y = sides(cell, 1);
     const Plan& plan = source_.plan;
     const int octet = cell.piece & (plan.width - 1);
     const float factor = cell.mask * scale_;
     int quarters[kOctet];
-    for (int e = 0; e < kOctet; ++e) {
-      quarters[e] = __float2int_rn(factor * (turn() ? gradients[e ^ 1] : gradients[e]));
+    Octet turned = gradients;
+#pragma unroll
+    for (int bit = 1; bit < kRun; bit *= 2) {
+      const Octet before = turned;
+      for (int e = 0; e < kOctet; ++e) turned[e] = turn() & bit ? before[e ^ bit] : before[e];
     }
+    for (int e = 0; e < kOctet; ++e) quarters[e] = __float2int_rn(factor * turned[e]);
     const int row = (cell.first[2] - origin_[2]) * plan.patch[1] + cell.first[1] - origin_[1];
     atomicAdd(
         memory_.loads + ((row * plan.patch[0] + cell.first[0] - origin_[0]) * plan.width + octet),
         __float2uint_ru(peak * fabsf(factor) * (1 / kLoadUnit)));
 
-    const int pixel_bytes = kSumBytes * plan.width, row_bytes = pixel_bytes * plan.patch[0];
+    const int pixel_bytes = kRunBytes * plan.width, row_bytes = pixel_bytes * plan.patch[0];
 #pragma unroll 1
     for (int z = 0; z < dims() - 1; ++z) {
+      // Widened before the loop, they would take four instructions for each product.
+      for (int& quarter : quarters) asm volatile("" : "+r"(quarter));
       const int plane = kFlat ? 0 : (cell.first[2] + z) * plan.patch[1];
       const float share = plane_weight(cell, z) * 0x1p30f;
 #pragma unroll
       for (int c = 0; c < 4; ++c) {
         const int weight = __float2int_rn(x.weight[c % 2] * (y.weight[c / 2] * share));
         const unsigned at = x.at[c % 2] * (2 * pixel_bytes) + ((plane + y.at[c / 2]) * row_bytes +
-                                                               (rows_[c / 2] + kSumBytes * octet));
+                                                               (rows_[c / 2] + kRunBytes * octet));
         for (int e = 0; e < kOctet; ++e) {
           const int64_t product = int64_t{quarters[e]} * weight + (int64_t{1} << 31);
-          atomicAdd(shared_pointer<int>(at ^ e % 2 * 4) + e / 2 * 2 * kOctets, int(product >> 32));
+          int* const sum = shared_pointer<int>(at ^ e % kRun * int{sizeof(int)});
+          atomicAdd(sum + e / kRun * kRun * kOctets, int(product >> 32));
         }
       }
     }
   }
 
-  // The whole block calls this, once it has met after its last addition.
+  // The whole block calls this, after its last addition.
   __device__ __forceinline__ bool overloaded() const {
+    __syncthreads();
     unsigned largest = 0;
-    for (int i = threadIdx.x; i < kOctets; i += kTileThreads) {
+    for (int i = threadIdx.x; i < kOctets; i += blockDim.x) {
       largest = max(largest, memory_.loads[i]);
     }
     return __syncthreads_or(largest * kLoadUnit > rules_.capacity);
@@ -161,26 +186,32 @@ class Patch {
     const int pixels = plan.patch[0] * plan.patch[1] * plan.patch[2];
     const float unit = __fdividef(4, scale_);
 #pragma unroll 1
-    for (int i = threadIdx.x >> shift; i < pixels; i += kTileThreads >> shift) {
+    for (int i = threadIdx.x >> shift; i < pixels; i += blockDim.x >> shift) {
       const auto [row, u] = width.divide(i);
       const auto [w, v] = height.divide(row);
       const int x = origin_[0] + u, y = origin_[1] + v, z = dims() == 3 ? origin_[2] + w : 0;
       Octet sums;
       int any = 0;
-      for (int e = 0; e < kOctet; e += 2) {
-        const auto two = load_pack<2>(memory_.sums[e / 2][index(u, v, w) + octet]);
-        any |= two[0] | two[1];
-        sums[e] = two[0] * unit, sums[e + 1] = two[1] * unit;
+      for (int first = 0; first < kOctet; first += kRun) {
+        const auto run = load_pack<kRun>(memory_.sums[first / kRun][index(u, v, w) + octet]);
+        for (int e = 0; e < kRun; ++e) any |= run[e], sums[first + e] = run[e] * unit;
       }
       if (any) action(dims() == 3 ? 0 : w, z * source_.plane + y * plan.pitch + x, octet, sums);
     }
   }
 
  private:
-  __device__ __forceinline__ int dims() const { return dims_of<kFlat>(source_); }
+  __device__ __forceinline__ int dims() const { return dims_of<kVariant>(source_); }
 
-  // Which of each two channels this lane adds first.
-  static __device__ __forceinline__ int turn() { return quad_index() / 4; }
+  // The parity of the side at which this lane starts along x or y.
+  __device__ __forceinline__ int lead(int axis) const {
+    if constexpr (kRun < kOctet) return quad_index() >> axis;
+    const int order = threadIdx.x >> (__ffs(source_.plan.width) - 1);
+    return axis == 0 ? order ^ order >> 1 : order;
+  }
+
+  // Which channel of each run this lane adds first.
+  static __device__ __forceinline__ int turn() { return quad_index() / (kOctet / kRun); }
 
   // Of a pixel's first octet, by its place in the patch.
   __device__ __forceinline__ int index(int u, int v, int w) const {

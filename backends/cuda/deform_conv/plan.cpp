@@ -9,6 +9,7 @@ namespace pyops::cuda::deform {
 namespace {
 
 constexpr double kIndexLimit = 1 << 30;
+constexpr int kMostTilePoints = kMostTileThreads / kWarpgroup * kSide;
 constexpr int kUsualOffset = 5;  // pixels, which few learned offsets exceed
 
 int64_t segment_of(const DeformLayer& layer) {
@@ -19,6 +20,31 @@ int64_t segment_of(const DeformLayer& layer) {
 int64_t reach(const Window& window, int64_t points) {
   return (points - 1) * window.stride + window.span();
 }
+
+// A cut of the points into boxes that are `x` wide, up to `z` deep, and hold `most` at most.
+struct Boxes {
+  Boxes(const DeformLayer& layer, int x, int z, int most) : sides{x, most / (x * z), z} {
+    const int64_t batch = layer.input.batch;
+    for (int a = 0; a < layer.dims; ++a) {
+      counts[a] = divide_up(layer.size[a], sides[a]);
+      if (a > 0) sides[a] = divide_up(layer.size[a], counts[a]);
+      pixels *= std::min(reach(layer.window[a], sides[a]) + 2 * kUsualOffset, layer.input.size[a]) /
+                double(layer.window[a].stride);
+    }
+    if (layer.dims == 2) {
+      if (counts[0] * counts[1] == 1) sides[2] = std::min<int64_t>(most / (x * sides[1]), batch);
+      counts[2] = divide_up(batch, sides[2]);
+      pixels *= sides[2];
+    }
+    tiles = (layer.dims == 2 ? 1 : batch) * counts[0] * counts[1] * counts[2];
+    points = round_up(sides[0] * sides[1] * sides[2], kSide);
+  }
+
+  int sides[3], counts[3] = {1, 1, 1};
+  int64_t tiles;
+  int points;         // of a tile, in whole warpgroups
+  double pixels = 1;  // that a tile reads, as if the strides were 1
+};
 
 struct Split {
   int parts;
@@ -63,78 +89,82 @@ class Carver {
 
 void carve_source(Carver& carve, const DeformLayer& layer, const Plan& plan, bool samples,
                   bool blends, Buffers& buffers) {
-  carve(buffers.pairs, int64_t{plan.tiles} * kTilePairs);
+  carve(buffers.pairs, plan.points() / 2);
   carve(buffers.slots, (layer.groups * plan.steps + kSpareSteps) * kQuad);
   if (plan.lists_blends && blends) {
-    carve(buffers.blends, layer.offset_groups * layer.taps() * plan.tiles * kTilePoints);
+    carve(buffers.blends, layer.offset_groups * layer.taps() * plan.points());
   }
   if (samples) carve(buffers.image, plan.pieces * size_of(layer.input.dtype) / 2);
 }
 
-int64_t operand_pieces(const Plan& plan) { return kSide / kOctet * plan.terms * kSlice; }
+void carve_weights(Carver& carve, const DeformLayer& layer, const Plan& plan, int64_t operands,
+                   Buffers& buffers) {
+  carve(buffers.weights, plan.band ? layer.groups * plan.steps * plan.band * 2 * kQuad
+                                   : operands * kSide / kOctet * plan.terms * kSlice);
+}
 
 }  // namespace
 
-Plan::Plan(const DeformLayer& layer, const Device& device, bool backward)
-    : patch{}, margin{}, weight_parts{} {
+Plan::Plan(const DeformLayer& layer, int band, const Device& device, bool wide_products)
+    : band(band) {
   const Image& input = layer.input;
-  const bool half = is_half(input.dtype), flat = device.hopper && layer.dims == 2;
-  terms = half ? 1 : 3;
+  terms = is_half(input.dtype) ? 1 : 3;
   segment = segment_of(layer);
   segment_octets = divide_up(segment, kOctet);
   octets = input.channels / layer.groups / segment * segment_octets;
   filters = layer.filters / layer.groups;
-  // Twice the filters for each sample, where the registers allow it.
-  filter_sides = flat && filters > kSide && (half || backward) ? 2 : 1;
+  filter_sides = wide_products && has_flat_kernels(layer, device) && filters > kSide ? 2 : 1;
   filter_blocks = divide_up(filters, filter_sides * kSide);
 
   pitch = round_up(input.size[0] + kBorder, 2);  // a pixel's index then has the parity of its x
   rows = input.size[1] + kBorder;
   area = pitch * rows * (layer.dims == 3 ? input.size[2] + kBorder : 1);
   lead = kBorder * (1 + pitch + (layer.dims == 3 ? pitch * rows : 0));
-  width = std::min<int>(kQuad, std::bit_ceil(unsigned(octets)));
-  cut_slabs(layer);
-
-  // `other_steps` are those of a tile in the kernels that do not have a block for it.
-  const auto cut_tiles = [&](int64_t blocks_per_tile, int steps, int most_parts,
-                             double other_steps) {
-    const auto fastest = [&](int64_t tiles) {
-      return split_steps(tiles * blocks_per_tile, steps, most_parts, device);
-    };
-    choose_box(layer, [&](int64_t tiles) {
-      return fastest(tiles).time + tiles * other_steps / device.multiprocessors;
-    });
-    step_parts = fastest(tiles).parts;
-  };
-  if (backward) {
-    constexpr double kWeightStep = 0.5;  // a step of the weight's gradient, which is spread evenly
-    cut_tiles(layer.groups * slabs, slab_steps, slab_rounds(),
-              kWeightStep * layer.groups * filter_blocks * steps);
-    // Narrower slabs leave room for more pixels.
-    for (int narrow = width; narrow > 0; narrow /= 2) {
-      if (!choose_patch(layer, patch_octets(device.hopper, device.arch) / narrow)) continue;
-      width = narrow;
-      cut_slabs(layer);
-      step_parts = std::min(step_parts, slab_rounds());
-      break;
-    }
-    // Turing's shared memory holds the float columns of one warpgroup only.
-    weight_warpgroups = !half && device.arch < 80 ? 1 : std::min(kWeightWarpgroups, rounds());
-    // Tensor cores truncate as they add. Over so many slices, that stays below a half's rounding.
-    constexpr int64_t kFewestSlices = 4, kMostSlices = 2048;
-    const int64_t blocks = layer.groups * filter_blocks * divide_up(rounds(), weight_warpgroups);
-    const int64_t slices = point_slices();
-    weight_parts = std::max(std::min(device.multiprocessors / blocks, slices / kFewestSlices),
-                            divide_up(slices, kMostSlices));
-  } else {
-    cut_tiles(layer.groups * filter_blocks, steps, steps, 0);
-  }
-  // A list cannot tell that a slot is padding, and does not speed up the kernels for floats.
-  constexpr int kFewestSharingOctets = 8;
-  lists_blends = flat && half && sharing == kQuad && tap_parts * sharing >= kFewestSharingOctets;
+  cut_slabs(layer, device, std::min<int>(kQuad, std::bit_ceil(unsigned(octets))));
 }
 
-void Plan::cut_slabs(const DeformLayer& layer) {
+Plan::Plan(const DeformConv& op, int band, const Device& device)
+    : Plan(op, band, device, is_half(op.input.dtype)) {
+  const auto fastest = [&](int64_t tiles) {
+    return split_steps(tiles * op.groups * filter_blocks, steps, band ? 1 : steps, device);
+  };
+  choose_box(op, [&](int64_t tiles) { return fastest(tiles).time; });
+  step_parts = fastest(tiles).parts;
+}
+
+Plan::Plan(const DeformConvBackward& op, int band, const Device& device)
+    : Plan(op, band, device, true) {
+  const auto fastest = [&](int64_t tiles) {
+    return split_steps(tiles * op.groups * slabs, slab_steps, slab_rounds(), device);
+  };
+  constexpr double kWeightStep = 0.5;  // a step of the weight's gradient, which is spread evenly
+  const double weight_steps = kWeightStep * op.groups * filter_blocks * steps;
+  choose_box(op, [&](int64_t tiles) {
+    return fastest(tiles).time + tiles * weight_steps / device.multiprocessors;
+  });
+  for (int narrow = width; op.grad_input && narrow > 0; narrow /= 2) {
+    if (!choose_patch(op, patch_octets(device) / narrow)) continue;
+    narrowed = narrow < width;
+    cut_slabs(op, device, narrow);
+    break;
+  }
+  step_parts = fastest(tiles).parts;
+  share_weight_gradient(op, device);
+}
+
+void Plan::share_weight_gradient(const DeformLayer& layer, const Device& device) {
+  // Turing's shared memory holds the float columns of one warpgroup only.
+  weight_warpgroups = terms > 1 && device.arch < 80 ? 1 : std::min(kWeightWarpgroups, rounds());
+  // Tensor cores truncate as they add. Over so many slices, that stays below a half's rounding.
+  constexpr int64_t kFewestSlices = 4, kMostSlices = 2048;
+  const int64_t blocks = layer.groups * filter_blocks * divide_up(rounds(), weight_warpgroups);
+  const int64_t slices = point_slices();
+  weight_parts = std::max(std::min(device.multiprocessors / blocks, slices / kFewestSlices),
+                          divide_up(slices, kMostSlices));
+}
+
+void Plan::cut_slabs(const DeformLayer& layer, const Device& device, int slab_octets) {
+  width = slab_octets;
   slabs = divide_up(octets, width);
   last_width = octets - (slabs - 1) * width;
   slab_steps = divide_up(layer.taps() * width, kQuad);
@@ -142,6 +172,10 @@ void Plan::cut_slabs(const DeformLayer& layer) {
   sharing = std::gcd(segment_octets, width);
   tap_parts = layer.input.channels / layer.offset_groups / segment * segment_octets / sharing;
   pieces = (layer.input.batch * layer.groups * slabs * area + lead) * width;
+  // A list cannot tell that a slot is padding, and does not speed up the kernels for floats.
+  constexpr int kFewestSharingOctets = 8;
+  lists_blends = has_flat_kernels(layer, device) && terms == 1 && sharing == kQuad &&
+                 tap_parts * sharing >= kFewestSharingOctets;
 }
 
 // Weighs time(tiles) against the pixels that a tile reads, and against rows that end inside
@@ -150,35 +184,24 @@ template <class Time>
 void Plan::choose_box(const DeformLayer& layer, const Time& time) {
   constexpr int kSectorPoints = 16, kDeepest = 8;
   constexpr double kPixelCost = 0.1, kRaggedCost = 0.05;
-  const int64_t batch = layer.input.batch;
+  constexpr double kLatencyShare = 0.3;  // of a step's time, which fewer warpgroups do not shorten
   double best = INFINITY;
-  for (int x = 2; x <= kTilePoints; x += x < 2 * kSectorPoints ? 2 : x) {
-    for (int z = 1; z <= kDeepest && z < 2 * layer.size[2] && x * z <= kTilePoints; z *= 2) {
-      int sides[3] = {x, kTilePoints / (x * z), z}, counts[3] = {1, 1, 1};
-      double pixels = 1;
-      for (int a = 0; a < layer.dims; ++a) {
-        counts[a] = divide_up(layer.size[a], sides[a]);
-        if (a > 0) sides[a] = divide_up(layer.size[a], counts[a]);
-        pixels *=
-            std::min(reach(layer.window[a], sides[a]) + 2 * kUsualOffset, layer.input.size[a]) /
-            double(layer.window[a].stride);
+  for (const int most : {kMostTilePoints, kMostTilePoints - kSide}) {
+    for (int x = 2; x <= most; x += x < 2 * kSectorPoints ? 2 : x) {
+      for (int z = 1; z <= kDeepest && z < 2 * layer.size[2] && x * z <= most; z *= 2) {
+        const Boxes cut(layer, x, z, most);
+        const double ragged =
+            x % kSectorPoints && cut.counts[0] > 1 ? double(kSectorPoints) / x : 0;
+        const double load = kLatencyShare + (1 - kLatencyShare) * cut.points / kMostTilePoints;
+        const double cost = time(cut.tiles) * (load + kPixelCost * cut.pixels / kMostTilePoints +
+                                               kRaggedCost * ragged);
+        if (cost >= best) continue;
+        best = cost, tiles = cut.tiles, tile_pairs = cut.points / 2;
+        std::ranges::copy(cut.sides, box);
+        std::ranges::copy(cut.counts, boxes);
       }
-      if (layer.dims == 2) {
-        if (counts[0] * counts[1] == 1)
-          sides[2] = std::min<int64_t>(kTilePoints / (x * sides[1]), batch);
-        counts[2] = divide_up(batch, sides[2]);
-        pixels *= sides[2];
-      }
-      const int64_t count = (layer.dims == 2 ? 1 : batch) * counts[0] * counts[1] * counts[2];
-      const double ragged = x % kSectorPoints && counts[0] > 1 ? double(kSectorPoints) / x : 0;
-      const double cost =
-          time(count) * (1 + kPixelCost * pixels / kTilePoints + kRaggedCost * ragged);
-      if (cost >= best) continue;
-      best = cost, tiles = count;
-      std::ranges::copy(sides, box);
-      std::ranges::copy(counts, boxes);
+      if (x >= layer.size[0]) break;
     }
-    if (x >= layer.size[0]) break;
   }
 }
 
@@ -206,9 +229,8 @@ int64_t lay_out(const DeformConv& op, const Plan& plan, char* memory, Buffers& b
   Carver carve(memory);
   carve_source(carve, op, plan, true, true, buffers);
   const int64_t sides = op.groups * plan.filter_blocks * plan.filter_sides;
-  carve(buffers.weights, sides * plan.steps * operand_pieces(plan));
-  const int64_t points = int64_t{plan.tiles} * kTilePoints;
-  if (plan.step_parts > 1) carve(buffers.parts, plan.step_parts * points * sides * kSide);
+  carve_weights(carve, op, plan, sides * plan.steps, buffers);
+  if (plan.step_parts > 1) carve(buffers.parts, plan.step_parts * plan.points() * sides * kSide);
   return carve.bytes;
 }
 
@@ -222,7 +244,7 @@ int64_t lay_out(const DeformConvBackward& op, const Plan& plan, char* memory, Bu
   if (op.grad_weight) carve(buffers.parts, plan.weight_parts * op.filters * plan.rounds() * kSide);
   if (taps_wanted || op.grad_input) {
     const int64_t rounds = op.groups * plan.slabs * plan.slab_rounds();
-    carve(buffers.weights, rounds * plan.filter_slices() * operand_pieces(plan));
+    carve_weights(carve, op, plan, rounds * plan.filter_slices(), buffers);
   }
   if (plan.tap_parts > 1) {
     const int64_t count = op.input.batch * op.offset_groups * op.taps() * op.points();
@@ -241,8 +263,19 @@ int64_t lay_out(const DeformConvBackward& op, const Plan& plan, char* memory, Bu
   if (op.deterministic) {
     carve(buffers.bounds, pixels);
     carve(buffers.peaks, op.filters);
+    if (plan.band) carve(buffers.gains, op.filters);
   }
   return carve.bytes;
+}
+
+int band_of(const DeformLayer& layer) {
+  const int64_t channels = layer.input.channels, band = channels / layer.groups;
+  const bool in_octets = kOctet % band == 0 && channels / layer.offset_groups % kOctet == 0;
+  return layer.groups > 1 && layer.filters == channels && in_octets ? band : 0;
+}
+
+int64_t merged_groups(const DeformLayer& layer) {
+  return layer.input.channels / std::gcd(layer.input.channels, kSlice);
 }
 
 bool suits_tiles(const DeformLayer& layer) {
@@ -265,7 +298,7 @@ bool suits_tiles(const DeformLayer& layer) {
 }
 
 bool fits_indices(const DeformLayer& layer, const Plan& plan) {
-  const double points = double(plan.tiles) * kTilePoints;
+  const double points = plan.points();
   const double offsets = points * layer.offset_groups * layer.taps() * layer.dims * plan.tap_parts;
   const double upstream =
       points * layer.groups * std::max(plan.filter_octets() * plan.terms, plan.slabs);

@@ -13,6 +13,8 @@
 //   tile     a box of points. In 2-D, its third axis runs over the batch: small images share one.
 //   slice    32 elements of a product's inner axis: a step, or as many filters or points
 //   round    two steps, which fill a warpgroup's sums in the backward pass
+//   band     a group that is no wider than an octet, with as many filters as channels. In a banded
+//            plan, "group" means as many bands as fill a slab.
 #pragma once
 
 #include <cmath>
@@ -21,7 +23,7 @@
 
 namespace pyops::cuda::deform {
 
-inline constexpr int kOctet = 8, kQuad = 4, kSlice = kQuad * kOctet;
+inline constexpr int kOctet = 8, kQuad = 4, kSlice = kQuad * kOctet, kSlicePairs = kSlice / 2;
 inline constexpr int kSide = 64;        // of the matrix of sums of a warpgroup
 inline constexpr int kWarpgroup = 128;  // threads
 
@@ -29,15 +31,22 @@ inline constexpr int kWarpgroup = 128;  // threads
 // border, so every corner can be read and added to without a test.
 inline constexpr int kBorder = 2;
 
-// A tile's four warpgroups fill a multiprocessor, with 128 registers for each thread.
-inline constexpr int kTileThreads = 4 * kWarpgroup, kTilePairs = kTileThreads / kQuad;
-inline constexpr int kTilePoints = 2 * kTilePairs;
+// The largest tile fills a multiprocessor, with 128 registers for each thread.
+inline constexpr int kMostTileThreads = 4 * kWarpgroup;
 inline constexpr int kWeightWarpgroups = 3;  // six steps, which divide those of most 3 x 3 layers
 
 // Octets of pixels whose gradient a block sums in shared memory. On Hopper this leaves 92 KB of L1
 // cache. Other cards have 99 KB of shared memory or more, and Turing 64.
-constexpr int patch_octets(bool hopper, int arch) {
-  return hopper ? 3840 : arch >= 80 ? 2048 : 1024;
+constexpr int patch_octets(bool hopper, bool ampere) {
+  return hopper ? 3840 : ampere ? 2048 : 1024;
+}
+inline int patch_octets(const Device& device) {
+  return patch_octets(device.hopper, device.arch >= 80);
+}
+
+// Only Hopper has kernels of their own for 2-D layers.
+inline bool has_flat_kernels(const DeformLayer& layer, const Device& device) {
+  return device.hopper && layer.dims == 2;
 }
 
 // The x of the pairs and slots that are padding. They borrow the offsets of real ones.
@@ -68,7 +77,8 @@ struct Buffers {
   Slot* slots;      // [group][step][lane]
   uint4* blends;    // [tap][tile][point], if many channels share them
   uint4* image;     // [image][group][slab][pixel][octet]; floats take two such arrays
-  uint4* weights;   // right operands: [group][filter block][step], or [group][slab][round][slice]
+  uint4* weights;   // right operands: [group][filter block][step], or [group][slab][round][slice];
+                    // or the diagonals of bands.cuh: [group][step][diagonal]
   uint4* upstream;  // right operands: [group][slice of points], then an octet of zeros
   float* parts;     // of the output, or of the weight's gradient: [part][filter][column]
   float *offset_parts, *mask_parts;
@@ -80,11 +90,14 @@ struct Buffers {
   int64_t zeroed_bytes;
   unsigned* bounds;  // the same for all the terms of a pixel
   float* peaks;      // each filter's largest weight
+  float* gains;      // of each channel, in a banded plan
 };
 
 struct Plan {
-  Plan(const DeformLayer& layer, const Device& device, bool backward);
+  Plan(const DeformConv& op, int band, const Device& device);
+  Plan(const DeformConvBackward& op, int band, const Device& device);
 
+  int band;                           // its channels, or 0 if the plan is not banded
   int terms;                          // 16-bit numbers that make up an element
   int segment, segment_octets;        // its channels, and their octets
   int octets, slabs, steps, filters;  // of a group
@@ -94,11 +107,12 @@ struct Plan {
   int tap_parts;                      // sums that make up the gradient of one offset
   int pitch, rows, area, lead;        // of the copy, in pixels; `lead` precede the first
   int box[3], boxes[3];               // points in a tile, and tiles along each axis
-  int tiles;                          // of the batch
-  int patch[3], margin[3];            // in pixels, or 0 if blocks keep no sums
-  int step_parts;                   // blocks that share the steps of a tile's filter block or slab
-  int filter_sides, filter_blocks;  // of the forward pass or the weight's gradient
-  int weight_warpgroups, weight_parts;
+  int tiles, tile_pairs;              // of the batch; the pairs fill whole warpgroups
+  int patch[3] = {}, margin[3] = {};  // in pixels, or 0 if blocks keep no sums
+  bool narrowed = false;              // whether slabs gave up width to leave the patch more pixels
+  int step_parts;                     // blocks that share the steps of a tile's filters or slab
+  int filter_sides, filter_blocks;    // of the forward pass or the weight's gradient
+  int weight_warpgroups = 0, weight_parts = 0;
   int64_t pieces;  // of one array of the copy
 
   PYOPS_INLINE int filter_octets() const { return (filters + kOctet - 1) / kOctet; }
@@ -107,15 +121,26 @@ struct Plan {
     return terms == 1 ? (filters + 2 * kSlice - 1) / (2 * kSlice) * 2
                       : (filters + kSlice - 1) / kSlice;
   }
-  PYOPS_INLINE int point_slices() const { return tiles * (kTilePoints / kSlice); }
   PYOPS_INLINE int rounds() const { return (steps + 1) / 2; }
   PYOPS_INLINE int slab_rounds() const { return (slab_steps + 1) / 2; }
+  PYOPS_INLINE int point_slices() const { return tiles * tile_slices(); }
+  PYOPS_INLINE int tile_slices() const { return unsigned(tile_pairs) / kSlicePairs; }
+  int tile_threads() const { return tile_pairs * kQuad; }
+  int64_t points() const { return int64_t{2} * tiles * tile_pairs; }  // with padding
+  // The length of the weight's second axis.
+  int64_t filter_channels(const DeformLayer& layer) const {
+    return band ? band : layer.input.channels / layer.groups;
+  }
 
  private:
+  // `wide_products` take twice the filters for each sample, where the registers allow it.
+  Plan(const DeformLayer& layer, int band, const Device& device, bool wide_products);
+
   template <class Time>
   void choose_box(const DeformLayer& layer, const Time& time);
   bool choose_patch(const DeformLayer& layer, int pixels);
-  void cut_slabs(const DeformLayer& layer);
+  void cut_slabs(const DeformLayer& layer, const Device& device, int slab_octets);
+  void share_weight_gradient(const DeformLayer& layer, const Device& device);
 };
 
 // Both place the buffers in `memory`, which may be null, and return their size in bytes.
@@ -124,6 +149,12 @@ int64_t lay_out(const DeformConvBackward& op, const Plan& plan, char* memory, Bu
 
 // The most points in a batch for which a plan can be made.
 inline constexpr int64_t kMostPoints = 1 << 26;
+
+// The channels of a group if the layer can have a banded plan, and otherwise 0.
+int band_of(const DeformLayer& layer);
+
+// The number of groups that a banded plan takes the layer to have.
+int64_t merged_groups(const DeformLayer& layer);
 
 // Whether the tiled kernels can serve one image of a layer, and are the faster choice for it.
 bool suits_tiles(const DeformLayer& layer);

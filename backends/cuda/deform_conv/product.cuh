@@ -35,11 +35,13 @@ inline constexpr int kOctetPieces = kTerms<T> * kSlice;
 template <class T>
 inline constexpr int kOperandPieces = kSide / kOctet * kOctetPieces<T>;
 
-// A quad holds two rows of its warpgroup's matrix: quad_row() and the eighth after it.
-__device__ __forceinline__ int quad_lane() { return threadIdx.x % kQuad; }
-__device__ __forceinline__ int quad_row() {
-  return threadIdx.x % kWarpgroup / kWarp * 16 + threadIdx.x % kWarp / kQuad;
+// A quad holds two rows of its warpgroup's matrix: an upper one, and the one kWarpQuads below.
+inline constexpr int kWarpQuads = kWarp / kQuad;
+__device__ __forceinline__ int upper_row(unsigned quad) {
+  return quad / kWarpQuads * 2 * kWarpQuads + quad % kWarpQuads;
 }
+__device__ __forceinline__ int quad_row() { return upper_row(threadIdx.x % kWarpgroup / kQuad); }
+__device__ __forceinline__ int quad_lane() { return threadIdx.x % kQuad; }
 
 // Along the inner axis of a left operand and the columns of the sums, a quad's lanes take turns
 // every two positions. So that each has a whole octet, this is what a position of a slice holds.
@@ -54,7 +56,20 @@ struct Sums {
   static constexpr int kCount = kSide * kSide / kWarpgroup;
   float at[kCount] = {};
 
-  static __device__ __forceinline__ int row(int i) { return quad_row() + (i & 2) * 4; }
+  // Of one element of this lane's octet in the first slice of columns, in its upper or lower row.
+  static __device__ __forceinline__ int index(int lower, int element) {
+    return element / 2 * 4 + 2 * lower + element % 2;
+  }
+  __device__ __forceinline__ Octet octet(int lower) const {
+    Octet values;
+    for (int e = 0; e < kOctet; ++e) values[e] = at[index(lower, e)];
+    return values;
+  }
+  __device__ __forceinline__ void scale(const Octet& factors) {
+    for (int e = 0; e < kOctet; ++e) at[index(0, e)] *= factors[e], at[index(1, e)] *= factors[e];
+  }
+
+  static __device__ __forceinline__ int row(int i) { return quad_row() + i / 2 % 2 * kWarpQuads; }
   static __device__ __forceinline__ int column(int i) {
     return i / 4 * kOctet + 2 * quad_lane() + i % 2;
   }
@@ -89,6 +104,27 @@ __device__ __forceinline__ Terms<T> split(Octet values) {
       }
     }
     return terms;
+  }
+}
+
+// One of two floats, from the words that hold their high and their low bits.
+__device__ __forceinline__ float join_bits(std::uint32_t high, std::uint32_t low, int which) {
+  return __uint_as_float(__byte_perm(high, low, which ? 0x3276 : 0x1054));
+}
+
+// The inverse of `split`.
+template <class T>
+__device__ __forceinline__ Octet join(const Terms<T>& terms) {
+  if constexpr (kIsHalf<T>) {
+    return widen(reinterpret<Pack<T, kOctet>>(terms));
+  } else {
+    const auto term = [&](int t) { return widen(reinterpret<Pack<BFloat16, kOctet>>(terms[t])); };
+    Octet values;
+    for (int e = 0; e < kOctet; ++e) {
+      values[e] = kAmpereCode ? term(0)[e] + (term(1)[e] + term(2)[e])
+                              : join_bits(terms[0][e / 2], terms[1][e / 2], e % 2);
+    }
+    return values;
   }
 }
 
@@ -310,8 +346,8 @@ class Product {
   static __device__ __forceinline__ void add_without_tensor_cores(Sums (&sums)[1], Fragment<T> left,
                                                                   const Piece* right) {
     constexpr int kLow = kIsHalf<T> ? 0 : 1;  // the term with a float's low bits
-    const auto join = [](std::uint32_t high, std::uint32_t low, int half) {
-      return __uint_as_float(__byte_perm(high, kLow ? low : 0, half ? 0x3276 : 0x1054));
+    const auto element = [](std::uint32_t high, std::uint32_t low, int which) {
+      return join_bits(high, kLow ? low : 0, which);
     };
     Sums slice;
 #pragma unroll 1
@@ -330,8 +366,8 @@ class Product {
                                (kByColumn ? 2 * quad_lane() + column : 2 * lane + inner);
           const int word = kByColumn ? lane : quad_lane();
           const float b =
-              join(piece[0][word], piece[kLow * kSlice][word], kByColumn ? inner : column);
-          slice.at[i] = fmaf(join(a[i / 2 % 2][0], a[i / 2 % 2][1], inner), b, slice.at[i]);
+              element(piece[0][word], piece[kLow * kSlice][word], kByColumn ? inner : column);
+          slice.at[i] = fmaf(element(a[i / 2 % 2][0], a[i / 2 % 2][1], inner), b, slice.at[i]);
         }
       }
       // Registers have no run-time index, so the next square's move to the front.

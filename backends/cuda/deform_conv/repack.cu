@@ -3,8 +3,7 @@
 // Each direction is one launch. A thread moves one octet, which is a piece on one side and eight
 // elements on the other, where the L1 cache joins the accesses of neighbouring threads.
 
-#include <utility>
-
+#include "cuda/deform_conv/bands.cuh"
 #include "cuda/deform_conv/sampler.cuh"
 #include "cuda/deform_conv/tiling.cuh"
 #include "cuda/deform_conv/totals.cuh"
@@ -25,15 +24,6 @@ struct Packing {
   Divisor<int> slab_steps;                   // in whole rounds
 };
 
-// Zeros follow the first `count`.
-template <class T>
-__device__ __forceinline__ Pack<T, kOctet> gather(const T* first, int64_t stride, int count) {
-  if (stride == 1 && count >= kOctet && is_aligned(first)) return fetch_pack<kOctet>(first);
-  Pack<T, kOctet> values;
-  for (int e = 0; e < kOctet; ++e) values[e] = e < count ? fetch(first + e * stride) : T{};
-  return values;
-}
-
 template <class T>
 __device__ __forceinline__ void store_terms(uint4* at, const Pack<T, kOctet>& values) {
   if constexpr (kIsHalf<T>) {
@@ -44,34 +34,44 @@ __device__ __forceinline__ void store_terms(uint4* at, const Pack<T, kOctet>& va
   }
 }
 
+// A thread takes two pixels, which keeps twice the loads in flight. Rows hold whole such twos.
 template <class T>
-__device__ __forceinline__ void pack_image(const Tiling& tiling, const Packing& op, int piece) {
+__device__ __forceinline__ void pack_image(const Tiling& tiling, const Packing& op, int index) {
   const Image& input = tiling.layer.input;
+  const int width = tiling.plan.width, octet = index & (width - 1), piece = 2 * index - octet;
   const auto [plane, pixel] = op.area.divide(piece >> tiling.width_shift);
   const auto [stacked_group, slab] = tiling.slabs.divide(plane);
   const auto [image, group] = tiling.groups.divide(stacked_group);
   const auto [row, u] = op.pitch.divide(pixel);
   const auto [w, v] = op.rows.divide(row);
   const int x = u - kBorder, y = v - kBorder, z = tiling.layer.dims == 3 ? w - kBorder : 0;
-  const int width = tiling.plan.width;
-  const Channels channels = tiling.channels(slab * width + (piece & (width - 1)));
-  const bool inside = min(min(x, y), z) >= 0 && x < int(input.size[0]) && image < int(input.batch);
+  const Channels channels = tiling.channels(slab * width + octet);
+  const bool inside = min(min(x, y), z) >= 0 && image < int(input.batch);
   const T* first = input.as<T>() + image * input.batch_stride + x * input.stride[0] +
                    y * input.stride[1] + z * input.stride[2] +
                    (group * tiling.group_channels.value + channels.first) * input.channel_stride;
-  const auto pieces = reinterpret<Pack<uint4, sizeof(T) / 2>>(
-      gather(first, input.channel_stride, inside ? channels.count : 0));
-  for (int i = 0; i < sizeof(T) / 2; ++i)
-    op.buffers.image[i * tiling.plan.pieces + piece] = pieces[i];
+  constexpr int kArrays = Corners<T>::kArrays;
+  Pack<T, kOctet> values[2];
+  for (int p = 0; p < 2; ++p) {
+    const int count = inside && x + p < int(input.size[0]) ? channels.count : 0;
+    values[p] = gather(first + p * input.stride[0], input.channel_stride, count);
+  }
+  for (int p = 0; p < 2; ++p) {
+    const auto pieces = reinterpret<Pack<uint4, kArrays>>(values[p]);
+    for (int i = 0; i < kArrays; ++i) {
+      op.buffers.image[i * tiling.plan.pieces + piece + p * width] = pieces[i];
+    }
+  }
 }
 
 template <class T>
 __device__ __forceinline__ void pack_upstream(const Tiling& tiling, const Packing& op, int index) {
   const Image& upstream = op.upstream;
-  const int row = index % kSlice, point = row / 8 % 2;
+  const int row = index % kSlice, point = row / kWarpQuads % 2;
   const auto [stacked_slice, octet] = op.filter_octets.divide(index / kSlice);
   const auto [group, slice] = op.point_slices.divide(stacked_slice);
-  const Pair pair = tiling.pair(slice * (kSlice / 2) + row / 16 * 8 + row % 8);
+  const Pair pair =
+      tiling.pair(slice * kSlicePairs + row / (2 * kWarpQuads) * kWarpQuads + row % kWarpQuads);
   const T* first = upstream.as<T>() + pair.image * upstream.batch_stride +
                    (group * tiling.plan.filters + octet * kOctet) * upstream.channel_stride +
                    (pair.index() + point) * upstream.stride[0];
@@ -123,14 +123,32 @@ __device__ __forceinline__ void pack_weights(const Tiling& tiling, const Packing
   store_terms(op.buffers.weights + to, values);
 }
 
+// A thread takes one diagonal of one slot.
+template <class T>
+__device__ __forceinline__ void pack_bands(const Tiling& tiling, const Packing& op, int index) {
+  const Plan& plan = tiling.plan;
+  const auto [stacked_slot, d] = tiling.filter_channels.divide(index);
+  const auto [group, slot] = op.group_slots.divide(stacked_slot);
+  const Tiling::Column column = tiling.column(slot);
+  Octet weights = {};
+  for (int e = 0; e < kOctet && column.octet < plan.octets; ++e) {
+    const int filter = group * plan.filters + column.octet * kOctet + (e ^ d);
+    const int at = (filter * plan.band + (e & (plan.band - 1))) * tiling.taps.value + column.tap;
+    weights[e] = widen(fetch(tiling.layer.weight.as<T>() + at));
+  }
+  uint4* const to =
+      op.buffers.weights + diagonal_piece(plan, stacked_slot / kQuad, d, slot % kQuad);
+  for (int half = 0; half < 2; ++half)
+    to[half * kQuad] = reinterpret<Pack<uint4, 2>>(weights)[half];
+}
+
 template <class T>
 __device__ __forceinline__ void list_blends(const Tiling& tiling, const Source& source,
                                             const Packing& op, int index) {
   const auto [image_tap, pair] = op.pairs.divide(index);
   const auto [offset_group, tap] = tiling.taps.divide(image_tap);
-  Locator<T, true> locator(source);
+  Locator<T, Variant::flat> locator(source);
   locator.request(tiling.pair(pair), tiling.tap_slot(offset_group, tap));
-
   for (int p = 0; p < 2; ++p) {
     op.buffers.blends[2 * index + p] = reinterpret<uint4>(Blend(source, locator.find(p), pair));
   }
@@ -139,15 +157,13 @@ __device__ __forceinline__ void list_blends(const Tiling& tiling, const Source& 
 // A warp for each filter.
 template <class T>
 __device__ __forceinline__ void find_peak(const Tiling& tiling, float* peaks, int index) {
-  const int filter = index / kWarp, size = tiling.group_channels.value * tiling.taps.value;
+  const int filter = index / kWarp, size = tiling.filter_channels.value * tiling.taps.value;
   float peak = 0;
 #pragma unroll 8
   for (int i = index % kWarp; i < size; i += kWarp) {
     peak = fmaxf(peak, finite_magnitude(fetch(tiling.layer.weight.as<T>() + filter * size + i)));
   }
-  for (int step = kWarp / 2; step; step /= 2) {
-    peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, step));
-  }
+  peak = warp_max(peak);
   if (index % kWarp == 0) peaks[filter] = peak;
 }
 
@@ -159,7 +175,9 @@ __global__ void pack_arguments(const __grid_constant__ Tiling tiling,
   admit_follower();
   const Buffers& buffers = op.buffers;
   jobs.run([&](int i) { find_peak<T>(tiling, buffers.peaks, i); },
-           [&](int i) { pack_weights<T>(tiling, op, i); },
+           [&](int i) {
+             tiling.plan.band ? pack_bands<T>(tiling, op, i) : pack_weights<T>(tiling, op, i);
+           },
            [&](int i) {
              if constexpr (kIsHalf<T>) list_blends<T>(tiling, source, op, i);
            },
@@ -175,77 +193,6 @@ __global__ void pack_arguments(const __grid_constant__ Tiling tiling,
              auto* const pieces = reinterpret_cast<uint4*>(buffers.sums);
              for (int k = 0; k < kClearedPieces; ++k) pieces[k * share + i] = {};
            });
-}
-
-// ---- Bounds on the terms of the input's gradient ----
-
-constexpr int kSlicePairs = kSlice / 2, kMarkers = 16;
-
-// No column gradient of a point exceeds the sum over the filters of |upstream| times the filter's
-// largest weight. A block finds that for a slice of points, and leaves it at the last corner of
-// each of their cells. The threads of a pair share the filters, and then the taps.
-template <class T>
-__global__ void __launch_bounds__(kSlicePairs* kMarkers)
-    mark_cells(const __grid_constant__ Tiling tiling, const __grid_constant__ Source source,
-               Divisor<int> point_slices) {
-  using Term = std::conditional_t<kIsHalf<T>, T, BFloat16>;
-  __shared__ float shares[kMarkers][2][kSlicePairs];
-  const Plan& plan = source.plan;
-  const Buffers& buffers = source.buffers;
-  const int own = threadIdx.x % kSlicePairs, marker = threadIdx.x / kSlicePairs;
-  const auto [group, slice] = point_slices.divide(blockIdx.x);
-  const Pair pair = source.pair(slice * kSlicePairs + own);
-
-  float bounds[2] = {};
-#pragma unroll 1
-  for (int octet = marker; octet < plan.filter_octets(); octet += kMarkers) {
-    const uint4* first = buffers.upstream + own / 8 * 16 + own % 8 +
-                         int64_t{blockIdx.x * plan.filter_octets() + octet} * kOctetPieces<T>;
-    const int filter = octet * kOctet;
-    const Octet peaks =
-        gather(buffers.peaks + group * plan.filters + filter, 1, plan.filters - filter);
-    for (int p = 0; p < 2; ++p) {
-      const auto values = reinterpret<Pack<Term, kOctet>>(__ldg(first + 8 * p));
-      for (int e = 0; e < kOctet; ++e) bounds[p] += finite_magnitude(values[e]) * peaks[e];
-    }
-  }
-  for (int p = 0; p < 2; ++p) shares[marker][p][own] = std::exchange(bounds[p], 0);
-  __syncthreads();
-  for (const auto& share : shares) bounds[0] += share[0][own], bounds[1] += share[1][own];
-
-  unsigned* const marks = buffers.marks + (pair.image * source.groups + group) * plan.area +
-                          plan.lead + plan.lead / kBorder;
-  Locator<T, false> locator(source);
-#pragma unroll 1
-  for (int i = marker; i < tiling.group_segments * tiling.taps.value; i += kMarkers) {
-    const auto [segment, tap] = tiling.taps.divide(i);
-    const Slot slot = tiling.slot(group, {segment * plan.segment_octets, tap});
-    locator.request(pair, slot);
-
-#pragma unroll
-    for (int p = 0; p < 2; ++p) {
-      const Cell cell = locator.find(p);
-      if (!touches_image<false>(source, cell)) continue;
-      unsigned* mark =
-          marks + cell.first[2] * source.plane + cell.first[1] * plan.pitch + cell.first[0];
-      // Up to the next power of two, which most marks have reached already.
-      const unsigned bound =
-          __float_as_uint(fminf(bounds[p], FLT_MAX) * finite_magnitude(cell.mask)) | 0x7fffffu;
-      if (bound > *mark) atomicMax(mark, bound);
-    }
-  }
-}
-
-// A pixel's bound is the largest mark of the cells that it is a corner of.
-__global__ void gather_marks(const unsigned* marks, int count, int pitch, int plane,
-                             unsigned* bounds) {
-  if (thread_index() >= count) return;
-  marks += thread_index();
-  unsigned bound = 0;
-  for (int c = 0; c < 8; ++c) {
-    bound = max(bound, fetch(marks + (c & 1) + (c >> 1 & 1) * pitch + (c >> 2) * plane));
-  }
-  bounds[thread_index()] = bound;
 }
 
 // ---- Unpacking ----
@@ -279,12 +226,17 @@ __device__ __forceinline__ void unpack_input(const Tiling& tiling, const Unpacki
   if (z >= int(result.size[2]) || octet >= plan.octets) return;
 
   const int at = (z * plan.rows + y) * plan.pitch + x;
-  const auto values =
-      narrow<T>(op.totals.read(tiling.first_piece(stacked_group, octet) + at * plan.width,
-                               stacked_group * plan.area + plan.lead + at));
   const Channels channels = tiling.channels(octet);
+  const int channel = group * tiling.group_channels.value + channels.first;
+  Octet sums = op.totals.read(tiling.first_piece(stacked_group, octet) + at * plan.width,
+                              stacked_group * plan.area + plan.lead + at);
+  if (op.buffers.gains) {
+    const Octet gains = gains_of(op.buffers, channel);
+    for (int e = 0; e < kOctet; ++e) sums[e] = __fdividef(sums[e], gains[e]);
+  }
+  const auto values = narrow<T>(sums);
   T* to = result.as<T>() + image * result.batch_stride + pixel * result.stride[0] +
-          (group * tiling.group_channels.value + channels.first) * result.channel_stride;
+          channel * result.channel_stride;
   if (last && channels.count == kOctet && is_aligned(to)) return emit_pack(to, values);
   for (int e = 0; e < kOctet; ++e) {
     if (e < channels.count) to[e * result.channel_stride] = values[e];
@@ -306,7 +258,9 @@ __device__ __forceinline__ void unpack_weight(const Tiling& tiling, const Unpack
                                               int index) {
   const Plan& plan = tiling.plan;
   const auto [rest, tap] = tiling.taps.divide(index);
-  const auto [filter, channel] = tiling.group_channels.divide(rest);
+  auto [filter, channel] = tiling.filter_channels.divide(rest);
+  // Tensor cores summed each merged group whole, and only its bands are wanted.
+  if (plan.band) channel += filter & (plan.filters - plan.band);
   const auto [segment, within] = tiling.segment.divide(channel);
   const int slot = tiling.slot_index({segment * plan.segment_octets + within / kOctet, tap});
   const int64_t columns = plan.rounds() * kSide;
@@ -342,33 +296,31 @@ void pack(const Context& context, const DeformLayer& layer, const Image& upstrea
   const int64_t slab_steps = 2 * plan.slab_rounds();
   const int64_t steps = upstream ? plan.slabs * slab_steps : plan.steps;
   const int64_t octets = upstream ? plan.filter_slices() * kQuad : plan.filter_octets();
-  const int64_t points = int64_t{plan.tiles} * kTilePoints;
+  const int64_t points = plan.points();
+  const int64_t weights =
+      layer.groups * (plan.band ? plan.steps * kQuad * plan.band : octets * steps * kSlice);
   const Source source(layer, plan, buffers);
-  const Jobs<8> jobs({buffers.peaks ? layer.filters * kWarp : 0,
-                      buffers.weights ? layer.groups * octets * steps * kSlice : 0,
+  const Jobs<8> jobs({buffers.peaks ? layer.filters * kWarp : 0, buffers.weights ? weights : 0,
                       buffers.blends ? source.image_taps * points / 2 : 0,
-                      buffers.image ? plan.pieces : 0,
+                      buffers.image ? plan.pieces / 2 : 0,
                       upstream ? layer.groups * points * plan.filter_octets() + kSlice : 0,
                       points / 2, (layer.groups * plan.steps + kSpareSteps) * kQuad,
                       buffers.zeroed_bytes / (kClearedPieces * kPackBytes)});
-  const Packing packing{upstream,   buffers,   points / 2,          plan.steps * kQuad,   plan.area,
-                        plan.pitch, plan.rows, plan.point_slices(), plan.filter_octets(), steps,
-                        octets,     slab_steps};
+  const Packing packing{.upstream = upstream,
+                        .buffers = buffers,
+                        .pairs = points / 2,
+                        .group_slots = plan.steps * kQuad,
+                        .area = plan.area,
+                        .pitch = plan.pitch,
+                        .rows = plan.rows,
+                        .point_slices = plan.point_slices(),
+                        .filter_octets = plan.filter_octets(),
+                        .weight_steps = steps,
+                        .weight_octets = octets,
+                        .slab_steps = slab_steps};
   with_type<float, Half, BFloat16>(layer.input.dtype, [&]<class T>(T) {
     launch(context, pack_arguments<T>, jobs.grid(), {layer, plan}, source, packing, jobs);
   });
-}
-
-void find_bounds(const Context& context, const DeformLayer& layer, const Plan& plan,
-                 const Buffers& buffers) {
-  const int64_t pixels = layer.input.batch * layer.groups * plan.area + plan.lead;
-  const Source source(layer, plan, buffers);
-  with_type<float, Half, BFloat16>(layer.input.dtype, [&]<class T>(T) {
-    launch(context, mark_cells<T>, {layer.groups * plan.point_slices(), kSlicePairs * kMarkers},
-           {layer, plan}, source, plan.point_slices());
-  });
-  launch(context, gather_marks, cover(pixels), buffers.marks, pixels, plan.pitch,
-         source.volume ? source.plane : 0, buffers.bounds);
 }
 
 void unpack(const Context& context, const DeformConvBackward& op, const Plan& plan,
@@ -377,20 +329,20 @@ void unpack(const Context& context, const DeformConvBackward& op, const Plan& pl
   const int samples = input.batch * op.offset_groups * op.taps() * op.points();
   const int64_t runs = divide_up(input.pixels(), kRun);
   const Jobs<4> jobs(
-      {op.grad_weight ? op.filters * (input.channels / op.groups) * op.taps() : 0,
+      {op.grad_weight ? op.filters * plan.filter_channels(op) * op.taps() : 0,
        buffers.offset_parts ? samples * op.dims : 0, buffers.mask_parts ? samples : 0,
        op.grad_input ? input.batch * op.groups * plan.slabs * runs * kRun * plan.width : 0});
-  const Unpacking unpacking{{op, plan, buffers},
-                            buffers,
-                            op.grad_input,
-                            op.grad_offset,
-                            op.grad_mask,
-                            op.grad_weight.as<float>(),
-                            first,
-                            samples,
-                            runs,
-                            input.size[0],
-                            input.size[1]};
+  const Unpacking unpacking{.totals = {op, plan, buffers},
+                            .buffers = buffers,
+                            .input = op.grad_input,
+                            .offset = op.grad_offset,
+                            .mask = op.grad_mask,
+                            .weight = op.grad_weight.as<float>(),
+                            .first = first,
+                            .samples = samples,
+                            .pixel_runs = runs,
+                            .width = input.size[0],
+                            .height = input.size[1]};
   with_type<float, Half, BFloat16>(input.dtype, [&]<class T>(T) {
     launch(context, unpack_gradients<T>, jobs.grid(), {op, plan}, unpacking, jobs);
   });

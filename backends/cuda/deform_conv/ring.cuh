@@ -13,13 +13,16 @@ template <bool kHopper, int kStagePieces, int kHopperStages>
 class Ring {
   static constexpr int kStages = kHopper ? kHopperStages : 2, kAhead = kStages / 2;
   static constexpr int kStageBytes = kStagePieces * kPackBytes;
+  static constexpr int kBarrierRowBytes = 128, kBarrierBytes = 8;
+  static_assert(2 * kStages * kBarrierBytes <= kBarrierRowBytes);
 
  public:
-  // Of shared memory. Each stage has two barriers of 8 bytes.
-  static constexpr int kBytes = kStages * (kStageBytes + 16);
+  // Of shared memory, in whole rows of banks.
+  static constexpr int kBytes = kStages * kStageBytes + kBarrierRowBytes;
 
   // For `count` operands that are `stride` apart, and of which only the first `pieces` matter.
-  // All the block's threads construct the ring, and then take and release each operand in turn.
+  // All the block's threads construct the ring, where they meet, and then take and release each
+  // operand in turn.
   __device__ __forceinline__ Ring(unsigned memory, const uint4* source, int stride, int pieces,
                                   int count)
       : stages_(memory), source_(source), stride_(stride), pieces_(pieces), count_(count) {
@@ -31,56 +34,52 @@ class Ring {
                        "r"(blockDim.x / kWarp));
         }
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#pragma unroll 1
-        for (int i = 0; i < min(kAhead, count); ++i) request(i);
       }
-      __syncthreads();
-    } else {
-      request(0);
     }
+    request_first();
+    __syncthreads();
+  }
+
+  // Once all operands are released, starts on them again. The barriers carry on with their phases,
+  // which order each copy after the one before it in the same stage.
+  __device__ __forceinline__ void rewind() {
+    earlier_ += count_;
+    request_first();
   }
 
   __device__ __forceinline__ unsigned take(unsigned i) const {
-    const unsigned next = i + kAhead;
     if constexpr (kHopper) {
-      if (threadIdx.x == 0 && next < count_) {
-        if (next >= kStages) wait(emptied(next % kStages), next / kStages - 1);
-        request(next);
-      }
-      wait(filled(i % kStages), i / kStages);
+      request(i + kAhead);
+      wait(filled(stage_of(i)), lap_of(i));
       __syncwarp();
     } else {
       if constexpr (kAmpereCode) asm volatile("cp.async.wait_all;" ::: "memory");
       __syncthreads();
-      if (next < count_) request(next);
+      request(i + kAhead);
     }
-    return stages_ + i % kStages * kStageBytes;
+    return stages_ + stage_of(i) * kStageBytes;
   }
 
   __device__ __forceinline__ void release(unsigned i) const {
     if constexpr (kHopper) {
       if (threadIdx.x % kWarp == 0) {
-        asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(emptied(i % kStages)) : "memory");
-      }
-    }
-  }
-
-  // Waits for the block, which may then make another ring in the same memory.
-  __device__ __forceinline__ void close() const {
-    __syncthreads();
-    if constexpr (kHopper) {
-      for (int s = 0; s < kStages && threadIdx.x == 0; ++s) {
-        asm volatile("mbarrier.inval.shared.b64 [%0];" ::"r"(filled(s)) : "memory");
-        asm volatile("mbarrier.inval.shared.b64 [%0];" ::"r"(emptied(s)) : "memory");
+        asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(emptied(stage_of(i))) : "memory");
       }
     }
   }
 
  private:
-  __device__ __forceinline__ unsigned filled(int stage) const {
-    return stages_ + kStages * kStageBytes + 16 * stage;
+  __device__ __forceinline__ unsigned stage_of(unsigned i) const {
+    return (earlier_ + i) % kStages;
   }
-  __device__ __forceinline__ unsigned emptied(int stage) const { return filled(stage) + 8; }
+  __device__ __forceinline__ unsigned lap_of(unsigned i) const { return (earlier_ + i) / kStages; }
+
+  __device__ __forceinline__ unsigned filled(int stage) const {
+    return stages_ + kStages * kStageBytes + 2 * kBarrierBytes * stage;
+  }
+  __device__ __forceinline__ unsigned emptied(int stage) const {
+    return filled(stage) + kBarrierBytes;
+  }
 
   static __device__ __forceinline__ void wait(unsigned barrier, unsigned phase) {
     asm volatile(
@@ -90,11 +89,17 @@ class Ring {
         : "memory");
   }
 
+  __device__ __forceinline__ void request_first() const {
+    for (int i = 0; i < kAhead; ++i) request(i);
+  }
+
   __device__ __forceinline__ void request(unsigned i) const {
-    const unsigned to = stages_ + i % kStages * kStageBytes;
+    if ((kHopper && threadIdx.x != 0) || i >= count_) return;
+    const unsigned to = stages_ + stage_of(i) * kStageBytes;
     const uint4* const from = source_ + int64_t{i} * stride_;
     if constexpr (kHopper) {
-      const unsigned barrier = filled(i % kStages), bytes = pieces_ * sizeof(Piece);
+      if (earlier_ + i >= kStages) wait(emptied(stage_of(i)), lap_of(i) - 1);
+      const unsigned barrier = filled(stage_of(i)), bytes = pieces_ * sizeof(Piece);
       asm volatile(
           "mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;"
           "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, "
@@ -118,6 +123,7 @@ class Ring {
   unsigned stages_;
   const uint4* source_;
   int stride_, pieces_, count_;
+  unsigned earlier_ = 0;  // operands that went through before the last `rewind`
 };
 
 }  // namespace pyops::cuda::deform

@@ -28,8 +28,8 @@ __device__ __forceinline__ float plane_weight(const Cell& cell, int z) {
   return z ? cell.fraction[2] : 1 - cell.fraction[2];
 }
 
-// An octet at the four corners in one plane of a cell, whose pixels are rows[c / 2] + columns[c %
-// 2].
+// An octet at the four corners in one plane of a cell. Corner c is the pixel
+// rows[c / 2] + columns[c % 2].
 template <class T>
 struct Corners {
   Corners() = default;
@@ -73,7 +73,7 @@ struct alignas(16) Blend {
 // kListed, the blends are not worked out but looked up. With kEarly, their corners are requested
 // before the product too. The compiler then has them wait for the next blends as well, which would
 // be too long for offsets that come from DRAM.
-template <class T, bool kFlat, bool kListed, bool kEarly = false>
+template <class T, Variant kVariant, bool kListed, bool kEarly = false>
 class Sampler {
  public:
   // `index` is the pair's.
@@ -99,7 +99,7 @@ class Sampler {
     request();
   }
 
-  __device__ __forceinline__ Terms<T> sample(int point) const {
+  __device__ __forceinline__ Octet sample(int point) const {
     const Blend& blend = blends_[point];
     Octet sums = {};
     const auto add = [&](const Corners<T>& corners, float share) {
@@ -112,9 +112,9 @@ class Sampler {
       }
     };
     const Corners<T> lower = kEarly ? corners_[point] : read(point, 0);
-    if (dims_of<kFlat>(source_) == 3) add(read(point, source_.plane), depths_[point]);
-    add(lower, kFlat ? 1 : 1 - depths_[point]);
-    return split<T>(sums);
+    if (dims_of<kVariant>(source_) == 3) add(read(point, source_.plane), depths_[point]);
+    add(lower, kAxes<kVariant> == 2 ? 1 : 1 - depths_[point]);
+    return sums;
   }
 
  private:
@@ -143,7 +143,7 @@ class Sampler {
   }
 
   const Source& source_;
-  Locator<T, kFlat> locator_;
+  Locator<T, kVariant> locator_;
   int piece_, next_piece_, entry_;
   Blend blends_[2], next_blends_[2];
   float depths_[2];  // the weights of the upper planes

@@ -19,7 +19,7 @@ struct Source {
         points(layer.points()),
         image_taps(layer.offset_groups * layer.taps()),
         image_pieces(groups * plan.slabs * plan.area * plan.width),
-        pairs(plan.tiles * kTilePairs),
+        pairs(plan.tiles * plan.tile_pairs),
         plane(plan.pitch * plan.rows),
         pixel_bytes(plan.width * sizeof(Piece)),
         stride(layer.window[0].stride),
@@ -42,14 +42,31 @@ struct Source {
   bool volume, tf32;
 };
 
-// Calls action(T{}, bool_constant<kHopper>{}, bool_constant<kFlat>{}). Only Hopper has kernels of
-// their own for 2-D layers.
+// Hopper has kernels for 2-D layers and for 3-D ones. Those of other cards take both.
+enum class Variant { general, flat, volume };
+
+template <Variant kVariant>
+inline constexpr bool kOnHopper = kVariant != Variant::general;
+// Whether the target that is being compiled can run the variant. Otherwise its kernels are empty.
+template <Variant kVariant>
+inline constexpr bool kCompiled = kHopperCode || !kOnHopper<kVariant>;
+// The most that a layer can have.
+template <Variant kVariant>
+inline constexpr int kAxes = kVariant == Variant::flat ? 2 : 3;
+
+template <Variant kVariant>
+__device__ __forceinline__ int dims_of(const Source& source) {
+  return kOnHopper<kVariant> || source.volume ? kAxes<kVariant> : 2;
+}
+
+// Calls action.operator()<T, kVariant>().
 template <class Action>
 void with_variant(const Context& context, const DeformLayer& layer, Action&& action) {
-  with_type<float, Half, BFloat16>(layer.input.dtype, [&](auto element) {
-    if (!device_of(context).hopper) return action(element, std::false_type{}, std::false_type{});
-    if (layer.dims == 3) return action(element, std::true_type{}, std::false_type{});
-    action(element, std::true_type{}, std::true_type{});
+  const Device& device = device_of(context);
+  with_type<float, Half, BFloat16>(layer.input.dtype, [&]<class T>(T) {
+    if (has_flat_kernels(layer, device)) return action.template operator()<T, Variant::flat>();
+    if (device.hopper) return action.template operator()<T, Variant::volume>();
+    action.template operator()<T, Variant::general>();
   });
 }
 

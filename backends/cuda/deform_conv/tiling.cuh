@@ -1,9 +1,20 @@
 // Where the points, channels and taps of a layer are among its tiles and slots. See plan.hpp.
 #pragma once
 
+#include <bit>
+
 #include "cuda/deform_conv/source.cuh"
 
 namespace pyops::cuda::deform {
+
+// Zeros follow the first `count`.
+template <class T>
+__device__ __forceinline__ Pack<T, kOctet> gather(const T* first, int64_t stride, int count) {
+  if (stride == 1 && count >= kOctet && is_aligned(first)) return fetch_pack<kOctet>(first);
+  Pack<T, kOctet> values;
+  for (int e = 0; e < kOctet; ++e) values[e] = e < count ? fetch(first + e * stride) : T{};
+  return values;
+}
 
 // Consecutive channels of one group.
 struct Channels {
@@ -15,6 +26,7 @@ struct Tiling {
       : layer(layer),
         plan(plan),
         group_channels(layer.input.channels / layer.groups),
+        filter_channels(plan.filter_channels(layer)),
         taps(layer.taps()),
         groups(layer.groups),
         slabs(plan.slabs),
@@ -25,16 +37,17 @@ struct Tiling {
         offset_segments_(layer.input.channels / layer.offset_groups / plan.segment),
         slab_slots_(plan.slab_steps * kQuad),
         last_width_(plan.last_width),
-
+        tile_pairs_(plan.tile_pairs),
         kernel_{layer.window[0].kernel, layer.window[1].kernel},
         box_{plan.box[0] / 2, plan.box[1]},
         boxes_{plan.boxes[0], plan.boxes[1], plan.boxes[2]} {}
 
   __device__ __forceinline__ Pair pair(int index) const {
-    const auto [band, tile_x] = boxes_[0].divide(index / kTilePairs);
-    const auto [level, tile_y] = boxes_[1].divide(band);
+    const auto [tile, within] = tile_pairs_.divide(index);
+    const auto [line, tile_x] = boxes_[0].divide(tile);
+    const auto [level, tile_y] = boxes_[1].divide(line);
     const auto [volume, tile_z] = boxes_[2].divide(level);
-    const auto [row, u] = box_[0].divide(index % kTilePairs);
+    const auto [row, u] = box_[0].divide(within);
     const auto [w, v] = box_[1].divide(row);
     const int depth = tile_z * plan.box[2] + w, image = layer.dims == 3 ? volume : depth;
     const int at[3] = {tile_x * plan.box[0] + 2 * u, tile_y * plan.box[1] + v,
@@ -102,7 +115,7 @@ struct Tiling {
 
   DeformLayer layer;
   Plan plan;
-  Divisor<int> group_channels, taps, groups, slabs, segment, segment_octets;
+  Divisor<int> group_channels, filter_channels, taps, groups, slabs, segment, segment_octets;
   int group_segments, width_shift;
 
  private:
@@ -110,7 +123,7 @@ struct Tiling {
     return slab == plan.slabs - 1 ? plan.last_width : plan.width;
   }
 
-  Divisor<int> offset_segments_, slab_slots_, last_width_;
+  Divisor<int> offset_segments_, slab_slots_, last_width_, tile_pairs_;
   Divisor<int> kernel_[2], box_[2], boxes_[3];
 };
 

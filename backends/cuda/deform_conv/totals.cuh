@@ -19,6 +19,20 @@ __device__ __forceinline__ float finite_magnitude(T value) {
   return magnitude <= FLT_MAX ? magnitude : 0;
 }
 
+// Over each `lanes` neighbours in the warp.
+__device__ __forceinline__ float warp_max(float value, int lanes = kWarp) {
+  for (int step = lanes / 2; step; step /= 2) {
+    value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, step));
+  }
+  return value;
+}
+
+// The factors by which the sums of an octet of channels are too large.
+__device__ __forceinline__ Octet gains_of(const Buffers& buffers, int channel) {
+  return buffers.gains ? fetch_pack<kOctet>(buffers.gains + channel)
+                       : Octet{1, 1, 1, 1, 1, 1, 1, 1};
+}
+
 // `piece` is an octet's place in the copy of the input, and `pixel` its place in Buffers::bounds.
 class Totals {
  public:

@@ -38,7 +38,7 @@ class Transposer {
 
   __device__ __forceinline__ void store(int point, const Terms<T>& terms) const {
     Piece* at = shared_pointer<Piece>(start_) + (step() * kQuad + quad_lane()) * kPitch +
-                quad_row() % kSlice + 8 * point;
+                quad_row() % kSlice + kWarpQuads * point;
     for (int t = 0; t < kTerms<T>; ++t) store_pack(at[t * kTermPieces].at, terms[t]);
   }
 
@@ -64,11 +64,12 @@ class Transposer {
   unsigned start_;
 };
 
-template <class T, bool kHopper, bool kFlat, int kSides, bool kListed>
+template <class T, Variant kVariant, int kSides, bool kListed>
 __global__ void __launch_bounds__(kWeightWarpgroups* kWarpgroup, 1)
     multiply_tiles(const __grid_constant__ Source source,
                    const __grid_constant__ WeightGradient op) {
-  if constexpr (kHopperCode || !kHopper) {
+  if constexpr (kCompiled<kVariant>) {
+    constexpr bool kHopper = kOnHopper<kVariant>;
     using Upstream = UpstreamRing<T, kHopper, kSides>;
     constexpr int kOctets = kSides * kSide / kOctet;
     const Plan& plan = source.plan;
@@ -79,13 +80,14 @@ __global__ void __launch_bounds__(kWeightWarpgroups* kWarpgroup, 1)
     const int slices = int64_t{plan.point_slices()} * (blockIdx.y + 1) / gridDim.y - first;
 
     const int step = 2 * round + Transposer<T>::step();
-    const Slot slot =
-        source.slot(group * plan.steps + min(step, plan.steps - 1));  // surplus sums are not read
+    // The sums of a step past the last are not read.
+    const Slot slot = source.slot(group * plan.steps + min(step, plan.steps - 1));
     const auto index_of = [&](int slice) {
-      return min(first + slice, plan.point_slices() - 1) * (kSlice / 2) + Transposer<T>::pair();
+      return min(first + slice, plan.point_slices() - 1) * kSlicePairs + Transposer<T>::pair();
     };
     constexpr bool kEarly = kListed;  // twelve warps hide little latency
-    Sampler<T, kFlat, kListed, kEarly> sampler(source, index_of(0), source.pair(index_of(0)), slot);
+    Sampler<T, kVariant, kListed, kEarly> sampler(source, index_of(0), source.pair(index_of(0)),
+                                                  slot);
     Pair pair = source.pair(index_of(1));
     const auto advance = [&](int slice) {
       sampler.advance(index_of(slice + 1), pair, slot);
@@ -107,7 +109,7 @@ __global__ void __launch_bounds__(kWeightWarpgroups* kWarpgroup, 1)
     for (int slice = 0; slice < slices; ++slice) {
       const Transposer<T> transposer(memory + Upstream::kBytes, slice);
 #pragma unroll
-      for (int p = 0; p < 2; ++p) transposer.store(p, sampler.sample(p));
+      for (int p = 0; p < 2; ++p) transposer.store(p, split<T>(sampler.sample(p)));
       advance(slice + 1);
       const unsigned right = upstream.take(slice);
       Fragment<T> columns[] = {transposer.transposed()};
@@ -128,16 +130,15 @@ __global__ void __launch_bounds__(kWeightWarpgroups* kWarpgroup, 1)
   }
 }
 
-template <class T, bool kHopper, bool kFlat, int kSides, bool kListed>
+template <class T, Variant kVariant, int kSides, bool kListed>
 void multiply(const Context& context, const DeformConvBackward& op, const Source& source) {
   const Plan& plan = source.plan;
   const int64_t round_blocks = divide_up(plan.rounds(), plan.weight_warpgroups);
-  const int bytes =
-      UpstreamRing<T, kHopper, kSides>::kBytes + plan.weight_warpgroups * Transposer<T>::kBytes;
+  const int bytes = UpstreamRing<T, kOnHopper<kVariant>, kSides>::kBytes +
+                    plan.weight_warpgroups * Transposer<T>::kBytes;
   const Grid grid{op.groups * round_blocks * plan.filter_blocks,
                   plan.weight_warpgroups * kWarpgroup, bytes, plan.weight_parts};
-
-  launch(context, multiply_tiles<T, kHopper, kFlat, kSides, kListed>, grid, source,
+  launch(context, multiply_tiles<T, kVariant, kSides, kListed>, grid, source,
          {plan.filter_blocks, round_blocks});
 }
 
@@ -146,10 +147,10 @@ void multiply(const Context& context, const DeformConvBackward& op, const Source
 void tiled_weight_gradient(const Context& context, const DeformConvBackward& op, const Plan& plan,
                            const Buffers& buffers) {
   const Source source(op, plan, buffers);
-  with_variant(context, op, [&]<class T>(T, auto hopper, auto flat) {
-    constexpr bool kHopper = decltype(hopper)::value, kFlat = decltype(flat)::value;
+  with_variant(context, op, [&]<class T, Variant kVariant>() {
+    constexpr bool kFlat = kVariant == Variant::flat;
     with_options<kFlat, kFlat && kIsHalf<T>>(plan, [&](auto sides, auto listed) {
-      multiply<T, kHopper, kFlat, sides(), listed()>(context, op, source);
+      multiply<T, kVariant, sides(), listed()>(context, op, source);
     });
   });
 }
