@@ -1,5 +1,7 @@
 """grid_sample and its gradients."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -182,6 +184,31 @@ def test_wild_upstream_gradients_stay_at_their_own_pixels(backend, channels, siz
     with np.errstate(invalid="ignore"):
         exact = reference.grid_sample_backward(*arrays, coords="displacement")["input"]
     np.testing.assert_allclose(grads.input, exact, rtol=1e-5)
+
+
+@pytest.mark.backends("cpu", "cuda")
+@pytest.mark.parametrize(
+    ("channels", "layout", "dtype", "needs"),
+    [
+        (1, "contiguous", np.float16, ("input", "grid")),
+        (2, "channels_last", np.float32, ("input", "grid")),
+        (1, "contiguous", np.float32, ("input",)),
+        (1, "contiguous", np.float32, ("grid",)),
+    ],
+)
+def test_a_large_shared_grid_takes_the_batch_in_groups(channels, layout, dtype, needs, backend):
+    """Five images go as two, two and one. Small whole numbers make every sum exact."""
+    rng, points = np.random.default_rng(0), (601, 601)
+    image = arrange(rng.integers(-2, 3, (5, channels, 300, 301)).astype(dtype), layout)
+    upstream = arrange(rng.integers(-2, 3, (5, channels, *points)).astype(dtype), layout)
+    grid = (rng.integers(-2, 604, (1, *points, 2)) / 2).astype(dtype)
+    backward = partial(pyops.grid_sample_backward, coords="pixel", needs=needs)
+    whole = backward(upstream, image, grid)
+    parts = [backward(upstream[n : n + 1], image[n : n + 1], grid) for n in range(5)]
+    if "input" in needs:
+        np.testing.assert_array_equal(whole.input, np.concatenate([part.input for part in parts]))
+    if "grid" in needs:
+        np.testing.assert_array_equal(whole.grid, sum(part.grid for part in parts))
 
 
 IMAGE, GRID = np.ones((2, 3, 4, 5), np.float32), np.zeros((2, 6, 7, 2), np.float32)

@@ -110,6 +110,47 @@ struct Arguments {
   }
 };
 
+// The backward pass needs up to 44 bytes of workspace for each point of each image: its share of
+// the grid's gradient, and its places in a GPU's lists. With a shared grid and few channels that is
+// far more than the arguments take, so only this many images go at a time.
+int64_t images_at_once(const GridSampler& sampler) {
+  constexpr int64_t kFewPoints = 1 << 20, kEnoughChannels = 8;
+  const Image& input = sampler.input;
+  return std::max(
+      {int64_t{1}, kFewPoints / sampler.points(), input.batch * input.channels / kEnoughChannels});
+}
+
+// For a shared grid. Its gradient so far joins each group's shares as one more.
+void run_in_groups(Call& call, const GridSampleBackward& whole, const Tensor& grad_grid) {
+  const int64_t batch = whole.input.batch, group = images_at_once(whole);
+  const Tensor total = call.result(grad_grid, whole.coordinate);
+  Tensor shares;
+  if (total) {
+    shares = call.allocate(total.name, total.dtype, Dims{group + 1} + total.shape.from(1),
+                           Order::channels_first);
+  }
+  for (int64_t first = 0; first < batch; first += group) {
+    const int64_t count = std::min(group, batch - first);
+    GridSampleBackward part = whole;
+    for (Image* image : {&part.input, &part.grad_output, &part.grad_input}) {
+      if (!*image) continue;
+      image->data = image->as<char>() + first * image->batch_stride * size_of(image->dtype);
+      image->batch = count;
+    }
+    part.grad_grid = {shares.data, whole.coordinate};
+    call.run_part(part);
+    if (!total) continue;
+    if (first > 0) {
+      Tensor so_far = total;
+      so_far.data = shares.data + count * total.bytes();
+      call.assign(total, so_far);
+    }
+    shares.shape[0] = count + (first > 0);
+    call.assign(shares, total);
+  }
+  call.deliver();
+}
+
 }  // namespace
 
 pyops_status pyops_grid_sample_layout(const Options* options, const pyops_tensor* input,
@@ -168,6 +209,9 @@ pyops_status pyops_grid_sample_backward(const pyops_context* context, const Opti
     request.grad_output = call.image(grad_output, given.input.dtype, Form::flat);
     request.grad_input = call.result_image(grad_input, given.input.order());
     if (request.grad_input.batch != given.batch()) request.grad_input.batch_stride = 0;
+    if (given.grid.shape[0] == 1 && images_at_once(request) < given.batch()) {
+      return run_in_groups(call, request, grad_grid);
+    }
     const Dims shape = Dims{given.batch()} + given.grid.shape.from(1);
     const DType dtype = shape == given.grid.shape ? request.grid.dtype : request.coordinate;
     request.grad_grid = {call.result_summed(grad_grid, dtype, shape, Order::channels_first).data,

@@ -40,11 +40,21 @@ class Call {
   // A gradient with the broadcast `shape`, which run() sums back to the tensor's own.
   Tensor result_summed(const Tensor& tensor, DType dtype, const Dims& shape, Order order);
 
+  // A dense temporary, which lasts as long as the call.
+  Tensor allocate(const char* name, DType dtype, const Dims& shape, Order order);
+
   template <class Request>
   void run(const Request& request) {
-    submit(*context_, request);
+    run_part(request);
     deliver();
   }
+
+  // The two halves of run(), for a call that takes several requests.
+  template <class Request>
+  void run_part(const Request& request) {
+    submit(*context_, request);
+  }
+  void deliver();
 
   // Results that need no operator.
   void clear(Tensors results);
@@ -58,9 +68,7 @@ class Call {
     Tensor source, destination;
   };
 
-  Tensor allocate(const char* name, DType dtype, const Dims& shape, Order order);
   void cross_over(const Tensor& source, const Tensor& destination);
-  void deliver();
 
   std::optional<Session> context_;
   pyops_device device_;
