@@ -79,11 +79,12 @@ class TestMergedGroups:
         ).calls()
 
     @pytest.mark.parametrize("name", ["grad_output", "weight"])
-    def test_each_keeps_its_own_scale_if_deterministic(self, calls, channels, band, name):
+    @pytest.mark.parametrize("deterministic", [False, True])
+    def test_each_keeps_its_own_scale(self, calls, channels, band, name, deterministic):
         scales = np.resize(np.float32([1e-15, 1, 1e15, 1e-4, 0]).repeat(band), channels)
         scales = scales.reshape(-1, 1, 1, 1) if name == "weight" else scales.reshape(-1, 1, 1)
         scaled = {name: calls[1].arrays[name] * scales}
-        actual, exact = input_gradients(calls[1], deterministic=True, **scaled)
+        actual, exact = input_gradients(calls[1], deterministic, **scaled)
         error, size = (np.abs(a).max(axis=(0, 2, 3)) for a in (actual - exact, exact))
         assert (error <= 2e-6 * size).all()
 

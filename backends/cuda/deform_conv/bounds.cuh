@@ -1,4 +1,5 @@
-// Bounds on the terms of the input's gradient, which give a deterministic call its scales.
+// Bounds on the terms of the input's gradient, which give their scales to a deterministic call
+// and to merged groups.
 //
 // They come from the magnitudes of the upstream gradient and of the weights, and take no product.
 #pragma once
@@ -122,15 +123,17 @@ static __global__ void gather_marks(const unsigned* marks, int count, int pitch,
   bounds[thread_index()] = bound;
 }
 
-// Fills Buffers::bounds and Buffers::gains, after `pack`.
+// Fills those of Buffers::gains and Buffers::bounds that exist, after `pack`.
 inline void find_bounds(const Context& context, const DeformLayer& layer, const Source& source) {
   const Plan& plan = source.plan;
   const Buffers& buffers = source.buffers;
   with_type<float, Half, BFloat16>(layer.input.dtype, [&]<class T>(T) {
     if (buffers.gains) launch(context, find_gains<T>, {layer.groups, kMostTileThreads}, source);
+    if (!buffers.bounds) return;
     launch(context, mark_cells<T>, {layer.groups * plan.point_slices(), kSlicePairs * kMarkers},
            {layer, plan}, source, plan.point_slices());
   });
+  if (!buffers.bounds) return;
   const int64_t pixels = layer.input.batch * layer.groups * plan.area + plan.lead;
   launch(context, gather_marks, cover(pixels), buffers.marks, pixels, plan.pitch,
          source.volume ? source.plane : 0, buffers.bounds);

@@ -318,7 +318,7 @@ __global__ void __launch_bounds__(kMostTileThreads, 1)
 void tiled_data_gradients(const Context& context, const DeformConvBackward& op, const Plan& plan,
                           const Buffers& buffers) {
   const Source source(op, plan, buffers);
-  if (buffers.bounds) find_bounds(context, op, source);
+  find_bounds(context, op, source);
   const auto destination = [](const Array& gradient, float* parts) {
     return parts ? Array{parts, DType::f32} : gradient;
   };

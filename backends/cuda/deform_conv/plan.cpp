@@ -260,11 +260,9 @@ int64_t lay_out(const DeformConvBackward& op, const Plan& plan, char* memory, Bu
     carve(buffers.marks, pixels + plan.lead);
   }
   buffers.zeroed_bytes = carve.bytes - start;
-  if (op.deterministic) {
-    carve(buffers.bounds, pixels);
-    carve(buffers.peaks, op.filters);
-    if (plan.band) carve(buffers.gains, op.filters);
-  }
+  if (op.deterministic) carve(buffers.bounds, pixels);
+  if (op.deterministic || plan.band) carve(buffers.peaks, op.filters);
+  if (plan.band) carve(buffers.gains, op.filters);
   return carve.bytes;
 }
 
