@@ -221,11 +221,64 @@ def test_out_of_memory_for_workspace_then_recovery(torch):
     assert grad.eq(32).all()
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("needs", [("input",), ("input", "grid")], ids="+".join)
+@pytest.mark.parametrize(
+    ("image_shape", "grid_shape"),
+    [
+        ((64, 1, 40, 40, 40), (1, 100, 100, 100, 3)),
+        ((3, 1, 40, 40, 40), (1, 200, 200, 200, 3)),
+        ((48, 2, 64, 64), (1, 1000, 1000, 2)),
+        ((1, 1, 40, 40, 40), (16, 100, 100, 100, 3)),
+        ((4, 9, 1500, 1500), (4, 1, 400_000, 2)),
+        ((1, 9, 64, 64), (2, 1, 4_000_000, 2)),
+        ((4_000_000, 1, 2, 2), (4_000_000, 1, 1, 2)),
+    ],
+)
+def test_grid_sample_keeps_to_the_workspace_bound(
+    torch, image_shape, grid_shape, needs, deterministic, dtype
+):
+    """That is twice the arguments and results in float32, and 64 MB."""
+    kind = {"device": "cuda", "dtype": getattr(torch, dtype)}
+    image, grid = torch.ones(image_shape, **kind), torch.rand(grid_shape, **kind)
+    upstream = pyops.grid_sample(image, grid)
+    torch.cuda.reset_peak_memory_stats()
+    grads = pyops.grid_sample_backward(
+        upstream, image, grid, needs=needs, deterministic=deterministic
+    )
+    workspace = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    elements = sum(t.numel() for t in (upstream, image, grid, *grads) if t is not None)
+    assert workspace <= 8 * elements + 2**26
+
+
 def test_exit_with_live_arrays_is_silent():
     done = run_python(
         "import pyops; x = pyops.to_device([1., 0, 0], 'cuda'); y = pyops.cross(x, x)"
     )
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
+# ---- More points than the card has threads ----
+
+_WINDOWS = GridSample(batch=7001, channels=1, size=(6, 7), out=(9, 9), pattern="window")
+_FRAME = GridSample(batch=1, size=(531, 517), out=(531, 517), pattern="smooth")
+_SCAN = GridSample(batch=1, channels=1, size=(65, 66, 67), out=(65, 66, 67), pattern="smooth")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        _WINDOWS.but(needs=("grid",)),
+        _WINDOWS.but(shared="input", needs=("grid",)),
+        _WINDOWS.but(batch=1301, out=(15, 14), dtype="float16", shared="grid", needs=("grid",)),
+        _FRAME.but(coords="displacement", needs=("grid",)),
+        _FRAME.but(mode="nearest", layout="reversed"),
+        _SCAN.but(coords="displacement", layout="cropped"),
+    ],
+)
+def test_threads_that_take_several_points(case):
+    case.check(CUDA)
 
 
 # ---- Reproducible gradients ----

@@ -140,7 +140,9 @@ const Device& device_of(const Context& context) {
   if (!card.device) {
     const OutsideCapture outside;
     const LoadedCode code = probe_code();
-    card.device = new Device{card.properties.multiProcessorCount,
+    const int multiprocessors = card.properties.multiProcessorCount;
+    card.device = new Device{multiprocessors,
+                             multiprocessors * card.properties.maxThreadsPerMultiProcessor,
                              static_cast<int>(card.properties.sharedMemPerBlockOptin),
                              card.properties.l2CacheSize,
                              code.arch,
@@ -174,10 +176,15 @@ void launch_untyped(const Context& context, const void* kernel, const Grid& grid
          grid.blocks_z, " thread blocks, which is more than CUDA can launch");
   }
   if (grid.shared_bytes > 0) allow_all_shared_memory(context, kernel);
-  const dim3 blocks(grid.blocks, grid.blocks_y, grid.blocks_z);
-  check(cudaLaunchKernel(kernel, blocks, dim3(grid.threads), arguments, grid.shared_bytes,
-                         stream_of(context)),
-        "launch a kernel");
+  cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{.gridDim = dim3(grid.blocks, grid.blocks_y, grid.blocks_z),
+                                  .blockDim = dim3(grid.threads),
+                                  .dynamicSmemBytes = static_cast<std::size_t>(grid.shared_bytes),
+                                  .stream = stream_of(context),
+                                  .attrs = &early,
+                                  .numAttrs = grid.follows && device_of(context).hopper};
+  check(cudaLaunchKernelExC(&config, kernel, arguments), "launch a kernel");
 }
 
 void run(const Context& context, const Describe& request) {

@@ -16,7 +16,8 @@ inline cudaStream_t stream_of(const Context& context) {
 
 struct Device {
   int multiprocessors;
-  int shared_bytes;  // the most that one block can have
+  int64_t resident_threads;  // that the whole card runs at once
+  int shared_bytes;          // the most that one block can have
   int64_t l2_bytes;
   int arch;  // __CUDA_ARCH__ / 10 of the code that runs on it, which may be older than the card
   // Whether to take the paths that need sm_90a code. PYOPS_CUDA_PATH=generic turns them off.
@@ -53,6 +54,7 @@ struct Grid {
   int threads;
   int64_t shared_bytes = 0;  // dynamic, up to Device::shared_bytes
   int64_t blocks_y = 1, blocks_z = 1;
+  bool follows = false;  // see follow.cuh
 };
 
 // Use `launch`, which checks the arguments' types.

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "runtime/dtype.hpp"
+#include "cuda/access.hpp"
 
 namespace pyops::cuda {
 
@@ -19,15 +19,6 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Pack {
   __device__ __forceinline__ T& operator[](int i) { return at[i]; }
   __device__ __forceinline__ const T& operator[](int i) const { return at[i]; }
 };
-
-// The widest access, and the number of elements in it.
-inline constexpr int kPackBytes = 16;
-template <class T>
-inline constexpr int kPackCount = kPackBytes / sizeof(T);
-
-PYOPS_INLINE bool is_aligned(const void* pointer, std::size_t bytes = kPackBytes) {
-  return reinterpret_cast<std::uintptr_t>(pointer) % bytes == 0;
-}
 
 template <class To, class From>
 __device__ __forceinline__ To reinterpret(const From& from) {

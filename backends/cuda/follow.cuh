@@ -1,4 +1,4 @@
-// A short kernel that starts while the one before it still runs, which hides the time to launch it.
+// A kernel that starts while the one before it still runs, which hides the time to launch it.
 //
 // Cards before sm_90 run the two one after the other.
 #pragma once
@@ -21,23 +21,11 @@ __device__ __forceinline__ void await_leader() {
 #endif
 }
 
-// As `launch`, for a grid along x without dynamic shared memory.
 template <class... Parameters>
-void launch_follower(const Context& context, void (*kernel)(Parameters...), const Grid& grid,
+void launch_follower(const Context& context, void (*kernel)(Parameters...), Grid grid,
                      std::type_identity_t<Parameters>... arguments) {
-  if (!device_of(context).hopper || grid.blocks > INT32_MAX) {
-    return launch(context, kernel, grid, arguments...);
-  }
-  cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{.gridDim = dim3(grid.blocks),
-                                  .blockDim = dim3(grid.threads),
-                                  .stream = stream_of(context),
-                                  .attrs = &early,
-                                  .numAttrs = 1};
-  void* pointers[] = {&arguments...};
-  check(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), pointers),
-        "launch a kernel");
+  grid.follows = true;
+  launch(context, kernel, grid, arguments...);
 }
 
 }  // namespace pyops::cuda

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <bit>
-#include <cstdlib>
 #include <type_traits>
 
+#include "cuda/access.hpp"
 #include "cuda/device.hpp"
 
 namespace pyops::cuda {
@@ -17,6 +17,13 @@ inline constexpr unsigned kAllLanes = 0xffffffffu;
 inline constexpr bool kHopperCode = true;
 #else
 inline constexpr bool kHopperCode = false;
+#endif
+
+// The threads that a multiprocessor can hold, for launch bounds. Some cards hold a few more.
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900
+inline constexpr int kResidentThreads = 2048;
+#else
+inline constexpr int kResidentThreads = 1024;
 #endif
 
 // Queues a kernel on the context's stream. An empty grid does nothing.
@@ -32,18 +39,6 @@ inline Grid cover(int64_t items, int threads = 256) { return {divide_up(items, t
 
 __device__ __forceinline__ int64_t thread_index() {
   return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
-}
-
-// 32-bit kernels get numbers and offsets below this, which leaves them room to overshoot.
-inline constexpr int64_t kNarrowLimit = 1 << 30;
-
-template <class... Images>
-bool fit_32_bits(const Images&... images) {
-  const auto fits = [](const Image& image) {
-    const int64_t reach = (image.batch - 1) * std::abs(image.batch_stride) + image.reach();
-    return !image || (image.elements() < kNarrowLimit && reach < kNarrowLimit);
-  };
-  return (fits(images) && ...);
 }
 
 // Calls action(Int{}) with the type in which a kernel should count.

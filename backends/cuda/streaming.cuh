@@ -73,4 +73,10 @@ class StreamReader {
   uint64_t policy_;
 };
 
+// As a StreamReader, without the registers for its policy.
+template <class T>
+__device__ __forceinline__ T fetch_once(const T* source) {
+  return reinterpret<T>(__ldcs(reinterpret_cast<const Word<sizeof(T)>*>(source)));
+}
+
 }  // namespace pyops::cuda

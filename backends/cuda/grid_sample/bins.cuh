@@ -4,6 +4,7 @@
 // both counts and lists. Only if a list overflows are all laid out by their sizes and filled again.
 #pragma once
 
+#include "cuda/follow.cuh"
 #include "cuda/grid_sample/locator.cuh"
 #include "cuda/grid_sample/passes.hpp"
 #include "cuda/operators.hpp"
@@ -91,10 +92,12 @@ struct Bins {
 };
 
 template <class Real, class K>
-__global__ void __launch_bounds__(256)
+__global__ void __launch_bounds__(kPointThreads)
     list_points(const __grid_constant__ Locator<Real> locator,
                 const __grid_constant__ Bins<Real> bins, bool again) {
   using Index = IndexOf<Real>;
+  admit_follower();
+  await_leader();
   if (again && !bins.state->overflowed) return;
   const int lane = threadIdx.x % kWarp;
   const Index step = gridDim.x * blockDim.x;
@@ -151,6 +154,8 @@ __global__ void __launch_bounds__(256)
 // Lists may lie in any order, so a warp takes their room from a counter and needs no scan.
 template <class Real>
 __global__ void place_lists(const __grid_constant__ Bins<Real> bins) {
+  admit_follower();
+  await_leader();
   if (!bins.state->overflowed) return;
   const int64_t bin = thread_index();
   const unsigned size = bin < bins.count ? bins.size(bin) : 0;
@@ -181,8 +186,8 @@ auto fill_bins(const Context& context, const Locator<Real>& locator, Bins<Real>&
     return cover(std::min(bins.points, waves * resident_threads(context)));
   };
   launch(context, list_points<Real, K>, threads(2), locator, bins, false);
-  launch(context, place_lists<Real>, cover(bins.count), bins);
-  launch(context, list_points<Real, K>, threads(1), locator, bins, true);
+  launch_follower(context, place_lists<Real>, cover(bins.count), bins);
+  launch_follower(context, list_points<Real, K>, threads(1), locator, bins, true);
   return memory;
 }
 

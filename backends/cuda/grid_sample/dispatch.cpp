@@ -3,8 +3,10 @@
 // The host never reads the grid, so whether its points are scattered is judged by its shape.
 #include <algorithm>
 
+#include "cuda/access.hpp"
 #include "cuda/grid_sample/passes.hpp"
 #include "cuda/operators.hpp"
+#include "runtime/loops.hpp"
 #include "runtime/workspace.hpp"
 
 namespace pyops::cuda {
@@ -12,8 +14,6 @@ namespace {
 
 using namespace grid;
 
-constexpr int kPackBytes = 16;
-constexpr int64_t kNarrowLimit = 1 << 30;
 constexpr int64_t kShortestSide = 24;  // of an output that counts as a picture
 constexpr int64_t kManyChannels = 8;   // a sector of floats
 
@@ -42,43 +42,12 @@ bool suits_pixel_kernels(const GridSampler& call) {
          input.channels >= kManyChannels && input.channels * input.pixels() < kNarrowLimit;
 }
 
-bool is_in_packs(const Image& image, int count) {
-  int64_t numbers = image.channels | image.batch_stride;
-  for (int a = 0; a < 3; ++a) numbers |= image.size[a] > 1 ? image.stride[a] : 0;
-  return image.channel_stride == 1 && numbers % count == 0 &&
-         reinterpret_cast<std::uintptr_t>(image.data) % (count * size_of(image.dtype)) == 0;
-}
-
 // Two more passes over the image pay if it is read many times over. A scattered tap wastes most of
 // a sector in each channel, so a few such taps are enough. The rows of a warp are seldom straight
-// in a volume, which costs as much as repacking it for the forward pass in float, and more
-// otherwise.
-bool repacking_pays(const GridSampler& call, bool forward) {
+// in a volume, which costs more than repacking it.
+bool repacking_pays(const GridSampler& call) {
   if (!looks_like_warp(call) || call.input.channel_stride == 1) return taps_per_pixel(call) >= 0.5;
-  const bool bent = call.dims == 3 && (!forward || is_half(call.input.dtype));
-  return points_per_pixel(call) >= (bent ? 0.5 : 2);
-}
-
-void copy_image(const Context& context, const Image& from, const Image& to) {
-  Loops loops;
-  const auto add = [&](int64_t size, int64_t source, int64_t destination) {
-    const int last = loops.rank - 1;
-    if (size == 1) return;
-    if (last >= 0 && source == loops.size[last] * loops.source_stride[last] &&
-        destination == loops.size[last] * loops.destination_stride[last]) {
-      loops.size[last] *= size;
-    } else {
-      loops.size[loops.rank] = size, loops.source_stride[loops.rank] = source;
-      loops.destination_stride[loops.rank++] = destination;
-    }
-  };
-  const bool packed = to.channel_stride == 1;
-  if (packed) add(to.channels, from.channel_stride, 1);
-  for (int a = 0; a < 3; ++a) add(to.size[a], from.stride[a], to.stride[a]);
-  if (!packed) add(to.channels, from.channel_stride, to.channel_stride);
-  add(to.batch_stride ? to.batch : 1, from.batch_stride, to.batch_stride);
-  if (loops.rank == 0) loops = {1, {1}, {1}, {1}};
-  run(context, Copy{from, to, loops});
+  return points_per_pixel(call) >= (call.dims == 3 ? 0.5 : 2);
 }
 
 // A dense image in workspace, shaped as another.
@@ -99,7 +68,7 @@ struct Scratch : Image {
   static Scratch repacked(const Context& context, const Image& image, int pack) {
     Scratch scratch(context, image, image.dtype, pack);
     if (image.channels % pack) run(context, Clear{scratch.data, scratch.bytes});
-    copy_image(context, image, scratch);
+    run(context, image_copy(image, scratch));
     return scratch;
   }
 
@@ -114,15 +83,14 @@ Request countable(Request call) {
   return call;
 }
 
-bool by_pixels(const GridSampler& call, int pack, bool forward) {
-  return suits_pixel_kernels(call) &&
-         (is_in_packs(call.input, pack) || repacking_pays(call, forward));
+bool by_pixels(const GridSampler& call, int pack) {
+  return suits_pixel_kernels(call) && (is_in_packs(call.input, pack) || repacking_pays(call));
 }
 
 // The grid's gradient, and the input's by floating atomics. `turned` is for differentiate_pixels.
 void differentiate(const Context& context, GridSampleBackward call, const Image& turned = {}) {
   const Image result = call.grad_input;
-  const bool pixels = by_pixels(call, kQuad, false);
+  const bool pixels = by_pixels(call, kQuad);
   Scratch input, sums;
   if (pixels && call.grad_grid && !is_in_packs(call.input, kQuad)) {
     call.input = input = Scratch::repacked(context, call.input, kQuad);
@@ -137,7 +105,7 @@ void differentiate(const Context& context, GridSampleBackward call, const Image&
     run(context, Clear{call.grad_input.data, bytes});
   }
   pixels ? differentiate_pixels(context, call, turned) : differentiate_planes(context, call);
-  if (sums) copy_image(context, sums, result);
+  if (sums) run(context, image_copy(sums, result));
 }
 
 // Points in one long list are likely to be scattered, and a tile would then read its upstream
@@ -145,7 +113,7 @@ void differentiate(const Context& context, GridSampleBackward call, const Image&
 void differentiate_exactly(const Context& context, GridSampleBackward call) {
   const Image upstream = call.grad_output;
   Scratch turned;
-  if (upstream.channels >= kManyChannels && !upstream.channels_last() &&
+  if (upstream.channels >= kManyChannels && upstream.channel_stride != 1 &&
       call.size[1] * call.size[2] < kShortestSide) {
     Image shape = upstream;
     shape.batch_stride = 1;  // not shared
@@ -157,7 +125,7 @@ void differentiate_exactly(const Context& context, GridSampleBackward call) {
     differentiate(context, slopes, turned);
   }
   if (turned) {
-    if (!call.grad_grid || !by_pixels(call, kQuad, false)) copy_image(context, upstream, turned);
+    if (!call.grad_grid || !by_pixels(call, kQuad)) run(context, image_copy(upstream, turned));
     call.grad_output = turned;
   }
   sum_tiles(context, call);
@@ -169,7 +137,7 @@ void run(const Context& context, const GridSample& request) {
   GridSample call = countable(request);
   if (call.mode == Mode::nearest) return copy_nearest(context, call);
   const int pack = kPackBytes / size_of(call.input.dtype);
-  if (!by_pixels(call, pack, true)) return sample_planes(context, call);
+  if (!by_pixels(call, pack)) return sample_planes(context, call);
   Scratch input;
   if (!is_in_packs(call.input, pack))
     call.input = input = Scratch::repacked(context, call.input, pack);

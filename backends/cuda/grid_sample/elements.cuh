@@ -51,12 +51,6 @@ __device__ __forceinline__ T* shifted(T* global, uint64_t offset) {
   return global + int64_t(offset);
 }
 
-// As a StreamReader, without the registers for its policy.
-template <class T>
-__device__ __forceinline__ T fetch_once(const T* source) {
-  return reinterpret<T>(__ldcs(reinterpret_cast<const Word<sizeof(T)>*>(source)));
-}
-
 // One image of a batch, whose elements are found by offsets of type Index.
 template <class T, class Real>
 class Picture {
@@ -79,6 +73,11 @@ class Picture {
     } else {
       return widen(fetch(shifted(array_.as<T>(), offset) + beside));
     }
+  }
+
+  // Starts an element on its way to L2.
+  __device__ __forceinline__ void prefetch(Offset offset) const {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(shifted(array_.as<T>(), offset)));
   }
 
   // Reads nothing unless `wanted`, and then gives 0.

@@ -8,11 +8,10 @@
 namespace pyops::cuda::grid {
 namespace {
 
-constexpr int kThreads = 256;
 constexpr int kBatch = 3;  // the loads in flight together
 
 template <class Unit, class Real, class K>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kPointThreads)
     copy_pixels(const __grid_constant__ Locator<Real> locator,
                 const __grid_constant__ Tiling<Real> tiling, Image input, Image output,
                 IndexOf<Real> chunk, Unit fill, Unit nan) {
@@ -40,13 +39,6 @@ __global__ void __launch_bounds__(kThreads)
   });
 }
 
-// Whether `count` channels at a time make aligned words.
-bool makes_words(const Image& image, int count) {
-  int64_t numbers = image.channels | image.batch_stride;
-  for (int a = 0; a < 3; ++a) numbers |= image.size[a] > 1 ? image.stride[a] : 0;
-  return image.channel_stride == 1 && numbers % count == 0 && is_aligned(image.data);
-}
-
 Image in_words(Image image, int count) {
   image.channels /= count, image.batch_stride /= count;
   for (int64_t& stride : image.stride) stride /= count;
@@ -66,7 +58,7 @@ template <class Unit, class Real>
 void launch_copy(const Context& context, const GridSample& call) {
   Locator<Real> locator(call);
   locator.fill = 0, locator.nan = NAN;  // The background then only marks undefined points.
-  const Tiling<Real> tiling(call, kThreads, kWarp, rounds_for(context, call));
+  const Tiling<Real> tiling(call, kPointThreads, kWarp, rounds_for(context, call));
   const int64_t chunk = channel_chunk(call, resident_threads(context), kBatch);
   const int bytes = size_of(call.input.dtype);
   with_kind<Mode::nearest>(call, [&]<class K>(K) {
@@ -81,7 +73,7 @@ void launch_copy(const Context& context, const GridSample& call) {
 void copy_nearest(const Context& context, const GridSample& call) {
   const int count = kPackBytes / size_of(call.input.dtype);
   const bool single = call.coordinate == DType::f32;
-  if (single && makes_words(call.input, count) && makes_words(call.output, count)) {
+  if (single && is_in_packs(call.input, count) && is_in_packs(call.output, count)) {
     GridSample packed = call;
     packed.input = in_words(call.input, count), packed.output = in_words(call.output, count);
     return launch_copy<Word<kPackBytes>, float>(context, packed);

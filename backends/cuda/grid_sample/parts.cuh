@@ -41,8 +41,10 @@ struct GridGradient : Array {
     };
     if constexpr (sizeof(Real) == 8 || std::is_same_v<T, Any>) {
       switch_floating(dtype, store);
+    } else if (kIsHalf<T> && dtype != DType::f32) {
+      store(T{});
     } else {
-      kIsHalf<T>&& dtype != DType::f32 ? store(T{}) : store(float{});
+      store(float{});
     }
   }
 };

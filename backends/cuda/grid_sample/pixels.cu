@@ -30,22 +30,54 @@ struct Member {
   __device__ __forceinline__ int teams() const { return kWarp >> bits; }
 };
 
-int team_bits(int64_t channels, int count) {
-  return std::bit_width(uint64_t(divide_up(std::min<int64_t>(channels, kRun), count) - 1));
-}
+// How a launch shares out the channels.
+struct Teams {
+  int chunk;    // of a block
+  int bits;     // as in Member
+  bool packed;  // whether the samples, or their gradients, need no turning
 
-// Whether whole packs of `count` channels can be moved at every pixel.
-bool is_packed(const Image& image, int count) {
-  return image.channels_last() &&
-         (image.channels | image.batch_stride | image.stride[0]) % count == 0 &&
-         is_aligned(image.data, count * size_of(image.dtype));
-}
+  Teams(const Image& samples, int64_t chunk, int count)
+      : chunk(chunk),
+        bits(std::bit_width(
+            uint64_t(divide_up(std::min<int64_t>(samples.channels, kRun), count) - 1))),
+        packed(is_in_packs(samples, count)) {}
+};
+
+// Those that are not wanted are null.
+struct Gradients {
+  Image sums, turned;
+  GridGradient grid;
+};
+
+// What a tap outside reads. Loads with conditions would wait for each other, to save registers.
+__device__ Word<kPackBytes> zeros;
 
 template <class T, class K>
-__global__ void __launch_bounds__(kThreads)
+__device__ __forceinline__ auto sample_pack(const Stencil<float, K>& stencil, const T* pixels,
+                                            const int64_t (&stride)[3], bool wanted) {
+  constexpr int kCount = kPackCount<T>;
+  Pack<float, kCount> sums;
+  for (float& sum : sums.at) sum = stencil.background;
+  stencil.each_row([&](int y, int z) {
+#pragma unroll
+    for (int x = 0; x < K::kSide; ++x) {
+      const T* pixel = shifted(pixels, stencil.offset({x, y, z}, stride));
+      const bool inside = stencil.inside({x, y, z}) & wanted;
+      const auto values = widen(fetch_pack<kCount>(inside ? pixel : reinterpret_cast<T*>(&zeros)));
+      const float weight = stencil.weight[0][x] * stencil.row_weight(y, z);
+      for (int c = 0; c < kCount; ++c) sums[c] = fmaf(weight, values[c], sums[c]);
+    }
+  });
+  return narrow<T>(sums);
+}
+
+// The bounds leave a thread registers enough to have all its taps in flight.
+template <class T, class K>
+__global__ void __launch_bounds__(kThreads, K::kTaps <= 8 ? 8 : 4)
     sample_teams(const __grid_constant__ Locator<float> locator,
-                 const __grid_constant__ Tiling<float> tiling, Image input, Image output, int chunk,
-                 int bits, bool packed) {
+                 const __grid_constant__ Tiling<float> tiling, Image input, Image output,
+                 Teams teams) {
+  const auto [chunk, bits, packed] = teams;
   constexpr int kCount = kPackCount<T>;
   __shared__ Turned<T> tiles[kThreads / kWarp];
   auto& tile = tiles[threadIdx.x / kWarp];
@@ -58,25 +90,12 @@ __global__ void __launch_bounds__(kThreads)
   for (int first = blockIdx.y * chunk; first < end; first += kRun) {
     const int channel = first + member.channel();
 #pragma unroll 1
-    for (int owner = member.team(); owner < kWarp; owner += member.teams()) {
+    for (int base = 0; base < kWarp; base += member.teams()) {
+      const int owner = base + member.team();
       const auto stencil = own.template of_lane<false>(owner);
       const int image = __shfl_sync(kAllLanes, spot.image, owner);
       const T* pixels = input.as<T>() + image * input.batch_stride + channel;
-      Pack<float, kCount> sums;
-      for (float& sum : sums.at) sum = stencil.background;
-      stencil.each_row([&](int y, int z) {
-#pragma unroll
-        for (int x = 0; x < K::kSide; ++x) {
-          Pack<T, kCount> stored{};
-          if (stencil.inside({x, y, z}) && channel < end) {
-            stored = fetch_pack<kCount>(shifted(pixels, stencil.offset({x, y, z}, input.stride)));
-          }
-          const auto values = widen(stored);
-          const float weight = stencil.weight[0][x] * stencil.row_weight(y, z);
-          for (int c = 0; c < kCount; ++c) sums[c] = fmaf(weight, values[c], sums[c]);
-        }
-      });
-      const auto samples = narrow<T>(sums);
+      const auto samples = sample_pack(stencil, pixels, input.stride, channel < end);
       if (packed) {
         const int point = __shfl_sync(kAllLanes, spot.live ? spot.point : -1, owner);
         T* pixel = output.as<T>() + image * output.batch_stride + point * output.stride[0];
@@ -100,8 +119,10 @@ template <class T, class K>
 __global__ void __launch_bounds__(kThreads)
     differentiate_teams(const __grid_constant__ Locator<float> locator,
                         const __grid_constant__ Tiling<float> tiling, Image input, Image upstream,
-                        Image sums, Image turned, GridGradient grad_grid, int chunk, int bits,
-                        bool packed, bool hopper) {
+                        Gradients results, Teams teams, bool hopper) {
+  const auto [chunk, bits, packed] = teams;
+  const Image &sums = results.sums, &turned = results.turned;
+  const GridGradient& grad_grid = results.grid;
   constexpr int kDims = K::kDims;
   __shared__ Turned<T> tiles[kThreads / kWarp];
   auto& tile = tiles[threadIdx.x / kWarp];
@@ -202,8 +223,7 @@ void sample_pixels(const Context& context, const GridSample& call) {
   const int64_t chunk = channel_chunk(call, 2 * resident_threads(context), kRun);
   with_kernel_types(call, [&]<class T, class K>(T, K) {
     launch(context, sample_teams<T, K>, tiling.grid(channels, chunk), Locator<float>(call), tiling,
-           call.input, call.output, chunk, team_bits(channels, kPackCount<T>),
-           is_packed(call.output, kPackCount<T>));
+           call.input, call.output, Teams(call.output, chunk, kPackCount<T>));
   });
 }
 
@@ -215,9 +235,8 @@ void differentiate_pixels(const Context& context, const GridSampleBackward& call
   with_grid_gradient<float>(context, call, chunk, [&](const GridGradient& grad_grid) {
     with_kernel_types(call, [&]<class T, class K>(T, K) {
       launch(context, differentiate_teams<T, K>, tiling.grid(channels, chunk), Locator<float>(call),
-             tiling, call.input, call.grad_output, call.grad_input, turned, grad_grid, chunk,
-             team_bits(channels, kQuad), is_packed(call.grad_output, kQuad),
-             device_of(context).hopper);
+             tiling, call.input, call.grad_output, {call.grad_input, turned, grad_grid},
+             Teams(call.grad_output, chunk, kQuad), device_of(context).hopper);
     });
   });
 }

@@ -10,7 +10,7 @@
 namespace pyops::cuda::grid {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kFewestChannels = 6;  // of a block: fewer would not pay for locating its points again
 
 // Scattered atomics cost a sector each. Two lanes therefore add the two neighbouring taps of one
 // point together, and then those of the other.
@@ -40,7 +40,7 @@ __device__ __forceinline__ void scatter_in_pairs(const Stencil<float, K>& stenci
 }
 
 template <class T, class K>
-__global__ void __launch_bounds__(kThreads, resident_blocks<float, K>() - (K::kTaps == 8))
+__global__ void __launch_bounds__(kPointThreads, resident_sum_blocks<float, K>())
     scatter_points(const __grid_constant__ Locator<float> locator,
                    const __grid_constant__ Tiling<float> tiling, Image input, Image grad_output,
                    Image sums, GridGradient grad_grid, int chunk) {
@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kThreads, resident_blocks<float, K>() - (K::kT
   if constexpr (kInterpolates) {
     if (grad_grid && spot.live) write_slopes(stencil, upstream, input, spot, grad_grid);
     load_ahead();
-    using Sums = Window<K, kThreads, kMost>;
+    using Sums = Window<K, kPointThreads, kMost>;
     __shared__ __align__(16) typename Sums::Memory memory;
     if (tiling.images == 1) {
       if (Sums window(memory); window.open(stencil)) {
@@ -95,7 +95,7 @@ __global__ void __launch_bounds__(kThreads, resident_blocks<float, K>() - (K::kT
 }
 
 template <class T, class Real, class K>
-__global__ void __launch_bounds__(kThreads,
+__global__ void __launch_bounds__(kPointThreads,
                                   resident_blocks<Real, K>() -
                                       (sizeof(Real) == 4 && K::kTaps > 4 && K::kTaps <= 16))
     slope_points(const __grid_constant__ Locator<Real> locator,
@@ -111,19 +111,18 @@ __global__ void __launch_bounds__(kThreads,
 template <class T, class Real, class K>
 void launch_points(const Context& context, const GridSampleBackward& call) {
   const int64_t channels = call.input.channels;
-  const int64_t chunk = channel_chunk(call, 2 * resident_threads(context), 6);
+  const int64_t chunk = channel_chunk(call, 2 * resident_threads(context), kFewestChannels);
   const Locator<Real> locator(call);
   with_grid_gradient<Real>(context, call, chunk, [&](const GridGradient& grad_grid) {
     if constexpr (sizeof(Real) == 4) {
       if (call.grad_input) {
-        // A window's surplus grows with the tile's longest side, and faster in a volume.
-        const Tiling<float> tiling(call, kThreads, K::kDims == 2 ? kWarp : kWarp / 2);
+        const Tiling<float> tiling(call, kPointThreads, K::kTileWidth);
         return launch(context, scatter_points<T, K>, tiling.grid(channels, chunk), locator, tiling,
                       call.input, call.grad_output, call.grad_input, grad_grid, chunk);
       }
     }
     if constexpr (K::kMode != Mode::nearest) {
-      const Tiling<Real> tiling(call, kThreads, kWarp, rounds_for(context, call));
+      const Tiling<Real> tiling(call, kPointThreads, kWarp, rounds_for(context, call));
       launch(context, slope_points<T, Real, K>, tiling.grid(channels, chunk), locator, tiling,
              call.input, call.grad_output, grad_grid, chunk);
     }

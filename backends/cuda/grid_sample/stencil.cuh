@@ -15,6 +15,8 @@ struct Kind {
   static constexpr int kTaps = kSide * kSide * kSlices;
   // 64 unrolled taps would cost more in registers and compile time than they gain.
   static constexpr int kUnrolledSlices = kTaps > 16 ? 1 : kSlices;
+  // The pixels that a tile reads grow with its longest side, and faster in a volume.
+  static constexpr int kTileWidth = kDims == 2 ? kWarp : kWarp / 2;
 };
 
 // Calls action(Kind{}) for the call's mode, which is among kModes.
@@ -174,12 +176,9 @@ template <class T, class Real, class K>
 inline constexpr int kTogether =
     K::kTaps <= 4 && sizeof(Real) == 4 && !std::is_same_v<T, Any> ? 3 : 1;
 
-// Of 256 threads, on a multiprocessor.
-#if __CUDA_ARCH__ >= 800
-inline constexpr int kMostResidentBlocks = 8;
-#else
-inline constexpr int kMostResidentBlocks = 4;
-#endif
+// Of a block in which each thread takes whole points.
+inline constexpr int kPointThreads = 256;
+inline constexpr int kMostResidentBlocks = kResidentThreads / kPointThreads;
 
 // The blocks that must fit, which sets a kernel's registers. The compiler would use more, and leave
 // too few warps to hide memory.
@@ -187,6 +186,12 @@ template <class Real, class K>
 constexpr int resident_blocks() {
   if (sizeof(Real) == 8 || K::kTaps > 16) return 2;
   return std::min(K::kTaps <= 8 ? 5 : 4, int{kMostResidentBlocks});
+}
+
+// The same for kernels that add to the input's gradient, which keep each tap's place as well.
+template <class Real, class K>
+constexpr int resident_sum_blocks() {
+  return resident_blocks<Real, K>() - (K::kTaps == 8);
 }
 
 // Calls visit(count), a std::integral_constant, until `channels` are used up.

@@ -10,7 +10,6 @@
 namespace pyops::cuda::grid {
 namespace {
 
-constexpr int kThreads = 256;
 constexpr int kSlots = (1 << kTileBits) + kQuad * kWarp;
 
 // Slots are numbered (plane, z, y, x, quad). Each plane ends in a spare slot for each lane, which
@@ -45,7 +44,7 @@ __device__ __noinline__ void write_tile(const Bins<Real>& bins, const Image& res
   const int quad = threadIdx.x & ((1 << bins.quad_bits) - 1);
   const Offset stride = along_channels ? 1 : result.stride[0];
 #pragma unroll 1
-  for (int item = threadIdx.x; item < (tile.used << bins.plane_bits) / 4; item += kThreads) {
+  for (int item = threadIdx.x; item < (tile.used << bins.plane_bits) / 4; item += kPointThreads) {
     int rest = item >> bins.quad_bits << (along_channels ? 0 : 2),
         slot = (rest << bins.quad_bits) + quad;
     Offset at[3], offset = 0;
@@ -134,18 +133,20 @@ __device__ __forceinline__ void visit_point(const Stencil<Real, K>& stencil,
 }
 
 template <class Real, class K>
-__global__ void __launch_bounds__(kThreads, resident_blocks<Real, K>() - (K::kTaps == 8))
+__global__ void __launch_bounds__(kPointThreads, resident_sum_blocks<Real, K>())
     sum_tile(const __grid_constant__ Locator<Real> locator, const __grid_constant__ Bins<Real> bins,
              Image upstream, const __grid_constant__ Image result) {
   using Index = IndexOf<Real>;
   using Offset = std::make_unsigned_t<Index>;
   const Tile<Real> tile(bins);
   const ExactSums<Real> sums(shared_memory<char>(), kSlots);
+  await_leader();
   const unsigned size = bins.size(blockIdx.x);
   const unsigned* list = bins.list(blockIdx.x);
   const Index first_point =
       tile.owner * bins.numbering.points.value + tile.slice * bins.slice_points.value;
-  const unsigned step = kThreads >> bins.quad_bits, ahead = threadIdx.x % kWarp >> bins.quad_bits;
+  const unsigned step = kPointThreads >> bins.quad_bits,
+                 ahead = threadIdx.x % kWarp >> bins.quad_bits;
   const int group_bits = bins.plane_bits + bins.quad_bits;
 
 #pragma unroll 1
@@ -153,7 +154,8 @@ __global__ void __launch_bounds__(kThreads, resident_blocks<Real, K>() - (K::kTa
        first += Index(gridDim.y) << group_bits) {
     const Index channel = first + ((threadIdx.x & ((1 << bins.quad_bits) - 1)) << bins.plane_bits);
     const int planes = min(Index(result.channels) - channel, Index{1} << bins.plane_bits);
-    for (int slot = 4 * threadIdx.x; slot < tile.pitch << bins.plane_bits; slot += 4 * kThreads)
+    for (int slot = 4 * threadIdx.x; slot < tile.pitch << bins.plane_bits;
+         slot += 4 * kPointThreads)
       sums.template reset<4>(slot);
 #pragma unroll 1
     for (int adding = 0; adding < 2; ++adding) {
@@ -191,12 +193,12 @@ void launch_tiles(const Context& context, const GridSampleBackward& call) {
   Image result = call.grad_input;
   result.batch_stride = result.channels * result.pixels();
   const int64_t groups = divide_up(result.channels, 1 << (bins.plane_bits + bins.quad_bits));
-  const Grid grid{bins.count, kThreads, kSlots * ExactSums<Real>::kSlotBytes,
+  const Grid grid{bins.count, kPointThreads, kSlots * ExactSums<Real>::kSlotBytes,
                   std::min<int64_t>(groups, UINT16_MAX)};
   sum_parts<Real>(
       context, call.grad_input, bins.slices, result.elements(), [&](const Array& parts) {
         static_cast<Array&>(result) = parts;
-        launch(context, sum_tile<Real, K>, grid, locator, bins, call.grad_output, result);
+        launch_follower(context, sum_tile<Real, K>, grid, locator, bins, call.grad_output, result);
       });
 }
 

@@ -27,8 +27,10 @@ class Tiling {
   using Index = IndexOf<Real>;
 
  public:
-  // Tiles are `width` points wide if they can be. A block takes up to `most_rounds` in turn.
-  Tiling(const GridSampler& call, int threads, int width, int most_rounds = 1)
+  // Tiles are `width` points wide if they can be. A block takes up to `most_rounds` in turn. They
+  // belong to the same images, unless an output fits in one tile and the kernel `changes_images`.
+  Tiling(const GridSampler& call, int threads, int width, int most_rounds = 1,
+         bool changes_images = false)
       : batch_(call.input.batch),
         points_(call.points()),
         moving_(call.displacement),
@@ -44,9 +46,14 @@ class Tiling {
     blocks_ = divide_up(batch_, images);
 
     const int outermost = size[2] > 1 ? 2 : size[1] > 1;
-    rounds = std::min<int64_t>(most_rounds, divide_up(size[outermost], tile[outermost]));
-    point_step_ = tile[outermost] * (points_ / size[outermost]);
-    origin_step_[outermost] = moving_ * tile[outermost];
+    if (changes_images && tile_points == points_) {
+      rounds = std::min<int64_t>(most_rounds, blocks_);
+      blocks_ = divide_up(blocks_, rounds), image_step_ = blocks_ * images;
+    } else {
+      rounds = std::min<int64_t>(most_rounds, divide_up(size[outermost], tile[outermost]));
+      point_step_ = tile[outermost] * (points_ / size[outermost]);
+      origin_step_[outermost] = moving_ * tile[outermost];
+    }
     for (int a = 0; a < 3; ++a) {
       size_[a] = size[a], tile_[a] = tile[a], span_[a] = tile[a] * (a == outermost ? rounds : 1);
       across_[a] = divide_up(size[a], span_[a]);
@@ -84,15 +91,19 @@ class Tiling {
   __device__ __forceinline__ Spot<Real> after(Spot<Real> spot) const {
     for (int a = 0; a < kDims; ++a) spot.origin[a] += origin_step_[a];
     spot.point = min(spot.point + point_step_, points_);
-    spot.live = spot.point < points_;
+    spot.image += image_step_;
+    spot.live = (spot.point < points_) & (spot.image < batch_);
     return spot;
   }
+
+  // From a thread's point to its next, within an image.
+  int64_t point_step() const { return rounds > 1 ? point_step_ : 0; }
 
   int images, rounds;  // in a block
 
  private:
   Divisor<int> tile_[3], across_[3];
-  Index size_[3], batch_, points_, point_step_;
+  Index size_[3], batch_, points_, point_step_ = 0, image_step_ = 0;
   Real moving_, origin_step_[3] = {};
   int span_[3], threads_;
   int64_t blocks_;
@@ -119,9 +130,8 @@ struct Numbering {
   bool moving;
 };
 
-// The threads that a card runs at once.
 inline int64_t resident_threads(const Context& context) {
-  return int64_t{device_of(context).multiprocessors} * 2048;
+  return device_of(context).resident_threads;
 }
 
 // The channels that a block takes, in whole `unit`s: all, unless there would be under `threads`.
@@ -130,10 +140,12 @@ inline int64_t channel_chunk(const GridSampler& call, int64_t threads, int unit)
   return round_up(divide_up(call.input.channels, std::min<int64_t>(chunks, UINT16_MAX)), unit);
 }
 
-// A thread that has few channels takes several points, which share the cost of finding its place.
+// A thread that has few taps to read takes several points, which share the cost of finding its
+// place.
 inline int rounds_for(const Context& context, const GridSampler& call) {
   constexpr int64_t kMostRounds = 4, kEnoughChannels = 12;
-  const int64_t waves = call.input.batch * call.points() / resident_threads(context);
+  if (call.mode == Mode::cubic) return 1;
+  const int64_t waves = divide_up(call.input.batch * call.points(), resident_threads(context));
   return std::clamp<int64_t>(std::min(waves, kEnoughChannels / call.input.channels), 1,
                              kMostRounds);
 }

@@ -3,33 +3,18 @@
 // Indices nearly always lie in their own windows. A block therefore builds a box of the output in
 // shared memory from the inputs that belong to it, and writes it once, in packs. It leaves a bit
 // for each input that it could not place, and a second kernel scatters those: usually none.
-// Their order matters only if duplicates differ, which those from pooling do not. A deterministic
-// call therefore compares the result with its inputs, and orders the writes only if that fails.
 #include "cuda/follow.cuh"
 #include "cuda/max_unpool/boxes.cuh"
+#include "cuda/max_unpool/scatter.cuh"
 #include "cuda/operators.hpp"
-#include "cuda/planes.cuh"
 
 namespace pyops::cuda {
 namespace {
 
-constexpr int kThreads = 256;
 constexpr int kBoxWarps = kBoxThreads / kWarp;
-
-// That fill a multiprocessor.
-#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900
-constexpr int kFullBlocks = 2048 / kBoxThreads;
-#else
-constexpr int kFullBlocks = 1024 / kBoxThreads;
-#endif
 
 struct Operands {
   Array input, indices, output;
-};
-
-// What a deterministic call has found so far. Each is a reason for more work.
-struct Findings {
-  unsigned strays, conflicts;
 };
 
 // The inputs that the first pass did not place.
@@ -120,7 +105,7 @@ __device__ __forceinline__ void find_cells(const Boxes& boxes, const Box& box,
 }
 
 template <class T>
-__global__ void __launch_bounds__(kBoxThreads, sizeof(T) < 8 ? kFullBlocks : 1)
+__global__ void __launch_bounds__(kBoxThreads, sizeof(T) < 8 ? kResidentThreads / kBoxThreads : 1)
     fill_boxes(Operands operands, Boxes boxes, BoxTile layout, Strays strays) {
   admit_follower();
   const Box box = boxes.box(blockIdx.x);
@@ -179,21 +164,6 @@ __global__ void __launch_bounds__(kBoxThreads, sizeof(T) < 8 ? kFullBlocks : 1)
   if (thread == 0) *strays.findings = {};
 }
 
-template <class Action>
-__device__ __forceinline__ auto with_bits(DType dtype, const Action& action) {
-  return dtype == DType::u16   ? action(std::uint16_t{})
-         : dtype == DType::u32 ? action(std::uint32_t{})
-                               : action(uint64_t{});
-}
-
-__device__ __forceinline__ uint64_t read_bits(const Array& array, int64_t offset) {
-  return with_bits(array.dtype, [&]<class T>(T) -> uint64_t { return array.as<T>()[offset]; });
-}
-
-__device__ __forceinline__ void write_bits(const Array& array, int64_t offset, uint64_t bits) {
-  with_bits(array.dtype, [&]<class T>(T) { array.as<T>()[offset] = bits; });
-}
-
 // Of one block: many, to be done quickly if there is nothing to do, but not so many that few blocks
 // would have all the work otherwise.
 constexpr int kStrayBoxes = 16;
@@ -213,85 +183,27 @@ __global__ void place_strays(Operands operands, Boxes boxes, Strays strays,
   for (; busy; busy &= busy - 1) {
     const int64_t number = box_number(__ffs(busy) - 1);
     const Box box = boxes.box(number);
-    for (unsigned rounds = strays.threads[number * kBoxThreads + threadIdx.x]; rounds;
-         rounds &= rounds - 1) {
-      const int input = (__ffs(rounds) - 1) * kBoxThreads + threadIdx.x;
-      const int64_t index = read_index(operands.indices, box.first_input + input);
-      const uint64_t value = read_bits(operands.input, box.first_input + input);
-      if (!boxes.holds(index)) {
-        reporter.report(index);
+    const unsigned rounds = strays.threads[number * kBoxThreads + threadIdx.x];
+    // All loads come before the first store, so that they overlap.
+    int64_t indices[kBoxRounds];
+    uint64_t values[kBoxRounds];
+    for (int round = 0; round < kBoxRounds; ++round) {
+      if (!(rounds >> round & 1)) continue;
+      const int64_t input = box.first_input + round * kBoxThreads + threadIdx.x;
+      indices[round] = read_index(operands.indices, input);
+      values[round] = read_bits(operands.input, input);
+    }
+    for (int round = 0; round < kBoxRounds; ++round) {
+      if (!(rounds >> round & 1)) continue;
+      if (!boxes.holds(indices[round])) {
+        reporter.report(indices[round]);
         continue;
       }
-      write_bits(operands.output, box.first_plane_output + boxes.target(input, index), value);
+      const int target = boxes.target(round * kBoxThreads + threadIdx.x, indices[round]);
+      write_bits(operands.output, box.first_plane_output + target, values[round]);
     }
   }
 }
-
-// ---- The plain scatter ----
-
-// For the last duplicate to win, all inputs bid for their output with their own pixel's number.
-enum class Step { write, compare, open_bids, bid, write_winners };
-
-struct Scatter {
-  Planes<int64_t> input, indices, output;
-  Order<int64_t> order;
-  unsigned long long* bids;
-  Findings* findings;  // null if the boxes were not used
-  IndexCheck::Reporter reporter;
-};
-
-__global__ void scatter(Scatter s, Step step) {
-  admit_follower();
-  await_leader();
-  if (s.findings && !(step == Step::compare ? s.findings->strays : s.findings->conflicts)) return;
-  const bool reads = step != Step::open_bids && step != Step::bid;
-  bool conflict = false;
-#pragma unroll 1
-  for (int64_t i = thread_index(); i < s.order.count; i += int64_t{gridDim.x} * blockDim.x) {
-    const Position<int64_t> at = s.order.position(i);
-    const int64_t index = read_index(s.indices, s.indices.offset(at));
-    const uint64_t value = reads ? read_bits(s.input, s.input.offset(at)) : 0;
-    if (!s.output.holds(index)) {
-      s.reporter.report(index);
-      continue;
-    }
-    const int64_t target = s.output.offset({at.image, at.channel, index});
-    if (step == Step::compare) {
-      conflict |= read_bits(s.output, target) != value;
-    } else if (step == Step::open_bids) {
-      s.bids[target] = 0;
-    } else if (step == Step::bid) {
-      atomicMax(s.bids + target, at.pixel);
-    } else if (step == Step::write || s.bids[target] == at.pixel) {
-      write_bits(s.output, target, value);
-    }
-  }
-  if (conflict) s.findings->conflicts = 1;
-}
-
-// With `findings`, this follows place_strays.
-void launch_scatter(const Context& context, const MaxUnpool& r, unsigned long long* bids,
-                    Findings* findings, const IndexCheck& check) {
-  const Scatter s{r.input, r.indices, r.output,        {r.input, r.input.channels_last()},
-                  bids,    findings,  check.reporter()};
-  // One wave of blocks, which is quick to leave when there is nothing to do.
-  constexpr int kBlocksPerMultiprocessor = 8;
-  Grid grid = cover(r.input.elements(), kThreads);
-  grid.blocks =
-      std::min<int64_t>(grid.blocks, kBlocksPerMultiprocessor * device_of(context).multiprocessors);
-  if (!r.deterministic) return launch(context, scatter, grid, s, Step::write);
-  if (findings) {
-    launch_follower(context, scatter, grid, s, Step::compare);
-    launch_follower(context, scatter, grid, s, Step::open_bids);
-  } else {
-    launch(context, scatter, grid, s, Step::open_bids);
-  }
-  for (const Step step : {Step::bid, Step::write_winners}) {
-    launch_follower(context, scatter, grid, s, step);
-  }
-}
-
-// ---- Choice ----
 
 template <class T>
 bool try_boxes(const Context& context, const MaxUnpool& r, unsigned long long* bids,

@@ -86,17 +86,17 @@ void launch_reduction(const Context& context, const Array& source, const Array& 
   // Split the sums while the card is not full, and each thread still has a few terms.
   const int64_t groups = divide_up(inner, kColumns);
   const int64_t items = outer * axis.input * groups, terms = axis.most_outputs(2);
-  constexpr int kResidentThreads = 2048, kFewestTerms = 4;
-  const int64_t enough_threads = kResidentThreads * device_of(context).multiprocessors;
+  constexpr int kFewestTerms = 4;
+  const int64_t enough_threads = device_of(context).resident_threads;
   int bits = 0;
   while (1 << bits < kThreads && items << bits < enough_threads && terms >> bits >= kFewestTerms) {
     ++bits;
   }
+  Grid grid = cover(items << bits, kThreads);
+  grid.follows = follows;
   with_floating_type(source.dtype, [&]<class T>(T) {
-    const auto start =
-        follows ? launch_follower<const T*, Array, Reduction> : launch<const T*, Array, Reduction>;
-    start(context, reduce_axis<T>, cover(items << bits, kThreads), source.as<T>(), result,
-          {axis, outer, inner, groups, axis.input, bits});
+    launch(context, reduce_axis<T>, grid, source.as<T>(), result,
+           {axis, outer, inner, groups, axis.input, bits});
   });
 }
 
