@@ -239,7 +239,7 @@ def test_out_of_memory_for_workspace_then_recovery(torch):
 def test_grid_sample_keeps_to_the_workspace_bound(
     torch, image_shape, grid_shape, needs, deterministic, dtype
 ):
-    """That is twice the arguments and results in float32, and 64 MB."""
+    """That is twice the arguments and results in float32, plus 64 MB."""
     kind = {"device": "cuda", "dtype": getattr(torch, dtype)}
     image, grid = torch.ones(image_shape, **kind), torch.rand(grid_shape, **kind)
     upstream = pyops.grid_sample(image, grid)

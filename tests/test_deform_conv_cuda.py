@@ -88,6 +88,15 @@ class TestMergedGroups:
         error, size = (np.abs(a).max(axis=(0, 2, 3)) for a in (actual - exact, exact))
         assert (error <= 2e-6 * size).all()
 
+    @pytest.mark.parametrize("deterministic", [False, True])
+    def test_one_huge_gradient_leaves_the_rest_of_its_group_precise(self, calls, deterministic):
+        upstream = calls[1].arrays["grad_output"].copy()
+        upstream[0, 0, 9, 9] = np.nan  # This marks the pixels that it touches.
+        untouched = np.isfinite(input_gradients(calls[1], deterministic, grad_output=upstream)[1])
+        upstream[0, 0, 9, 9] = 1e12
+        actual, exact = input_gradients(calls[1], deterministic, grad_output=upstream)
+        assert np.abs(actual - exact)[untouched].max() <= 2e-6 * np.abs(exact[untouched]).max()
+
     @pytest.mark.parametrize("bad", [np.nan, np.inf])
     def test_bad_values_stay_in_their_group(self, calls, channels, band, bad):
         others = np.arange(channels) // band != 9 // band

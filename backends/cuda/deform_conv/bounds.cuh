@@ -1,5 +1,4 @@
-// Bounds on the terms of the input's gradient, which give their scales to a deterministic call
-// and to merged groups.
+// Bounds on the terms of the input's gradient, which give a deterministic call its scales.
 //
 // They come from the magnitudes of the upstream gradient and of the weights, and take no product.
 #pragma once
@@ -20,40 +19,6 @@ __device__ __forceinline__ Octet finite_magnitudes(const uint4* piece) {
   Octet magnitudes;
   for (int e = 0; e < kOctet; ++e) magnitudes[e] = finite_magnitude(values[e]);
   return magnitudes;
-}
-
-// The bands of a merged group share its scales. So that a faint one keeps its digits, each gets the
-// factor that brings it level with the strongest. A block takes a group, and a warp an octet.
-template <class T>
-__global__ void __launch_bounds__(kMostTileThreads)
-    find_gains(const __grid_constant__ Source source) {
-  constexpr float kMostBits = 120;  // of a gain and of what it leads to, which floats must hold
-  __shared__ unsigned strengths[kSlice];
-  const Plan& plan = source.plan;
-  if (threadIdx.x < kSlice) strengths[threadIdx.x] = 0;
-  __syncthreads();
-  const int lane = threadIdx.x % kWarp, lines = plan.point_slices() * plan.octets;
-  const uint4* const first =
-      source.buffers.upstream + int64_t{blockIdx.x} * lines * kOctetPieces<T> + lane;
-  Octet largest = {};
-#pragma unroll 8
-  for (int line = threadIdx.x / kWarp; line < lines; line += kMostTileThreads / kWarp) {
-    const Octet magnitudes = finite_magnitudes<T>(first + int64_t{line} * kOctetPieces<T>);
-    for (int e = 0; e < kOctet; ++e) largest[e] = fmaxf(largest[e], magnitudes[e]);
-  }
-  unsigned* const own = strengths + threadIdx.x / kWarp % plan.octets * kOctet;
-  for (int e = 0; e < kOctet; ++e) {
-    const float warp_largest = warp_max(largest[e]);
-    if (lane == 0) atomicMax(own + e, __float_as_uint(warp_largest));
-  }
-  __syncthreads();
-  if (threadIdx.x >= kWarp) return;
-
-  const int filter = lane % plan.filters, channel = blockIdx.x * plan.filters + filter;
-  const float level =
-      log2f(__uint_as_float(strengths[filter])) + log2f(source.buffers.peaks[channel]);
-  const float lag = fminf(warp_max(level), kMostBits) - warp_max(level, plan.band);
-  if (lane == filter) source.buffers.gains[channel] = exp2f(clip(lag, 0.0f, kMostBits));
 }
 
 inline constexpr int kMarkers = 16;  // threads for each pair
@@ -79,10 +44,9 @@ __global__ void __launch_bounds__(kSlicePairs* kMarkers)
                          int64_t{blockIdx.x * plan.filter_octets() + octet} * kOctetPieces<T>;
     const int filter = group * plan.filters + octet * kOctet;
     const Octet peaks = gather(buffers.peaks + filter, 1, plan.filters - octet * kOctet);
-    const Octet gains = gains_of(buffers, filter);
     for (int p = 0; p < 2; ++p) {
       const Octet magnitudes = finite_magnitudes<T>(first + kWarpQuads * p);
-      for (int e = 0; e < kOctet; ++e) bounds[p] += magnitudes[e] * peaks[e] * gains[e];
+      for (int e = 0; e < kOctet; ++e) bounds[p] += magnitudes[e] * peaks[e];
     }
   }
   for (int p = 0; p < 2; ++p) shares[marker][p][own] = std::exchange(bounds[p], 0);
@@ -123,17 +87,14 @@ static __global__ void gather_marks(const unsigned* marks, int count, int pitch,
   bounds[thread_index()] = bound;
 }
 
-// Fills those of Buffers::gains and Buffers::bounds that exist, after `pack`.
+// Fills Buffers::bounds, after `pack`.
 inline void find_bounds(const Context& context, const DeformLayer& layer, const Source& source) {
   const Plan& plan = source.plan;
   const Buffers& buffers = source.buffers;
   with_type<float, Half, BFloat16>(layer.input.dtype, [&]<class T>(T) {
-    if (buffers.gains) launch(context, find_gains<T>, {layer.groups, kMostTileThreads}, source);
-    if (!buffers.bounds) return;
     launch(context, mark_cells<T>, {layer.groups * plan.point_slices(), kSlicePairs * kMarkers},
            {layer, plan}, source, plan.point_slices());
   });
-  if (!buffers.bounds) return;
   const int64_t pixels = layer.input.batch * layer.groups * plan.area + plan.lead;
   launch(context, gather_marks, cover(pixels), buffers.marks, pixels, plan.pitch,
          source.volume ? source.plane : 0, buffers.bounds);

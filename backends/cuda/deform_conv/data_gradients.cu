@@ -4,7 +4,8 @@
 // gradient by the weights of two steps, which leaves each lane the column gradients of its own slot
 // and points. Their products with the cell's corners give the gradients of the offsets and the
 // mask. For the input's gradient they go to the block's patch (patch.cuh), which is added to the
-// totals once, at the end. The few cells that the patch does not take go there directly.
+// totals once, at the end. The few cells that the patch does not take go there directly, and so
+// do all those of a banded plan.
 
 #include "cuda/deform_conv/bands.cuh"
 #include "cuda/deform_conv/bounds.cuh"
@@ -277,10 +278,6 @@ __global__ void __launch_bounds__(kMostTileThreads, 1)
         locator.request(pair, next);
         if (!source.buffers.sums) continue;
 
-        if (source.buffers.gains) {
-          sums.scale(
-              gains_of(source.buffers, share.group * plan.filters + share.octet(plan) * kOctet));
-        }
         if (step == 0 && !again && patch.exists()) patch.choose_scale(sums, cells);
 #pragma unroll
         for (int p = 0; p < 2; ++p) {
@@ -318,7 +315,7 @@ __global__ void __launch_bounds__(kMostTileThreads, 1)
 void tiled_data_gradients(const Context& context, const DeformConvBackward& op, const Plan& plan,
                           const Buffers& buffers) {
   const Source source(op, plan, buffers);
-  find_bounds(context, op, source);
+  if (buffers.bounds) find_bounds(context, op, source);
   const auto destination = [](const Array& gradient, float* parts) {
     return parts ? Array{parts, DType::f32} : gradient;
   };
@@ -347,6 +344,11 @@ void tiled_data_gradients(const Context& context, const DeformConvBackward& op, 
     const Grid grid{plan.tiles * op.groups * plan.slabs, plan.tile_threads(),
                     WeightRing<T, kOnHopper<kVariant>>::kBytes + patch_bytes(octets),
                     plan.step_parts};
+    if (buffers.own_bounds) {
+      DataGradients measures = gradients;
+      measures.totals.measuring = true, measures.offset = measures.mask = {};
+      launch(context, spread_tiles<T, kVariant>, grid, source, measures);
+    }
     launch(context, spread_tiles<T, kVariant>, grid, source, gradients);
   });
 }

@@ -142,7 +142,8 @@ Plan::Plan(const DeformConvBackward& op, int band, const Device& device)
   choose_box(op, [&](int64_t tiles) {
     return fastest(tiles).time + tiles * weight_steps / device.multiprocessors;
   });
-  for (int narrow = width; op.grad_input && narrow > 0; narrow /= 2) {
+  // The channels of a patch share a scale, and those of different bands may be far apart in size.
+  for (int narrow = width; op.grad_input && !band && narrow > 0; narrow /= 2) {
     if (!choose_patch(op, patch_octets(device) / narrow)) continue;
     narrowed = narrow < width;
     cut_slabs(op, device, narrow);
@@ -257,12 +258,14 @@ int64_t lay_out(const DeformConvBackward& op, const Plan& plan, char* memory, Bu
   carve(buffers.sums, plan.pieces * kOctet);
   if (op.deterministic) {
     carve(buffers.limbs, plan.pieces * kOctet);
-    carve(buffers.marks, pixels + plan.lead);
+    plan.band ? carve(buffers.own_bounds, plan.pieces * kOctet)
+              : carve(buffers.marks, pixels + plan.lead);
   }
   buffers.zeroed_bytes = carve.bytes - start;
-  if (op.deterministic) carve(buffers.bounds, pixels);
-  if (op.deterministic || plan.band) carve(buffers.peaks, op.filters);
-  if (plan.band) carve(buffers.gains, op.filters);
+  if (op.deterministic && !plan.band) {
+    carve(buffers.bounds, pixels);
+    carve(buffers.peaks, op.filters);
+  }
   return carve.bytes;
 }
 

@@ -83,14 +83,14 @@ struct Buffers {
   float* parts;     // of the output, or of the weight's gradient: [part][filter][column]
   float *offset_parts, *mask_parts;
 
-  // The input's gradient, laid out as a float image. These three are adjacent, and start as zeros.
+  // The input's gradient, laid out as a float image. These four are adjacent, and start as zeros.
   float* sums;
   unsigned long long* limbs;  // if deterministic: [channel of the octet][piece]
   unsigned* marks;            // [image][group][pixel]: bounds the terms whose last corner it is
+  unsigned* own_bounds;       // in a banded plan, in place of marks and bounds: [piece][channel]
   int64_t zeroed_bytes;
   unsigned* bounds;  // the same for all the terms of a pixel
   float* peaks;      // each filter's largest weight
-  float* gains;      // of each channel, in a banded plan
 };
 
 struct Plan {

@@ -65,9 +65,6 @@ struct Sums {
     for (int e = 0; e < kOctet; ++e) values[e] = at[index(lower, e)];
     return values;
   }
-  __device__ __forceinline__ void scale(const Octet& factors) {
-    for (int e = 0; e < kOctet; ++e) at[index(0, e)] *= factors[e], at[index(1, e)] *= factors[e];
-  }
 
   static __device__ __forceinline__ int row(int i) { return quad_row() + i / 2 % 2 * kWarpQuads; }
   static __device__ __forceinline__ int column(int i) {

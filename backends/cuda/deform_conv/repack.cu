@@ -228,12 +228,8 @@ __device__ __forceinline__ void unpack_input(const Tiling& tiling, const Unpacki
   const int at = (z * plan.rows + y) * plan.pitch + x;
   const Channels channels = tiling.channels(octet);
   const int channel = group * tiling.group_channels.value + channels.first;
-  Octet sums = op.totals.read(tiling.first_piece(stacked_group, octet) + at * plan.width,
-                              stacked_group * plan.area + plan.lead + at);
-  if (op.buffers.gains) {
-    const Octet gains = gains_of(op.buffers, channel);
-    for (int e = 0; e < kOctet; ++e) sums[e] = __fdividef(sums[e], gains[e]);
-  }
+  const Octet sums = op.totals.read(tiling.first_piece(stacked_group, octet) + at * plan.width,
+                                    stacked_group * plan.area + plan.lead + at);
   const auto values = narrow<T>(sums);
   T* to = result.as<T>() + image * result.batch_stride + pixel * result.stride[0] +
           channel * result.channel_stride;

@@ -2,8 +2,9 @@
 //
 // By default they are floats. A deterministic call adds in fixed point, where order does not
 // matter. Each pixel of each group has a scale of its own, from a bound on its terms, so a faint
-// region keeps its precision next to a strong one. Infinities and NaN are left out of the bounds,
-// and are added as floats: their order never matters.
+// region keeps its precision next to a strong one. In a banded plan each channel has one, from a
+// first pass that only measures the terms. Infinities and NaN are left out of the bounds, and are
+// added as floats: their order never matters.
 #pragma once
 
 #include <cfloat>
@@ -19,18 +20,11 @@ __device__ __forceinline__ float finite_magnitude(T value) {
   return magnitude <= FLT_MAX ? magnitude : 0;
 }
 
-// Over each `lanes` neighbours in the warp.
-__device__ __forceinline__ float warp_max(float value, int lanes = kWarp) {
-  for (int step = lanes / 2; step; step /= 2) {
+__device__ __forceinline__ float warp_max(float value) {
+  for (int step = kWarp / 2; step; step /= 2) {
     value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, step));
   }
   return value;
-}
-
-// The factors by which the sums of an octet of channels are too large.
-__device__ __forceinline__ Octet gains_of(const Buffers& buffers, int channel) {
-  return buffers.gains ? fetch_pack<kOctet>(buffers.gains + channel)
-                       : Octet{1, 1, 1, 1, 1, 1, 1, 1};
 }
 
 // `piece` is an octet's place in the copy of the input, and `pixel` its place in Buffers::bounds.
@@ -41,17 +35,19 @@ class Totals {
       : sums_(buffers.sums),
         limbs_(buffers.limbs),
         bounds_(buffers.bounds),
+        own_bounds_(buffers.own_bounds),
         pieces_(plan.pieces),
         fixed_(2 * layer.points() * layer.taps()) {}
 
   __device__ __forceinline__ void add(int piece, int pixel, Octet terms, bool hopper) const {
     if (!limbs_) return add_floats(piece, terms, hopper);
-    const unsigned bound = bound_of(pixel);
+    if (measuring) return measure(piece, terms);
+    const auto bounds = bounds_of(piece, pixel);
     bool finite = true;
     for (int e = 0; e < kOctet; ++e) {
       finite &= isfinite(terms[e]);
       atomicAdd(limbs_ + e * pieces_ + piece,
-                fixed_.encode(isfinite(terms[e]) ? terms[e] : 0, bound)[0]);
+                fixed_.encode(isfinite(terms[e]) ? terms[e] : 0, bounds[e])[0]);
       if (isfinite(terms[e])) terms[e] = 0;
     }
     if (!finite) add_floats(piece, terms, hopper);
@@ -61,15 +57,27 @@ class Totals {
     Octet totals = reinterpret<Octet>(
         Pack<Pack<float, 4>, 2>{fetch_pack<4>(half(piece, 0)), fetch_pack<4>(half(piece, 1))});
     if (!limbs_) return totals;
-    const unsigned bound = bound_of(pixel);
+    const auto bounds = bounds_of(piece, pixel);
     for (int e = 0; e < kOctet; ++e) {
       const long long limb = fetch(limbs_ + e * pieces_ + piece);
-      totals[e] += fixed_.decode({limb}, bound);
+      totals[e] += fixed_.decode({limb}, bounds[e]);
     }
     return totals;
   }
 
+  bool measuring = false;
+
  private:
+  // A stale bound is too low, and costs only an atomic that was not needed.
+  __device__ __forceinline__ void measure(int piece, const Octet& terms) const {
+    unsigned* const first = own_bounds_ + int64_t{piece} * kOctet;
+    const auto bounds = load_pack<kOctet>(first);
+    for (int e = 0; e < kOctet; ++e) {
+      const unsigned magnitude = __float_as_uint(finite_magnitude(terms[e]));
+      if (magnitude > bounds[e]) atomicMax(first + e, magnitude);
+    }
+  }
+
   __device__ __forceinline__ void add_floats(int piece, const Octet& terms, bool hopper) const {
     const auto halves = reinterpret<Pack<Pack<float, 4>, 2>>(terms);
     for (int h = 0; h < 2; ++h) atomic_add(half(piece, h), halves[h], hopper);
@@ -79,13 +87,18 @@ class Totals {
     return sums_ + 4 * (which * pieces_ + piece);
   }
 
-  __device__ __forceinline__ unsigned bound_of(int pixel) const {
-    return min(fetch(bounds_ + pixel), __float_as_uint(FLT_MAX));
+  __device__ __forceinline__ Pack<unsigned, kOctet> bounds_of(int piece, int pixel) const {
+    if (own_bounds_) return fetch_pack<kOctet>(own_bounds_ + int64_t{piece} * kOctet);
+    const unsigned bound = min(fetch(bounds_ + pixel), __float_as_uint(FLT_MAX));
+    Pack<unsigned, kOctet> bounds;
+    for (unsigned& each : bounds.at) each = bound;
+    return bounds;
   }
 
   float* sums_;
   unsigned long long* limbs_;
   const unsigned* bounds_;
+  unsigned* own_bounds_;
   int64_t pieces_;
   FixedPoint<float> fixed_;
 };

@@ -66,7 +66,7 @@ class Tiling {
     return {.blocks = blocks_, .threads = threads_, .blocks_y = divide_up(channels, chunk)};
   }
 
-  // If a block takes one image, `image` is that one even where there is no point.
+  // If a block takes one image, `image` starts as that one even where there is no point.
   template <int kDims>
   __device__ __forceinline__ Spot<Real> first() const {
     Spot<Real> spot;

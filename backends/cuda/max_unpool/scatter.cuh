@@ -11,7 +11,6 @@
 #include "cuda/planes.cuh"
 
 namespace pyops::cuda {
-namespace {
 
 // What a deterministic call has found so far. Each is a reason for more work.
 struct Findings {
@@ -44,7 +43,7 @@ struct Scatter {
   IndexCheck::Reporter reporter;
 };
 
-__global__ void scatter(Scatter s, Step step) {
+static __global__ void scatter(Scatter s, Step step) {
   admit_follower();
   await_leader();
   if (s.findings && !(step == Step::compare ? s.findings->strays : s.findings->conflicts)) return;
@@ -74,8 +73,8 @@ __global__ void scatter(Scatter s, Step step) {
 }
 
 // With `findings`, this follows place_strays.
-void launch_scatter(const Context& context, const MaxUnpool& r, unsigned long long* bids,
-                    Findings* findings, const IndexCheck& check) {
+inline void launch_scatter(const Context& context, const MaxUnpool& r, unsigned long long* bids,
+                           Findings* findings, const IndexCheck& check) {
   const Scatter s{r.input, r.indices, r.output,        {r.input, r.input.channels_last()},
                   bids,    findings,  check.reporter()};
   // One wave of blocks, which is quick to leave when there is nothing to do.
@@ -92,5 +91,4 @@ void launch_scatter(const Context& context, const MaxUnpool& r, unsigned long lo
   }
 }
 
-}  // namespace
 }  // namespace pyops::cuda

@@ -32,7 +32,7 @@ constexpr int kRoundRows = 4;      // of the input: one pack of shared memory fo
 constexpr int kCells = 2;          // input columns that a thread loads
 // Short bands even out the multiprocessors' speeds. Halves have less time to repeat the set-up.
 constexpr int kMostBandRows = 48, kMostFloatBandRows = 16;
-constexpr int kRegisters = 80, kResidentThreads = 768;
+constexpr int kRegisters = 80, kBusyThreads = 768;
 
 struct Growth {
   Axis x, y, z;
@@ -223,7 +223,7 @@ std::optional<Growth> plan_growth(const Context& context, const Upsample& r) {
   const int64_t blocks = tiling.blocks_per_band();
   const int64_t band_rows =
       cut_bands(y.output, is_half(out.dtype) ? kMostBandRows : kMostFloatBandRows, blocks,
-                kResidentThreads / threads * device_of(context).multiprocessors);
+                kBusyThreads / threads * device_of(context).multiprocessors);
   tiling.bands = divide_up(y.output, band_rows);
   static_assert(sizeof(OutputRow) == kPackBytes);
   const Grid grid{blocks * tiling.bands.value, threads,
