@@ -20,7 +20,7 @@ from tests.cases.grid_sample import GridSample
 from tests.cases.max_pool import MaxPool
 from tests.cases.max_unpool import MaxUnpool
 from tests.cases.upsample import Upsample
-from tests.checks import refused
+from tests.checks import refused, within_workspace_bound
 from tests.memory import LAYOUTS, POISON, Guarded
 
 pytestmark = [pytest.mark.backends("cuda"), pytest.mark.usefixtures("backend")]
@@ -30,7 +30,9 @@ BUSY_CYCLES = 20_000_000  # about 10 ms: far longer than a call takes to queue
 CASES = {
     "cross": Cross((70, 3), (3,)),
     "deform_conv": DeformConv(),
+    "deform_conv-depthwise": DeformConv(channels=8, filters=8, groups=8),
     "grid_sample": GridSample(),
+    "grid_sample-repacked": GridSample(channels=40, out=(9, 31)),
     "max_pool": MaxPool(),
     "max_unpool": MaxUnpool(),
     "upsample": Upsample(input_size=(3, 4, 6)),
@@ -114,23 +116,44 @@ def test_graph_capture(torch, case, deterministic):
         call.check_results({name: r.cpu().numpy() for name, r in results.items()}, CUDA)
 
 
-def test_graph_capture_with_the_librarys_own_pool(torch):
-    """A C caller brings no allocator. Upsampling's gradient needs workspace in float64."""
-    upstream = torch.zeros(1, 2, 4, 6, 8, device="cuda", dtype=torch.float64)
-    grad = upstream.new_empty(1, 2, 2, 3, 4)
+def replay_from_c(torch, function, options, upstream, *others):
+    """Capture a backward call as a C caller makes it, with no allocator, and run it on ones."""
     device = Device("cuda", 0)
     tensors = [
-        Tensor(View.dense(tuple(t.shape), "float64", device), ffi.cast("void *", t.data_ptr()))
-        for t in (upstream, grad)
+        Tensor(
+            View.dense(tuple(t.shape), str(t.dtype).removeprefix("torch."), device),
+            ffi.cast("void *", t.data_ptr()),
+        )
+        for t in (upstream, *others)
     ]
-    options = new_sized("pyops_upsample_options", 3)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         context = Context(device, torch.cuda.current_stream().cuda_stream)
-        context.call("C", lib.pyops_upsample_backward, options, *(t.struct for t in tensors))
+        context.call("C", function, options, *(t.struct for t in tensors))
     upstream.fill_(1)
     graph.replay()
+
+
+def test_graph_capture_with_the_librarys_own_pool(torch):
+    """Upsampling's gradient needs workspace in float64."""
+    upstream = torch.zeros(1, 2, 4, 6, 8, device="cuda", dtype=torch.float64)
+    grad = upstream.new_empty(1, 2, 2, 3, 4)
+    options = new_sized("pyops_upsample_options", 3)
+    replay_from_c(torch, lib.pyops_upsample_backward, options, upstream, grad)
     assert grad.eq(8).all()
+
+
+@pytest.mark.parametrize("side", [9, 65])
+def test_graph_capture_with_allocations_between_kernels(torch, side):
+    """On Hopper, kernels that would overlap have the pool's nodes between them."""
+    like = {"device": "cuda", "dtype": torch.float16}
+    image, grid = torch.ones(1, 40, side, side, **like), torch.zeros(1, 24, 24, 2, **like)
+    upstream, grads = torch.zeros(1, 40, 24, 24, **like), (image + 1, grid + 1)
+    options = new_sized("pyops_grid_sample_options")
+    replay_from_c(torch, lib.pyops_grid_sample_backward, options, upstream, image, grid, *grads)
+    assert grads[0][..., side // 2, side // 2].eq(24 * 24).all()
+    assert grads[0].count_nonzero() == 40
+    assert not grads[1].any()
 
 
 def test_checking_indices_is_refused_in_a_graph(torch):
@@ -239,17 +262,11 @@ def test_out_of_memory_for_workspace_then_recovery(torch):
 def test_grid_sample_keeps_to_the_workspace_bound(
     torch, image_shape, grid_shape, needs, deterministic, dtype
 ):
-    """That is twice the arguments and results in float32, plus 64 MB."""
     kind = {"device": "cuda", "dtype": getattr(torch, dtype)}
     image, grid = torch.ones(image_shape, **kind), torch.rand(grid_shape, **kind)
-    upstream = pyops.grid_sample(image, grid)
-    torch.cuda.reset_peak_memory_stats()
-    grads = pyops.grid_sample_backward(
-        upstream, image, grid, needs=needs, deterministic=deterministic
-    )
-    workspace = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-    elements = sum(t.numel() for t in (upstream, image, grid, *grads) if t is not None)
-    assert workspace <= 8 * elements + 2**26
+    upstream = within_workspace_bound(pyops.grid_sample, image, grid)
+    options = {"needs": needs, "deterministic": deterministic}
+    within_workspace_bound(pyops.grid_sample_backward, upstream, image, grid, **options)
 
 
 def test_exit_with_live_arrays_is_silent():
@@ -309,6 +326,40 @@ def test_deterministic_gradients_over_many_magnitudes(operator, channels):
     for band in range(len(scales)):
         rows = np.s_[:, :, 16 * band + 3 : 16 * band + 13]
         assert np.abs(first.input[rows] - exact[rows]).max() <= 1e-5 * np.abs(exact[rows]).max()
+
+
+def scattered(upstream, grid, size, mode):
+    """Return the input's deterministic gradient, for a grid in pixels."""
+    image = np.zeros((*upstream.shape[:2], *size), np.float32)
+    options = {"mode": mode, "coords": "pixel", "needs": ("input",), "deterministic": True}
+    return pyops.grid_sample_backward(upstream, image, grid, **options).input
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+@pytest.mark.parametrize("octaves", [1, 8, 9, 24, 25, 40])
+@pytest.mark.parametrize("largest", [-85, -80, 0, 127])
+def test_deterministic_gradients_keep_every_digit(mode, octaves, largest):
+    """Each pixel has one term, whose neighbours are up to 2^octaves times as large."""
+    rng, shape = np.random.default_rng(0), (2, 3, 40, 70)
+    digits = rng.integers(2**23, 2**24, shape) * rng.choice([-1, 0, 1], shape)
+    upstream = np.ldexp(digits, largest - 23 - rng.integers(0, octaves, shape)).astype(np.float32)
+    grid = np.indices(shape[2:], np.float32)[::-1].transpose(1, 2, 0)[None]
+    np.testing.assert_array_equal(scattered(upstream, grid, shape[2:], mode), upstream)
+
+
+@pytest.mark.parametrize("sign", [-1, 1])
+@pytest.mark.parametrize("points", [2000, 2**14, 2**14 + 1, 70_000])
+def test_deterministic_sums_far_beyond_their_terms(points, sign):
+    """All points land on one pixel. The first three channels differ in size, the last in itself."""
+    rng = np.random.default_rng(0)
+    upstream = sign * rng.uniform(1.9, 1.99, (1, 4, 1, points))
+    upstream[0, :3] *= np.reshape([1, 2.0**-8, 2.0**-16], (3, 1, 1))
+    upstream[0, 3] *= rng.choice([1, 2.0**-8, -(2.0**-16)], points)
+    upstream = upstream.astype(np.float32)
+    expected = np.zeros((1, 4, 300, 300))
+    expected[..., 5, 5] = upstream.sum(axis=(2, 3), dtype=float)
+    grad = scattered(upstream, np.full((1, 1, points, 2), 5, np.float32), (300, 300), "bilinear")
+    np.testing.assert_allclose(grad, expected, rtol=2.0**-23)
 
 
 # ---- Other libraries' arrays ----

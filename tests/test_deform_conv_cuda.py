@@ -9,6 +9,8 @@ import pyops
 from tests import reference
 from tests.backends import peer
 from tests.cases.deform_conv import LAYER
+from tests.checks import within_workspace_bound
+from tests.reference.deform_conv import tap_positions
 
 pytestmark = [pytest.mark.backends("cuda"), pytest.mark.usefixtures("backend")]
 
@@ -89,13 +91,23 @@ class TestMergedGroups:
         assert (error <= 2e-6 * size).all()
 
     @pytest.mark.parametrize("deterministic", [False, True])
-    def test_one_huge_gradient_leaves_the_rest_of_its_group_precise(self, calls, deterministic):
-        upstream = calls[1].arrays["grad_output"].copy()
-        upstream[0, 0, 9, 9] = np.nan  # This marks the pixels that it touches.
-        untouched = np.isfinite(input_gradients(calls[1], deterministic, grad_output=upstream)[1])
-        upstream[0, 0, 9, 9] = 1e12
-        actual, exact = input_gradients(calls[1], deterministic, grad_output=upstream)
-        assert np.abs(actual - exact)[untouched].max() <= 2e-6 * np.abs(exact[untouched]).max()
+    @pytest.mark.parametrize("name", ["grad_output", "mask"])
+    @pytest.mark.parametrize("huge", [1e2, 1e4, 1e5, 1e6, 1e12])
+    def test_one_huge_value_leaves_the_rest_precise(self, calls, huge, name, deterministic):
+        array = calls[1].arrays[name].copy()
+        array[0, 0, 9, 9] = np.nan  # This marks the pixels that it touches.
+        untouched = np.isfinite(input_gradients(calls[1], deterministic, **{name: array})[1])
+        array[0, 0, 9, 9] = huge
+        actual, exact = input_gradients(calls[1], deterministic, **{name: array})
+        for part in untouched, ~untouched:
+            assert np.abs(actual - exact)[part].max() <= 2e-6 * np.abs(exact[part]).max()
+
+    @pytest.mark.parametrize("deterministic", [False, True])
+    @pytest.mark.parametrize("scale", [1e-30, 1e-5, 1e-3, 30, 1e30])
+    def test_masks_of_any_size(self, calls, scale, deterministic):
+        mask = calls[1].arrays["mask"] * np.float32(scale)
+        actual, exact = input_gradients(calls[1], deterministic, mask=mask)
+        assert np.abs(actual - exact).max() <= 2e-6 * np.abs(exact).max()
 
     @pytest.mark.parametrize("bad", [np.nan, np.inf])
     def test_bad_values_stay_in_their_group(self, calls, channels, band, bad):
@@ -113,6 +125,30 @@ class TestMergedGroups:
             np.testing.assert_array_equal(finite, others)
 
 
+@pytest.mark.parametrize("kernel", [1, 3, 7, 11, 13])
+@pytest.mark.parametrize("mask", [2, 2.05])
+def test_merged_groups_have_room_for_every_term(kernel, mask):
+    """All taps of all points land on one pixel, each as large as a term can be."""
+    size, taps = (32, 32), kernel * kernel
+    upstream = np.full((8, 32, *size), 1.984375, np.float32)
+    upstream[:, 1::2] *= -1
+    offset = np.zeros((8, 2 * taps, *size))
+    offset += 5 - tap_positions(offset, (kernel, kernel), 1, kernel // 2, 1).reshape(offset.shape)
+    grad = pyops.deform_conv2d_backward(
+        upstream,
+        upstream,
+        offset.astype(np.float32),
+        np.ones((32, 1, kernel, kernel), np.float32),
+        mask=np.full((8, taps, *size), mask, np.float32),
+        padding=kernel // 2,
+        needs=("input",),
+        deterministic=True,
+    ).input
+    expected = np.zeros(grad.shape)
+    expected[..., 5, 5] = upstream.sum(axis=(2, 3), dtype=float) * taps * mask
+    np.testing.assert_allclose(grad, expected, rtol=1e-6)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize(
     ("image", "weight", "stride"),
@@ -127,25 +163,16 @@ class TestMergedGroups:
     ids=str,
 )
 def test_workspace_is_bounded(image, weight, stride, dtype):
-    """By twice the arguments and results in float32, plus 64 MB."""
     torch = peer("torch")
     kernel, name = weight[2:], f"deform_conv{len(image) - 2}d"
     size = [(n - k) // stride + 1 for n, k in zip(image[2:], kernel, strict=True)]
     offset = image[0], len(kernel) * math.prod(kernel), *size
     like = {"device": "cuda", "dtype": getattr(torch, dtype)}
     arrays = [torch.randn(shape, **like) for shape in (image, offset, weight)]
-
-    def run(function, *arguments, **options):
-        torch.cuda.reset_peak_memory_stats()
-        result = function(*arguments, stride=stride, **options)
-        workspace = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-        own = [*arguments, *(result if isinstance(result, tuple) else [result])]
-        assert workspace <= 2 * 4 * sum(a.numel() for a in own if a is not None) + 64e6
-        return result
-
-    upstream = run(getattr(pyops, name), *arrays)
-    for deterministic in False, True:
-        run(getattr(pyops, f"{name}_backward"), upstream, *arrays, deterministic=deterministic)
+    forward, backward = getattr(pyops, name), getattr(pyops, f"{name}_backward")
+    upstream = within_workspace_bound(forward, *arrays, stride=stride)
+    for fixed in False, True:
+        within_workspace_bound(backward, upstream, *arrays, stride=stride, deterministic=fixed)
 
 
 @pytest.mark.huge

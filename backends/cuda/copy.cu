@@ -9,6 +9,7 @@
 #include <array>
 
 #include "cuda/element.cuh"
+#include "cuda/follow.cuh"
 #include "cuda/loops.cuh"
 #include "cuda/operators.hpp"
 
@@ -25,7 +26,8 @@ constexpr int kConverted = kPackCount<Half>;  // by one thread
 
 template <class From, class To>
 __global__ void convert_packs(const From* source, To* destination, int64_t count) {
-  const int64_t first = thread_index() * kConverted;
+  await_leader();
+  const int64_t first = thread_from_end() * kConverted;
   if (first + kConverted <= count) {
     emit_pack(destination + first, narrow<To>(widen(fetch_pack<kConverted>(source + first))));
   } else {
@@ -54,7 +56,9 @@ template <class From, class To>
 __global__ void transpose_squares(const From* source, To* destination, Squares squares,
                                   const __grid_constant__ Matrices m) {
   constexpr int kCount = kSide<From, To>;
-  const auto [line, row_in_band] = squares.band_rows.divide(thread_index());
+  admit_follower();
+  await_leader();
+  const auto [line, row_in_band] = squares.band_rows.divide(thread_from_end());
   const auto [stacked_band, square_column] = squares.columns.divide(line);
   const auto [matrix, band] = squares.bands.divide(stacked_band);
   const int64_t row = (band * squares.band_rows.value + row_in_band) * kCount;
@@ -86,8 +90,10 @@ __global__ void __launch_bounds__(kTileThreads)
                     const __grid_constant__ Matrices m) {
   __shared__ To tile[kTile + kTile / kWarp];
   const auto place = [](unsigned i) { return i + i / kWarp; };  // spreads the banks
+  admit_follower();
+  await_leader();
   const int row_bits = tiles.row_bits, column_bits = kTileBits - row_bits;
-  const auto [stacked, across] = tiles.across.divide(blockIdx.x);
+  const auto [stacked, across] = tiles.across.divide(block_from_end());
   const auto [matrix, down] = tiles.down.divide(stacked);
   const int64_t row = down << row_bits, column = across << column_bits;
   const int rows = min(m.rows - row, int64_t{kTile});
@@ -144,16 +150,17 @@ void launch_transpose(const Context& context, const Copy& copy) {
     const int64_t rows = m.rows / kCount, columns = m.columns / kCount;
     const int64_t band_rows = std::min<int64_t>(rows, kBandRows<From>);
     const int64_t bands = divide_up(rows, band_rows);
-    launch(context, transpose_squares<From, To>, cover(band_rows * columns * bands * m.outer.count),
-           source, destination, {band_rows, columns, bands}, m);
+    launch_follower(context, transpose_squares<From, To>,
+                    cover(band_rows * columns * bands * m.outer.count), source, destination,
+                    {band_rows, columns, bands}, m);
     return;
   }
   const auto bits = [](uint64_t size) { return static_cast<int>(std::bit_width(size - 1)); };
   const int row_bits = std::min(bits(m.rows), std::max(kTileBits / 2, kTileBits - bits(m.columns)));
   const int64_t across = divide_up(m.columns, kTile >> row_bits);
   const int64_t down = divide_up(m.rows, 1 << row_bits);
-  launch(context, transpose_tiles<From, To>, {across * down * m.outer.count, kTileThreads}, source,
-         destination, {row_bits, across, down}, m);
+  launch_follower(context, transpose_tiles<From, To>, {across * down * m.outer.count, kTileThreads},
+                  source, destination, {row_bits, across, down}, m);
 }
 
 // ---- Everything else ----
@@ -282,8 +289,8 @@ void run(const Context& context, const Copy& copy) {
     launch_transpose<From, To>(context, copy);
   };
   const auto convert = [&]<class From, class To>(From, To) {
-    launch(context, convert_packs<From, To>, cover(divide_up(loops.size[0], kConverted)),
-           copy.source.as<From>(), copy.destination.as<To>(), loops.size[0]);
+    launch_follower(context, convert_packs<From, To>, cover(divide_up(loops.size[0], kConverted)),
+                    copy.source.as<From>(), copy.destination.as<To>(), loops.size[0]);
   };
 
   if (converts) {

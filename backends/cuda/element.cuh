@@ -83,6 +83,18 @@ __device__ __forceinline__ void emit_pack(T* destination, const Pack<T, kCount>&
   }
 }
 
+// Element e of the result is element e ^ turn, where turn < kRun. Lanes that go through their packs
+// in different orders can keep to different banks of shared memory.
+template <int kRun, class T, int kCount>
+__device__ __forceinline__ Pack<T, kCount> turn_pack(Pack<T, kCount> pack, int turn) {
+#pragma unroll
+  for (int bit = 1; bit < kRun; bit *= 2) {
+    const auto before = pack;
+    for (int e = 0; e < kCount; ++e) pack[e] = turn & bit ? before[e ^ bit] : before[e];
+  }
+  return pack;
+}
+
 // ---- Conversions. Narrowing rounds to nearest, ties to even. ----
 
 __device__ __forceinline__ float widen(Half value) {

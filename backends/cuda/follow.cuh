@@ -14,7 +14,8 @@ __device__ __forceinline__ void admit_follower() {
 #endif
 }
 
-// A follower calls this before it touches memory. It returns when the kernel before has finished.
+// Returns when the kernel before has finished. Every thread of a follower calls this, and before it
+// touches memory, unless it knows what that kernel does.
 __device__ __forceinline__ void await_leader() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

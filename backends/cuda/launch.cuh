@@ -41,6 +41,23 @@ __device__ __forceinline__ int64_t thread_index() {
   return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
 }
 
+// For a pass before or after an operator's own kernel, which goes through memory from its start.
+// Going the other way, it leaves in L2 what that one reads first, or finds what it wrote last.
+__device__ __forceinline__ int64_t block_from_end() { return gridDim.x - 1 - blockIdx.x; }
+__device__ __forceinline__ int64_t thread_from_end() {
+  return block_from_end() * blockDim.x + threadIdx.x;
+}
+
+__device__ __forceinline__ int warp_max(int value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(kAllLanes, value);
+#else
+  for (int step = kWarp / 2; step; step /= 2)
+    value = max(value, __shfl_xor_sync(kAllLanes, value, step));
+  return value;
+#endif
+}
+
 // Calls action(Int{}) with the type in which a kernel should count.
 template <class Action>
 void with_counter(bool narrow, const Action& action) {

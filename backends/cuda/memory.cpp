@@ -36,8 +36,4 @@ void run(const Context& context, const Synchronize&) {
   check(cudaStreamSynchronize(stream_of(context)), "finish the work on the stream");
 }
 
-void run(const Context& context, const Clear& request) {
-  check(cudaMemsetAsync(request.memory, 0, request.bytes, stream_of(context)), "clear memory");
-}
-
 }  // namespace pyops::cuda

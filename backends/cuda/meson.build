@@ -4,6 +4,7 @@ endif
 
 cuda_sources = files(
   'backend.cpp',
+  'clear.cu',
   'copy.cu',
   'cross.cu',
   'deform_conv/data_gradients.cu',
@@ -12,6 +13,7 @@ cuda_sources = files(
   'deform_conv/forward.cu',
   'deform_conv/plan.cpp',
   'deform_conv/repack.cu',
+  'deform_conv/spread_bands.cu',
   'deform_conv/weight_gradient.cu',
   'device.cpp',
   'grid_sample/dispatch.cpp',

@@ -1,12 +1,14 @@
-// Sums over broadcast axes, in an order that depends on the shape alone.
+// Sums over broadcast axes and of whole arrays, in an order that depends on the shape alone.
 //
 // When there are too few results to fill the card, each is split into interleaved parts, and the
 // parts are summed by the same kernel in turn. Floats are summed in double.
 #include <algorithm>
 
+#include "cuda/element.cuh"
+#include "cuda/follow.cuh"
 #include "cuda/loops.cuh"
 #include "cuda/operators.hpp"
-#include "runtime/workspace.hpp"
+#include "cuda/parts.hpp"
 
 namespace pyops::cuda {
 namespace {
@@ -46,6 +48,18 @@ void sum(const Context& context, const T* source, T* destination, Loops loops, c
   sum(context, partial.get(), destination, loops, Nest(Loops{1, {parts}, {count}, {0}}));
 }
 
+template <class Real, class To>
+__global__ void add_few_arrays(const Real* arrays, int parts, int64_t count, To* total) {
+  admit_follower();
+  await_leader();
+  const int64_t i = thread_index();
+  if (i >= count) return;
+  Real sum = 0;
+#pragma unroll 4
+  for (int part = 0; part < parts; ++part) sum += arrays[part * count + i];
+  total[i] = narrow<To>(sum);
+}
+
 Loops doubled_strides(Loops loops) {
   for (int a = 0; a < loops.rank; ++a)
     loops.source_stride[a] *= 2, loops.destination_stride[a] *= 2;
@@ -53,6 +67,23 @@ Loops doubled_strides(Loops loops) {
 }
 
 }  // namespace
+
+void add_arrays(const Context& context, const Array& arrays, int64_t parts, int64_t count,
+                const Array& total) {
+  with_type<float, double>(arrays.dtype, [&]<class Real>(Real) {
+    const bool many = parts > kFewestTerms;
+    const Workspace<Real> merged(context, many ? count : 0);
+    if (many) {
+      sum(context, arrays.as<Real>(), merged.get(), Loops{1, {count}, {1}, {1}},
+          Nest(Loops{1, {parts}, {count}, {0}}));
+    }
+    with_floating_type(total.dtype, [&]<class To>(To) {
+      launch_follower(context, add_few_arrays<Real, To>, cover(count),
+                      many ? merged.get() : arrays.as<Real>(), many ? 1 : parts, count,
+                      total.as<To>());
+    });
+  });
+}
 
 void run(const Context& context, const Sum& request) {
   const DType dtype = request.source.dtype;

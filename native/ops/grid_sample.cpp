@@ -133,9 +133,7 @@ void run_in_groups(Call& call, const GridSampleBackward& whole, const Tensor& gr
     const int64_t count = std::min(group, batch - first);
     GridSampleBackward part = whole;
     for (Image* image : {&part.input, &part.grad_output, &part.grad_input}) {
-      if (!*image) continue;
-      image->data = image->as<char>() + first * image->batch_stride * size_of(image->dtype);
-      image->batch = count;
+      *image = image->select(first, count);
     }
     part.grad_grid = {shares.data, whole.coordinate};
     call.run_part(part);

@@ -38,6 +38,13 @@ struct Image : Array {
     return channel_stride == 1 && channels > 1 && pixels() > 1;
   }
 
+  // `count` images of the batch, from `first` on.
+  Image select(int64_t first, int64_t count) const {
+    Image some = *this;
+    if (data) some.data = as<char>() + first * batch_stride * size_of(dtype), some.batch = count;
+    return some;
+  }
+
   // The largest distance between two elements of one image of the batch.
   int64_t reach() const {
     const auto along = [](int64_t n, int64_t step) { return (n - 1) * (step < 0 ? -step : step); };

@@ -249,6 +249,8 @@ ROWS = {
             *WIDE.but(batch=1, groups=32, size=(50, 53)).vary(
                 stride=(1, 3), dtype=("float32", "float16")
             ),
+            WIDE.but(batch=1, groups=32, size=(70, 75), dilation=30, padding=30),
+            WIDE.but(batch=23, groups=16, size=(5, 7)),
             *VOLUME.but(batch=1, channels=32, filters=32, size=(13, 14, 15), kernel=2).vary(
                 groups=(8, 32)
             ),

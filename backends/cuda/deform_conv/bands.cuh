@@ -27,4 +27,32 @@ __device__ __forceinline__ void for_each_weight(const Source& source, int step,
   }
 }
 
+// The upstream gradient of this lane's octet of filters, at its two points.
+struct BandUpstream {
+  // `first` is a piece of Buffers::upstream.
+  template <class T>
+  static __device__ __forceinline__ BandUpstream load(const Source& source, int first) {
+    BandUpstream upstream;
+    for (int p = 0; p < 2; ++p) {
+      const auto* piece =
+          reinterpret_cast<const Piece*>(source.buffers.upstream) + first + kWarpQuads * p;
+      Terms<T> terms;
+      for (int t = 0; t < kTerms<T>; ++t) terms[t] = fetch(piece + t * kSlice);
+      upstream.at[p] = join<T>(terms);
+    }
+    return upstream;
+  }
+
+  // The column gradients of one step, in the first half of the sums.
+  __device__ __forceinline__ Sums weigh(const Source& source, int step) const {
+    Sums sums;
+    for_each_weight(source, step, [&](int channel, int filter, float weight) {
+      for (int p = 0; p < 2; ++p) sums.at[Sums::index(p, channel)] += weight * at[p][filter];
+    });
+    return sums;
+  }
+
+  Octet at[2];
+};
+
 }  // namespace pyops::cuda::deform

@@ -75,19 +75,7 @@ __global__ void __launch_bounds__(kSlicePairs* kMarkers)
   }
 }
 
-// A pixel's bound is the largest mark of the cells that it is a corner of.
-static __global__ void gather_marks(const unsigned* marks, int count, int pitch, int plane,
-                                    unsigned* bounds) {
-  if (thread_index() >= count) return;
-  marks += thread_index();
-  unsigned bound = 0;
-  for (int c = 0; c < 8; ++c) {
-    bound = max(bound, fetch(marks + (c & 1) + (c >> 1 & 1) * pitch + (c >> 2) * plane));
-  }
-  bounds[thread_index()] = bound;
-}
-
-// Fills Buffers::bounds, after `pack`.
+// Fills Buffers::bounds for a plan that is not banded, after `pack`.
 inline void find_bounds(const Context& context, const DeformLayer& layer, const Source& source) {
   const Plan& plan = source.plan;
   const Buffers& buffers = source.buffers;
@@ -95,9 +83,7 @@ inline void find_bounds(const Context& context, const DeformLayer& layer, const 
     launch(context, mark_cells<T>, {layer.groups * plan.point_slices(), kSlicePairs * kMarkers},
            {layer, plan}, source, plan.point_slices());
   });
-  const int64_t pixels = layer.input.batch * layer.groups * plan.area + plan.lead;
-  launch(context, gather_marks, cover(pixels), buffers.marks, pixels, plan.pitch,
-         source.volume ? source.plane : 0, buffers.bounds);
+  gather_marks(context, layer, plan, buffers);
 }
 
 }  // namespace pyops::cuda::deform

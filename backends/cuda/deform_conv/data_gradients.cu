@@ -5,13 +5,13 @@
 // and points. Their products with the cell's corners give the gradients of the offsets and the
 // mask. For the input's gradient they go to the block's patch (patch.cuh), which is added to the
 // totals once, at the end. The few cells that the patch does not take go there directly, and so
-// do all those of a banded plan.
+// do all those of a banded plan, unless it is deterministic and leaves them to spread_bands.cu.
 
 #include "cuda/deform_conv/bands.cuh"
 #include "cuda/deform_conv/bounds.cuh"
 #include "cuda/deform_conv/patch.cuh"
 #include "cuda/deform_conv/ring.cuh"
-#include "cuda/deform_conv/totals.cuh"
+#include "cuda/deform_conv/share.cuh"
 
 namespace pyops::cuda::deform {
 namespace {
@@ -29,7 +29,8 @@ struct DataGradients {
   bool paired;         // whether every pair is whole, and aligned in both
   int stages;          // of a round
   int zeros;           // a piece of Buffers::upstream
-  Divisor<int> slabs, groups, patch_width, patch_height;
+  Shares shares;
+  PatchPixels pixels;
 };
 
 template <class T>
@@ -75,24 +76,6 @@ __device__ __forceinline__ Sums multiply(const Source& source, const DataGradien
     }
   }
   return sums[0];
-}
-
-// The same for one step of a banded plan, in the first half of the sums.
-template <class T>
-__device__ __forceinline__ Sums weigh_upstream(const Source& source, int upstream, int step) {
-  Octet gradients[2];
-  for (int p = 0; p < 2; ++p) {
-    const auto* first =
-        reinterpret_cast<const Piece*>(source.buffers.upstream) + upstream + kWarpQuads * p;
-    Terms<T> terms;
-    for (int t = 0; t < kTerms<T>; ++t) terms[t] = fetch(first + t * kSlice);
-    gradients[p] = join<T>(terms);
-  }
-  Sums sums;
-  for_each_weight(source, step, [&](int channel, int filter, float weight) {
-    for (int p = 0; p < 2; ++p) sums.at[Sums::index(p, channel)] += weight * gradients[p][filter];
-  });
-  return sums;
 }
 
 // The derivatives of the sum over an octet of column gradient times column.
@@ -174,63 +157,6 @@ __device__ __forceinline__ void store_slopes(const Source& source, const DataGra
       op.mask, [&](auto* to) { store(to, row + pair.index(), slopes[0].mask, slopes[1].mask); });
 }
 
-// `pixel` is the image's first, as Totals counts them.
-template <Variant kVariant>
-__device__ __forceinline__ void add_directly(const Source& source, const Totals& totals, int pixel,
-                                             const Cell& cell, const Octet& gradients) {
-  const int dims = dims_of<kVariant>(source);
-  const int strides[] = {1, source.plan.pitch, source.plane};
-  if (!touches_image<kVariant>(source, cell)) return;
-#pragma unroll 1
-  for (int c = 0; c < 1 << dims; ++c) {
-    float weight = cell.mask;
-    int at = 0;
-    for (int a = 0; a < kAxes<kVariant>; ++a) {
-      weight *= c >> a & 1 ? cell.fraction[a] : 1 - cell.fraction[a];
-      at += (cell.first[a] + (c >> a & 1)) * strides[a];
-    }
-    Octet terms;
-    for (int e = 0; e < kOctet; ++e) terms[e] = weight * gradients[e];
-    totals.add(cell.piece + at * source.plan.width, pixel + at, terms, kOnHopper<kVariant>);
-  }
-}
-
-// What a block works on: some rounds of one slab, at one tile.
-struct Share {
-  __device__ __forceinline__ Share(const Plan& plan, const DataGradients& op) {
-    const auto by_slab = op.slabs.divide(blockIdx.x);
-    const auto by_group = op.groups.divide(by_slab.quotient);
-    slab = by_slab.remainder, group = by_group.remainder, tile = by_group.quotient;
-    const int slab_steps = min(plan.slab_steps, plan.steps - slab * plan.slab_steps);
-    const int first_round = plan.slab_rounds() * blockIdx.y / gridDim.y;
-    const int end_round = plan.slab_rounds() * (blockIdx.y + 1) / gridDim.y;
-    round = (group * plan.slabs + slab) * plan.slab_rounds() + first_round;
-    first = group * plan.steps + slab * plan.slab_steps + 2 * first_round;
-    steps = min(2 * end_round, slab_steps) - 2 * first_round;
-  }
-
-  // The octet of filters that this lane reads first. In a banded plan it is the only one.
-  __device__ __forceinline__ int octet(const Plan& plan) const {
-    return plan.band ? slab * plan.width + (quad_lane() & (plan.width - 1)) : quad_lane();
-  }
-
-  // Where that is in Buffers::upstream, at this lane's first point.
-  template <class T>
-  __device__ __forceinline__ int upstream(const Plan& plan) const {
-    const int slice =
-        (group * plan.tiles + tile) * plan.tile_slices() + threadIdx.x / (kSlicePairs * kQuad);
-    return (slice * plan.filter_octets() + octet(plan)) * kOctetPieces<T> + quad_row() % kSlice;
-  }
-
-  // As Totals counts them.
-  __device__ __forceinline__ int first_pixel(const Source& source, int image) const {
-    return (image * source.groups + group) * source.plan.area + source.plan.lead;
-  }
-
-  int tile, group, slab;
-  int round, first, steps;  // its first round and step, among those of all groups
-};
-
 template <class T, Variant kVariant>
 __global__ void __launch_bounds__(kMostTileThreads, 1)
     spread_tiles(const __grid_constant__ Source source, const __grid_constant__ DataGradients op) {
@@ -239,12 +165,12 @@ __global__ void __launch_bounds__(kMostTileThreads, 1)
     using Weights = WeightRing<T, kHopper>;
     constexpr int kStage = kStageSlices<T> * kOperandPieces<T>;
     const Plan& plan = source.plan;
-    const Share share(plan, op);
+    const Share share(plan, op.shares);
     if (share.steps <= 0) return;
-    const int corner = share.tile * plan.tile_pairs, upstream = share.upstream<T>(plan);
-    const Pair pair = source.pair(corner + threadIdx.x / kQuad);
+    const int upstream = share.upstream<T>(plan);
+    const Pair pair = share.pair(source);
     const unsigned memory = shared_address(shared_memory<char>());
-    Patch<kVariant> patch(source, op.rules, memory + Weights::kBytes, source.pair(corner), pair);
+    Patch<kVariant> patch(source, op.rules, memory + Weights::kBytes, share.corner(source), pair);
     Locator<T, kVariant> locator(source);
     locator.request(pair, source.slot(share.first));
     Weights weights(memory, source.buffers.weights + share.round * op.stages * kStage, kStage,
@@ -257,7 +183,7 @@ __global__ void __launch_bounds__(kMostTileThreads, 1)
 #pragma unroll 1
       for (int step = 0; step < share.steps; ++step) {
         if (plan.band) {
-          sums = weigh_upstream<T>(source, upstream, share.first + step);
+          sums = BandUpstream::load<T>(source, upstream).weigh(source, share.first + step);
         } else if (step % 2 == 0) {
           sums = multiply<T, kHopper>(source, op, upstream, weights, step / 2);
         } else {
@@ -299,14 +225,13 @@ __global__ void __launch_bounds__(kMostTileThreads, 1)
       weights.rewind();
     }
 
-    const int first_image = source.pair(corner).image;
+    const int first_image = share.corner(source).image;
     const auto flush = [&](int later, int pixel, int octet, const Octet& sums) {
       const int image = first_image + later;
-      const int plane = (image * source.groups + share.group) * plan.slabs + share.slab;
-      op.totals.add((plane * plan.area + plan.lead + pixel) * plan.width + octet,
+      op.totals.add(share.piece(source, image, pixel, octet),
                     share.first_pixel(source, image) + pixel, sums, kHopper);
     };
-    patch.for_each_sum(op.patch_width, op.patch_height, flush);
+    patch.for_each_sum(op.pixels, flush);
   }
 }
 
@@ -314,8 +239,14 @@ __global__ void __launch_bounds__(kMostTileThreads, 1)
 
 void tiled_data_gradients(const Context& context, const DeformConvBackward& op, const Plan& plan,
                           const Buffers& buffers) {
-  const Source source(op, plan, buffers);
-  if (buffers.bounds) find_bounds(context, op, source);
+  Source source(op, plan, buffers);
+  if (buffers.bounds && plan.band) {
+    spread_bands(context, op, plan, buffers);
+    if (!op.grad_offset && !op.grad_mask) return;
+    source.buffers.sums = nullptr;
+  } else if (buffers.bounds) {
+    find_bounds(context, op, source);
+  }
   const auto destination = [](const Array& gradient, float* parts) {
     return parts ? Array{parts, DType::f32} : gradient;
   };
@@ -334,22 +265,13 @@ void tiled_data_gradients(const Context& context, const DeformConvBackward& op, 
       .paired = op.size[0] % 2 == 0 && aligned(offset) && aligned(mask),
       .stages = plan.band ? 0 : plan.filter_slices() / (plan.terms == 1 ? 2 : 1),
       .zeros = source.groups * plan.point_slices() * plan.filter_octets() * plan.terms * kSlice,
-      .slabs = plan.slabs,
-      .groups = op.groups,
-      .patch_width = std::max(plan.patch[0], 1),
-      .patch_height = std::max(plan.patch[1], 1)};
-  const Device& device = device_of(context);
-  const int octets = buffers.sums && plan.patch[0] ? patch_octets(device) : 0;
+      .shares = {op, plan},
+      .pixels = plan};
+  const int octets = source.buffers.sums && plan.patch[0] ? patch_octets(device_of(context)) : 0;
   with_variant(context, op, [&]<class T, Variant kVariant>() {
-    const Grid grid{plan.tiles * op.groups * plan.slabs, plan.tile_threads(),
-                    WeightRing<T, kOnHopper<kVariant>>::kBytes + patch_bytes(octets),
-                    plan.step_parts};
-    if (buffers.own_bounds) {
-      DataGradients measures = gradients;
-      measures.totals.measuring = true, measures.offset = measures.mask = {};
-      launch(context, spread_tiles<T, kVariant>, grid, source, measures);
-    }
-    launch(context, spread_tiles<T, kVariant>, grid, source, gradients);
+    const int bytes = WeightRing<T, kOnHopper<kVariant>>::kBytes + patch_bytes(octets);
+    launch(context, spread_tiles<T, kVariant>, gradients.shares.grid(plan, bytes), source,
+           gradients);
   });
 }
 

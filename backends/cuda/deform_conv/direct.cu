@@ -7,6 +7,7 @@
 
 #include "cuda/deform_conv/cell.cuh"
 #include "cuda/deform_conv/passes.hpp"
+#include "cuda/parts.hpp"
 #include "cuda/scatter.cuh"
 
 namespace pyops::cuda::deform {
@@ -270,25 +271,6 @@ int64_t count_parts(const Context& context, int64_t blocks, int64_t steps, int64
                              UINT16_MAX);
 }
 
-template <class Real>
-__global__ void add_arrays(const Real* sums, int64_t parts, int64_t count, Real* total) {
-  const int64_t i = thread_index();
-  if (i >= count) return;
-  Real sum = 0;
-#pragma unroll 4
-  for (int64_t part = 0; part < parts; ++part) sum += sums[part * count + i];
-  total[i] = sum;
-}
-
-// Has queue(memory) write `parts` arrays of sums, and leaves their total in `total`.
-template <class Real, class Queue>
-void sum_in_parts(const Context& context, Array total, int64_t count, int64_t parts, Queue queue) {
-  if (parts == 1) return queue(total.as<Real>());
-  const Workspace<Real> memory(context, parts * count);
-  queue(memory.get());
-  launch(context, add_arrays<Real>, cover(count), memory.get(), parts, count, total.as<Real>());
-}
-
 }  // namespace
 
 void direct_forward(const Context& context, const DeformConv& op) {
@@ -324,9 +306,10 @@ void direct_weight_gradient(const Context& context, const DeformConvBackward& op
   grid.blocks_y = count_parts(context, grid.blocks, divide_up(shape.items, kWarp),
                               op.grad_output.elements() / count);
   with_floating_type(op.input.dtype, [&]<class T>(T) {
-    sum_in_parts<SumType<T>>(context, op.grad_weight, count, grid.blocks_y, [&](auto* parts) {
-      launch(context, sum_weights<T>, grid, op, shape, filter_blocks, parts);
-    });
+    sum_in_parts<SumType<T>>(
+        context, op.grad_weight, grid.blocks_y, count, [&](const Array& parts) {
+          launch(context, sum_weights<T>, grid, op, shape, filter_blocks, parts.as<SumType<T>>());
+        });
   });
 }
 
@@ -337,9 +320,11 @@ void bias_gradient(const Context& context, const DeformConvBackward& op) {
   const int64_t steps = divide_up(op.input.batch * op.points(), kThreads / lanes);
   grid.blocks_y = count_parts(context, grid.blocks, steps, steps);
   with_floating_type(op.input.dtype, [&]<class T>(T) {
-    sum_in_parts<SumType<T>>(context, op.grad_bias, op.filters, grid.blocks_y, [&](auto* parts) {
-      launch(context, sum_upstream<T>, grid, op.grad_output, op.points(), lanes, parts);
-    });
+    sum_in_parts<SumType<T>>(context, op.grad_bias, grid.blocks_y, op.filters,
+                             [&](const Array& parts) {
+                               launch(context, sum_upstream<T>, grid, op.grad_output, op.points(),
+                                      lanes, parts.as<SumType<T>>());
+                             });
   });
 }
 

@@ -1,6 +1,7 @@
 // Chooses between the tiled and the direct kernels, and how many images the former take at a time.
 
 #include <algorithm>
+#include <optional>
 
 #include "cuda/deform_conv/passes.hpp"
 #include "cuda/operators.hpp"
@@ -22,20 +23,16 @@ Op select_images(Op op, int64_t first, int64_t count) {
   const auto skip = [&](Array& array, int64_t stride) {
     if (array) array.data = array.as<char>() + first * stride * size_of(array.dtype);
   };
-  const auto select = [&](Image& image) {
-    skip(image, image.batch_stride);
-    image.batch = count;
-  };
-  select(op.input);
+  op.input = op.input.select(first, count);
   skip(op.offset, image_samples(op) * op.dims);
   skip(op.mask, image_samples(op));
   if constexpr (kBackward<Op>) {
-    select(op.grad_output);
-    select(op.grad_input);
+    op.grad_output = op.grad_output.select(first, count);
+    op.grad_input = op.grad_input.select(first, count);
     skip(op.grad_offset, image_samples(op) * op.dims);
     skip(op.grad_mask, image_samples(op));
   } else {
-    select(op.output);
+    op.output = op.output.select(first, count);
   }
   return op;
 }
@@ -63,16 +60,12 @@ class Batches {
   Batches(const Device& device, const Op& op) : device_(device), op_(op), band_(band_of(op)) {
     if (band_) op_.groups = merged_groups(op);
     if (!suits_tiles(op_)) return;
-    const auto fits = [&](int64_t count) {
-      const Op some = select_images(op_, 0, count);
-      const Plan plan = plan_for(some);
-      Buffers unused{};
-      return fits_indices(some, plan) && lay_out(some, plan, nullptr, unused) <= allowed_bytes(op);
-    };
     // The images that are left over get a plan of their own, which may need more.
     const int64_t batch = op.input.batch;
-    images_ = std::min(batch, kMostPoints / op.points());
-    while (images_ > 0 && !(fits(images_) && (batch % images_ == 0 || fits(batch % images_)))) {
+    const double allowed = allowed_bytes(op);
+    for (images_ = std::min(batch, kMostPoints / op.points()); images_ > 0;) {
+      const int64_t rest = batch % images_;
+      if (make_plan(whole_, images_, allowed) && (!rest || make_plan(rest_, rest, allowed))) break;
       images_ = images_ > 1 ? divide_up(images_, 2) : 0;
     }
   }
@@ -83,13 +76,24 @@ class Batches {
   Op starting_at(int64_t first) const {
     return select_images(op_, first, std::min(images_, op_.input.batch - first));
   }
-  Plan plan_for(const Op& some) const { return {some, band_, device_}; }
+  const Plan& plan_at(int64_t first) const {
+    return op_.input.batch - first < images_ ? *rest_ : *whole_;
+  }
 
  private:
+  // Returns whether the plan for so many images fits.
+  bool make_plan(std::optional<Plan>& plan, int64_t images, double allowed) const {
+    const Op some = select_images(op_, 0, images);
+    plan.emplace(some, band_, device_);
+    Buffers unused{};
+    return fits_indices(some, *plan) && lay_out(some, *plan, nullptr, unused) <= allowed;
+  }
+
   const Device& device_;
   Op op_;
   int band_;
   int64_t images_ = 0;
+  std::optional<Plan> whole_, rest_;
 };
 
 void run_tiled(const Context& context, const DeformConv& op, const Plan& plan,
@@ -125,7 +129,7 @@ void run_pass(const Context& context, const Op& op, const Batches<Op>& batches) 
   if (!batches) return run_direct(context, op);
   for (int64_t first = 0; first < op.input.batch;) {
     const Op some = batches.starting_at(first);
-    const Plan plan = batches.plan_for(some);
+    const Plan& plan = batches.plan_at(first);
     Buffers buffers{};
     const Workspace<char> memory(context, lay_out(some, plan, nullptr, buffers));
     lay_out(some, plan, memory.get(), buffers);
@@ -142,7 +146,7 @@ void run_backward(const Context& context, const DeformConvBackward& op) {
   if (!samples && !op.grad_input) return;
   const Batches batches(device, op);
   const bool two_passes = samples && op.dims == 3 && op.input.dtype == DType::f32 && batches &&
-                          batches.plan_for(batches.starting_at(0)).narrowed;
+                          batches.plan_at(0).narrowed;
   if (!two_passes) return run_pass(context, op, batches);
   DeformConvBackward sampling = op, spreading = op;
   sampling.grad_input = {};

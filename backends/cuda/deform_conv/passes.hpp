@@ -13,7 +13,12 @@ void tiled_forward(const Context&, const DeformConv&, const Plan&, const Buffers
 void tiled_data_gradients(const Context&, const DeformConvBackward&, const Plan&, const Buffers&);
 void tiled_weight_gradient(const Context&, const DeformConvBackward&, const Plan&, const Buffers&);
 
-// Turns the sums that those two left into gradients. Unless `first`, adds to the weight's.
+// Parts of tiled_data_gradients: the input's gradient of a banded, deterministic plan, and the step
+// from Buffers::marks to Buffers::bounds.
+void spread_bands(const Context&, const DeformConvBackward&, const Plan&, const Buffers&);
+void gather_marks(const Context&, const DeformLayer&, const Plan&, const Buffers&);
+
+// Turns the sums that the tiled kernels left into gradients. Unless `first`, adds to the weight's.
 void unpack(const Context&, const DeformConvBackward&, const Plan&, const Buffers&, bool first);
 
 void direct_forward(const Context&, const DeformConv&);

@@ -13,24 +13,11 @@
 // need runs of two for that. Volumes have narrow slabs, and a run is the whole octet.
 #pragma once
 
+#include "cuda/deform_conv/frame.cuh"
 #include "cuda/deform_conv/sampler.cuh"
 #include "cuda/deform_conv/totals.cuh"
 
 namespace pyops::cuda::deform {
-
-// NaN if any value is.
-__device__ __forceinline__ float largest_magnitude(const Octet& values) {
-  float peak = fabsf(values[0]);
-  for (int e = 1; e < kOctet; ++e) {
-    if constexpr (kAmpereCode) {
-      asm("max.NaN.f32 %0, %1, %2;" : "=f"(peak) : "f"(peak), "f"(fabsf(values[e])));
-    } else {
-      peak = __int_as_float(
-          max(__float_as_int(peak) & INT32_MAX, __float_as_int(values[e]) & INT32_MAX));
-    }
-  }
-  return peak;
-}
 
 struct PatchRules {
   PatchRules(const DeformConvBackward& op)
@@ -68,19 +55,17 @@ class Patch {
   // block must meet before it uses the patch.
   __device__ __forceinline__ Patch(const Source& source, const PatchRules& rules, unsigned address,
                                    const Pair& corner, const Pair& own)
-      : source_(source), rules_(rules), memory_(*shared_pointer<Memory>(address)) {
+      : source_(source),
+        rules_(rules),
+        memory_(*shared_pointer<Memory>(address)),
+        frame_(source, corner, own) {
     const Plan& plan = source.plan;
-    for (int a = 0; a < 3; ++a) {
-      const int size = source.size[a], start = int(corner.origin[a]) - plan.margin[a];
-      origin_[a] =
-          a < dims() ? max(min(start, size + 1 - plan.patch[a]), -1) : corner.image - own.image;
-      last_[a] = a < dims() ? min(plan.patch[a] - 2, size - 1 - origin_[a]) : plan.patch[a];
-    }
+    const auto& origin = frame_.origin;
     for (int side = 0; side < 2; ++side) {
-      const int odd = (lead(1) ^ side ^ origin_[1]) & 1;
-      const int rows = origin_[2] * plan.patch[1] + origin_[1] + odd;
+      const int odd = (lead(1) ^ side ^ origin[1]) & 1;
+      const int rows = origin[2] * plan.patch[1] + origin[1] + odd;
       rows_[side] = address + int{sizeof(int)} * turn() +
-                    kRunBytes * plan.width * (odd - 2 * origin_[0] - rows * plan.patch[0]);
+                    kRunBytes * plan.width * (odd - 2 * origin[0] - rows * plan.patch[0]);
     }
     if (!exists()) return;
 #pragma unroll 4
@@ -121,10 +106,7 @@ class Patch {
     bool takes = peak * fabsf(cell.mask * scale_) < rules_.capacity;
     takes &= peak >= faint_gradient_;
     takes &= fabsf(cell.mask) >= faint_mask_;
-    for (int a = 0; a < kAxes<kVariant>; ++a) {
-      takes &= unsigned(cell.first[a] - origin_[a]) <= unsigned(last_[a]);
-    }
-    return takes;
+    return takes & frame_.holds(cell);
   }
 
   __device__ __forceinline__ void add(const Cell& cell, const Octet& gradients, float peak) const {
@@ -133,17 +115,10 @@ class Patch {
     const int octet = cell.piece & (plan.width - 1);
     const float factor = cell.mask * scale_;
     int quarters[kOctet];
-    Octet turned = gradients;
-#pragma unroll
-    for (int bit = 1; bit < kRun; bit *= 2) {
-      const Octet before = turned;
-      for (int e = 0; e < kOctet; ++e) turned[e] = turn() & bit ? before[e ^ bit] : before[e];
-    }
+    const Octet turned = turn_pack<kRun>(gradients, turn());
     for (int e = 0; e < kOctet; ++e) quarters[e] = __float2int_rn(factor * turned[e]);
-    const int row = (cell.first[2] - origin_[2]) * plan.patch[1] + cell.first[1] - origin_[1];
-    atomicAdd(
-        memory_.loads + ((row * plan.patch[0] + cell.first[0] - origin_[0]) * plan.width + octet),
-        __float2uint_ru(peak * fabsf(factor) * (1 / kLoadUnit)));
+    atomicAdd(memory_.loads + (frame_.place(plan, cell) * plan.width + octet),
+              __float2uint_ru(peak * fabsf(factor) * (1 / kLoadUnit)));
 
     const int pixel_bytes = kRunBytes * plan.width, row_bytes = pixel_bytes * plan.patch[0];
 #pragma unroll 1
@@ -179,25 +154,18 @@ class Patch {
   // Calls action(image, pixel, octet, sums) for this thread's share of the sums that are not zero.
   // Images count from the tile's first.
   template <class Action>
-  __device__ __forceinline__ void for_each_sum(Divisor<int> width, Divisor<int> height,
+  __device__ __forceinline__ void for_each_sum(const PatchPixels& pixels,
                                                const Action& action) const {
-    const Plan& plan = source_.plan;
-    const int octet = threadIdx.x & (plan.width - 1), shift = __ffs(plan.width) - 1;
-    const int pixels = plan.patch[0] * plan.patch[1] * plan.patch[2];
     const float unit = __fdividef(4, scale_);
-#pragma unroll 1
-    for (int i = threadIdx.x >> shift; i < pixels; i += blockDim.x >> shift) {
-      const auto [row, u] = width.divide(i);
-      const auto [w, v] = height.divide(row);
-      const int x = origin_[0] + u, y = origin_[1] + v, z = dims() == 3 ? origin_[2] + w : 0;
+    frame_.for_each_octet(source_, pixels, [&](const PatchPixel& pixel, int octet) {
       Octet sums;
       int any = 0;
       for (int first = 0; first < kOctet; first += kRun) {
-        const auto run = load_pack<kRun>(memory_.sums[first / kRun][index(u, v, w) + octet]);
+        const auto run = load_pack<kRun>(memory_.sums[first / kRun][index(pixel) + octet]);
         for (int e = 0; e < kRun; ++e) any |= run[e], sums[first + e] = run[e] * unit;
       }
-      if (any) action(dims() == 3 ? 0 : w, z * source_.plane + y * plan.pitch + x, octet, sums);
-    }
+      if (any) action(pixel.image, pixel.in_image, octet, sums);
+    });
   }
 
  private:
@@ -214,15 +182,16 @@ class Patch {
   static __device__ __forceinline__ int turn() { return quad_index() / (kOctet / kRun); }
 
   // Of a pixel's first octet, by its place in the patch.
-  __device__ __forceinline__ int index(int u, int v, int w) const {
+  __device__ __forceinline__ int index(const PatchPixel& pixel) const {
     const Plan& plan = source_.plan;
+    const auto [u, v, w] = pixel.at;
     return ((w * plan.patch[1] + (v & ~1)) * plan.patch[0] + (v & 1) + 2 * u) * plan.width;
   }
 
   const Source& source_;
   const PatchRules& rules_;
   Memory& memory_;
-  int origin_[3], last_[3];  // the first pixel, and the last cell from there
+  Frame<kVariant> frame_;
   // The rows on each side of this lane's cells have one parity, so their addresses are linear.
   unsigned rows_[2];                               // at the image's origin
   float scale_ = 1;                                // from a term to quarter units

@@ -142,9 +142,13 @@ Plan::Plan(const DeformConvBackward& op, int band, const Device& device)
   choose_box(op, [&](int64_t tiles) {
     return fastest(tiles).time + tiles * weight_steps / device.multiprocessors;
   });
-  // The channels of a patch share a scale, and those of different bands may be far apart in size.
-  for (int narrow = width; op.grad_input && !band && narrow > 0; narrow /= 2) {
-    if (!choose_patch(op, patch_octets(device) / narrow)) continue;
+  // A band's patch is no faster than floating atomics, but saves most of the fixed-point ones.
+  constexpr int kMostTaps = 1024;  // more could overflow the measure of a pixel's load
+  const bool patches = band ? op.deterministic && 2 * tile_pairs * op.taps() <= kMostBandTerms
+                            : op.taps() <= kMostTaps;
+  const int room = band ? band_patch_octets(device) : patch_octets(device);
+  for (int narrow = width; op.grad_input && patches && narrow > 0; narrow /= 2) {
+    if (!choose_patch(op, room / narrow)) continue;
     narrowed = narrow < width;
     cut_slabs(op, device, narrow);
     break;
@@ -210,8 +214,6 @@ void Plan::choose_box(const DeformLayer& layer, const Time& time) {
 // around it at most, in whole squares of 2 x 2.
 bool Plan::choose_patch(const DeformLayer& layer, int pixels) {
   constexpr int kWidestMargin = 8, kNarrowestMargin = 3;
-  constexpr int kMostTaps = 1024;  // more could overflow the measure of a pixel's load
-  if (layer.taps() > kMostTaps) return false;
   for (int around = kWidestMargin; around >= kNarrowestMargin; --around) {
     int64_t sides[3] = {1, 1, box[2]};
     for (int a = 0; a < layer.dims; ++a) {
@@ -238,7 +240,6 @@ int64_t lay_out(const DeformConv& op, const Plan& plan, char* memory, Buffers& b
 int64_t lay_out(const DeformConvBackward& op, const Plan& plan, char* memory, Buffers& buffers) {
   Carver carve(memory);
   const bool taps_wanted = op.grad_offset || op.grad_mask;
-  const int64_t planes = op.input.batch * op.groups;
   carve_source(carve, op, plan, taps_wanted || op.grad_weight, bool(op.grad_weight), buffers);
   carve(buffers.upstream,
         (op.groups * plan.point_slices() * plan.filter_octets() + 1) * plan.terms * kSlice);
@@ -254,16 +255,15 @@ int64_t lay_out(const DeformConvBackward& op, const Plan& plan, char* memory, Bu
   }
   if (!op.grad_input) return carve.bytes;
 
-  const int64_t start = carve.bytes, pixels = planes * plan.area + plan.lead;
+  const int64_t start = carve.bytes, bound_words = plan.bound_words(op);
   carve(buffers.sums, plan.pieces * kOctet);
   if (op.deterministic) {
     carve(buffers.limbs, plan.pieces * kOctet);
-    plan.band ? carve(buffers.own_bounds, plan.pieces * kOctet)
-              : carve(buffers.marks, pixels + plan.lead);
+    carve(buffers.marks, bound_words + int64_t{plan.lead} * plan.pixel_bound_words());
   }
   buffers.zeroed_bytes = carve.bytes - start;
-  if (op.deterministic && !plan.band) {
-    carve(buffers.bounds, pixels);
+  if (op.deterministic) {
+    carve(buffers.bounds, bound_words);
     carve(buffers.peaks, op.filters);
   }
   return carve.bytes;

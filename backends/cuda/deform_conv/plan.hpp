@@ -44,6 +44,15 @@ inline int patch_octets(const Device& device) {
   return patch_octets(device.hopper, device.arch >= 80);
 }
 
+// The patch of a banded plan has two words for each sum, and fills the shared memory that is left
+// after a word for each channel. The most terms that it takes for a pixel leave each word 16 bits.
+inline constexpr int kBandOctetBytes = 2 * kOctet * sizeof(int);
+inline constexpr int kBandScaleBytes = kSlice * sizeof(int);
+inline constexpr int kMostBandTerms = (1 << 15) - 1;
+inline int band_patch_octets(const Device& device) {
+  return (device.shared_bytes - kBandScaleBytes) / kBandOctetBytes;
+}
+
 // Only Hopper has kernels of their own for 2-D layers.
 inline bool has_flat_kernels(const DeformLayer& layer, const Device& device) {
   return device.hopper && layer.dims == 2;
@@ -83,11 +92,12 @@ struct Buffers {
   float* parts;     // of the output, or of the weight's gradient: [part][filter][column]
   float *offset_parts, *mask_parts;
 
-  // The input's gradient, laid out as a float image. These four are adjacent, and start as zeros.
+  // The input's gradient, laid out as a float image. These three are adjacent, and start as zeros.
   float* sums;
   unsigned long long* limbs;  // if deterministic: [channel of the octet][piece]
-  unsigned* marks;            // [image][group][pixel]: bounds the terms whose last corner it is
-  unsigned* own_bounds;       // in a banded plan, in place of marks and bounds: [piece][channel]
+  // A bound on the terms whose last corner a pixel is: a float for each [image][group][pixel], or
+  // in a banded plan a bfloat16 for each [piece][channel].
+  unsigned* marks;
   int64_t zeroed_bytes;
   unsigned* bounds;  // the same for all the terms of a pixel
   float* peaks;      // each filter's largest weight
@@ -125,8 +135,14 @@ struct Plan {
   PYOPS_INLINE int slab_rounds() const { return (slab_steps + 1) / 2; }
   PYOPS_INLINE int point_slices() const { return tiles * tile_slices(); }
   PYOPS_INLINE int tile_slices() const { return unsigned(tile_pairs) / kSlicePairs; }
+  PYOPS_INLINE int patch_pixels() const { return patch[0] * patch[1] * patch[2]; }
   int tile_threads() const { return tile_pairs * kQuad; }
   int64_t points() const { return int64_t{2} * tiles * tile_pairs; }  // with padding
+  // Of Buffers::bounds: for one pixel, and in all.
+  int pixel_bound_words() const { return band ? width * kOctet / 2 : 1; }
+  int64_t bound_words(const DeformLayer& layer) const {
+    return band ? pieces * kOctet / 2 : layer.input.batch * layer.groups * area + lead;
+  }
   // The length of the weight's second axis.
   int64_t filter_channels(const DeformLayer& layer) const {
     return band ? band : layer.input.channels / layer.groups;

@@ -195,6 +195,21 @@ __global__ void pack_arguments(const __grid_constant__ Tiling tiling,
            });
 }
 
+// ---- Bounds ----
+
+// A pixel's bound is the largest mark of the cells that it is a corner of. The low half of a mark
+// is either all ones, or a mark of its own.
+__global__ void gather_words(const unsigned* marks, int count, int3 strides, unsigned* bounds) {
+  if (thread_index() >= count) return;
+  marks += thread_index();
+  unsigned bound = 0;
+  for (int c = 0; c < 8; ++c) {
+    const int corner = (c & 1) * strides.x + (c >> 1 & 1) * strides.y + (c >> 2) * strides.z;
+    bound = __vmaxu2(bound, fetch(marks + corner));
+  }
+  bounds[thread_index()] = bound;
+}
+
 // ---- Unpacking ----
 
 struct Unpacking {
@@ -317,6 +332,14 @@ void pack(const Context& context, const DeformLayer& layer, const Image& upstrea
   with_type<float, Half, BFloat16>(layer.input.dtype, [&]<class T>(T) {
     launch(context, pack_arguments<T>, jobs.grid(), {layer, plan}, source, packing, jobs);
   });
+}
+
+void gather_marks(const Context& context, const DeformLayer& layer, const Plan& plan,
+                  const Buffers& buffers) {
+  const int64_t count = plan.bound_words(layer);
+  const int pixel = plan.pixel_bound_words(), row = pixel * plan.pitch;
+  launch(context, gather_words, cover(count), buffers.marks, count,
+         {pixel, row, layer.dims == 3 ? row * plan.rows : 0}, buffers.bounds);
 }
 
 void unpack(const Context& context, const DeformConvBackward& op, const Plan& plan,

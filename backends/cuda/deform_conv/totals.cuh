@@ -2,14 +2,14 @@
 //
 // By default they are floats. A deterministic call adds in fixed point, where order does not
 // matter. Each pixel of each group has a scale of its own, from a bound on its terms, so a faint
-// region keeps its precision next to a strong one. In a banded plan each channel has one, from a
-// first pass that only measures the terms. Infinities and NaN are left out of the bounds, and are
-// added as floats: their order never matters.
+// region keeps its precision next to a strong one. In a banded plan each channel of a pixel has
+// one. Infinities and NaN are left out of the bounds, and are added as floats: their order never
+// matters.
 #pragma once
 
 #include <cfloat>
 
-#include "cuda/deform_conv/product.cuh"
+#include "cuda/deform_conv/locator.cuh"
 #include "cuda/scatter.cuh"
 
 namespace pyops::cuda::deform {
@@ -20,14 +20,27 @@ __device__ __forceinline__ float finite_magnitude(T value) {
   return magnitude <= FLT_MAX ? magnitude : 0;
 }
 
-__device__ __forceinline__ float warp_max(float value) {
-  for (int step = kWarp / 2; step; step /= 2) {
-    value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, step));
+// NaN if any value is.
+__device__ __forceinline__ float largest_magnitude(const Octet& values) {
+  float peak = fabsf(values[0]);
+  for (int e = 1; e < kOctet; ++e) {
+    if constexpr (kAmpereCode) {
+      asm("max.NaN.f32 %0, %1, %2;" : "=f"(peak) : "f"(peak), "f"(fabsf(values[e])));
+    } else {
+      peak = __int_as_float(
+          max(__float_as_int(peak) & INT32_MAX, __float_as_int(values[e]) & INT32_MAX));
+    }
   }
-  return value;
+  return peak;
 }
 
-// `piece` is an octet's place in the copy of the input, and `pixel` its place in Buffers::bounds.
+// Of numbers that are not negative.
+__device__ __forceinline__ float warp_max(float value) {
+  return __int_as_float(cuda::warp_max(__float_as_int(value)));
+}
+
+// `piece` is an octet's place in the copy of the input, and `pixel` its place in Buffers::bounds
+// unless the plan is banded.
 class Totals {
  public:
   // A term that a patch has rounded may be up to twice as large.
@@ -35,13 +48,12 @@ class Totals {
       : sums_(buffers.sums),
         limbs_(buffers.limbs),
         bounds_(buffers.bounds),
-        own_bounds_(buffers.own_bounds),
+        banded_(plan.band),
         pieces_(plan.pieces),
         fixed_(2 * layer.points() * layer.taps()) {}
 
   __device__ __forceinline__ void add(int piece, int pixel, Octet terms, bool hopper) const {
     if (!limbs_) return add_floats(piece, terms, hopper);
-    if (measuring) return measure(piece, terms);
     const auto bounds = bounds_of(piece, pixel);
     bool finite = true;
     for (int e = 0; e < kOctet; ++e) {
@@ -65,19 +77,7 @@ class Totals {
     return totals;
   }
 
-  bool measuring = false;
-
  private:
-  // A stale bound is too low, and costs only an atomic that was not needed.
-  __device__ __forceinline__ void measure(int piece, const Octet& terms) const {
-    unsigned* const first = own_bounds_ + int64_t{piece} * kOctet;
-    const auto bounds = load_pack<kOctet>(first);
-    for (int e = 0; e < kOctet; ++e) {
-      const unsigned magnitude = __float_as_uint(finite_magnitude(terms[e]));
-      if (magnitude > bounds[e]) atomicMax(first + e, magnitude);
-    }
-  }
-
   __device__ __forceinline__ void add_floats(int piece, const Octet& terms, bool hopper) const {
     const auto halves = reinterpret<Pack<Pack<float, 4>, 2>>(terms);
     for (int h = 0; h < 2; ++h) atomic_add(half(piece, h), halves[h], hopper);
@@ -88,7 +88,11 @@ class Totals {
   }
 
   __device__ __forceinline__ Pack<unsigned, kOctet> bounds_of(int piece, int pixel) const {
-    if (own_bounds_) return fetch_pack<kOctet>(own_bounds_ + int64_t{piece} * kOctet);
+    if (banded_) {
+      const auto brief =
+          fetch_pack<kOctet>(reinterpret_cast<const BFloat16*>(bounds_) + piece * int64_t{kOctet});
+      return reinterpret<Pack<unsigned, kOctet>>(widen(brief));
+    }
     const unsigned bound = min(fetch(bounds_ + pixel), __float_as_uint(FLT_MAX));
     Pack<unsigned, kOctet> bounds;
     for (unsigned& each : bounds.at) each = bound;
@@ -98,9 +102,31 @@ class Totals {
   float* sums_;
   unsigned long long* limbs_;
   const unsigned* bounds_;
-  unsigned* own_bounds_;
+  bool banded_;
   int64_t pieces_;
   FixedPoint<float> fixed_;
 };
+
+// `pixel` is the image's first, as Totals counts them.
+template <Variant kVariant>
+__device__ __forceinline__ void add_directly(const Source& source, const Totals& totals, int pixel,
+                                             const Cell& cell, const Octet& gradients,
+                                             bool hopper = kOnHopper<kVariant>) {
+  const int dims = dims_of<kVariant>(source);
+  const int strides[] = {1, source.plan.pitch, source.plane};
+  if (!touches_image<kVariant>(source, cell)) return;
+#pragma unroll 1
+  for (int c = 0; c < 1 << dims; ++c) {
+    float weight = cell.mask;
+    int at = 0;
+    for (int a = 0; a < kAxes<kVariant>; ++a) {
+      weight *= c >> a & 1 ? cell.fraction[a] : 1 - cell.fraction[a];
+      at += (cell.first[a] + (c >> a & 1)) * strides[a];
+    }
+    Octet terms;
+    for (int e = 0; e < kOctet; ++e) terms[e] = weight * gradients[e];
+    totals.add(cell.piece + at * source.plan.width, pixel + at, terms, hopper);
+  }
+}
 
 }  // namespace pyops::cuda::deform

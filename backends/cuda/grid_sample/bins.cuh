@@ -125,7 +125,8 @@ __global__ void __launch_bounds__(kPointThreads)
       for (const Index index : stencil.index[a])
         low = min(low, decltype(low)(index)), high = max(high, index);
       const unsigned tile = (low + bins.shift[a]) >> bins.bits[a];
-      bin += tile * stride, steps[a] = (((high + bins.shift[a]) >> bins.bits[a]) - tile) * stride;
+      const unsigned other = K::kSide > 1 ? (high + bins.shift[a]) >> bins.bits[a] : tile;
+      bin += tile * stride, steps[a] = (other - tile) * stride;
       corners = high < 0 ? 0 : steps[a] ? corners | corners << (1 << a) : corners;
       stride *= bins.across[a].value;
     }
@@ -183,9 +184,9 @@ auto fill_bins(const Context& context, const Locator<Real>& locator, Bins<Real>&
 
   run(context, Clear{memory.get(), cleared * sizeof(Count)});
   const auto threads = [&](int waves) {
-    return cover(std::min(bins.points, waves * resident_threads(context)));
+    return cover(std::min(bins.points, waves * device_of(context).resident_threads));
   };
-  launch(context, list_points<Real, K>, threads(2), locator, bins, false);
+  launch_follower(context, list_points<Real, K>, threads(2), locator, bins, false);
   launch_follower(context, place_lists<Real>, cover(bins.count), bins);
   launch_follower(context, list_points<Real, K>, threads(1), locator, bins, true);
   return memory;

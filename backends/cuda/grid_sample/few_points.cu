@@ -6,6 +6,7 @@
 #include "cuda/grid_sample/locator.cuh"
 #include "cuda/grid_sample/passes.hpp"
 #include "cuda/grid_sample/slopes.cuh"
+#include "cuda/operators.hpp"
 
 namespace pyops::cuda::grid {
 namespace {
@@ -89,7 +90,7 @@ __global__ void __launch_bounds__(kFewTaps / K::kTaps < kWarp ? kWarp : kFewTaps
 
 void differentiate_few_points(const Context& context, const GridSampleBackward& call) {
   const Image& result = call.grad_input;
-  const int64_t chunk = channel_chunk(call, resident_threads(context), 1);
+  const int64_t chunk = channel_chunk(call, device_of(context).resident_threads, 1);
   const int64_t bytes = result.elements() * size_of(result.dtype),
                 halves = bytes / result.batch / 2;
   // Blocks clear their own images if there are enough of them to keep memory busy.

@@ -59,7 +59,7 @@ void launch_copy(const Context& context, const GridSample& call) {
   Locator<Real> locator(call);
   locator.fill = 0, locator.nan = NAN;  // The background then only marks undefined points.
   const Tiling<Real> tiling(call, kPointThreads, kWarp, rounds_for(context, call));
-  const int64_t chunk = channel_chunk(call, resident_threads(context), kBatch);
+  const int64_t chunk = channel_chunk(call, device_of(context).resident_threads, kBatch);
   const int bytes = size_of(call.input.dtype);
   with_kind<Mode::nearest>(call, [&]<class K>(K) {
     launch(context, copy_pixels<Unit, Real, K>, tiling.grid(call.input.channels, chunk), locator,

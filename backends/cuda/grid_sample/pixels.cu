@@ -4,8 +4,9 @@
 // with the lanes of a team spread over a point's channels. However scattered the points are, a tap
 // is then whole sectors, read in wide loads and added to in wide atomics. Channels-first results
 // and upstream gradients are turned in shared memory, so that they move in whole sectors too.
+#include "cuda/follow.cuh"
+#include "cuda/grid_sample/grid_gradient.cuh"
 #include "cuda/grid_sample/locator.cuh"
-#include "cuda/grid_sample/parts.cuh"
 #include "cuda/grid_sample/passes.hpp"
 #include "cuda/scatter.cuh"
 
@@ -82,6 +83,7 @@ __global__ void __launch_bounds__(kThreads, K::kTaps <= 8 ? 8 : 4)
   __shared__ Turned<T> tiles[kThreads / kWarp];
   auto& tile = tiles[threadIdx.x / kWarp];
   const Member<kCount> member{bits};
+  await_leader();
   const auto spot = tiling.first<K::kDims>();
   const auto own = locator.locate<T, K>(spot);
   const int end = min(int(input.channels), (blockIdx.y + 1) * chunk);
@@ -127,6 +129,8 @@ __global__ void __launch_bounds__(kThreads)
   __shared__ Turned<T> tiles[kThreads / kWarp];
   auto& tile = tiles[threadIdx.x / kWarp];
   const Member<kQuad> member{bits};
+  admit_follower();
+  await_leader();
   const auto spot = tiling.first<K::kDims>();
   const auto own = locator.locate<T, K>(spot);
   const int end = min(int(input.channels), (blockIdx.y + 1) * chunk);
@@ -220,10 +224,10 @@ void with_kernel_types(const GridSampler& call, const Action& action) {
 void sample_pixels(const Context& context, const GridSample& call) {
   const Tiling<float> tiling(call, kThreads, kWarp);
   const int64_t channels = call.input.channels;
-  const int64_t chunk = channel_chunk(call, 2 * resident_threads(context), kRun);
+  const int64_t chunk = channel_chunk(call, 2 * device_of(context).resident_threads, kRun);
   with_kernel_types(call, [&]<class T, class K>(T, K) {
-    launch(context, sample_teams<T, K>, tiling.grid(channels, chunk), Locator<float>(call), tiling,
-           call.input, call.output, Teams(call.output, chunk, kPackCount<T>));
+    launch_follower(context, sample_teams<T, K>, tiling.grid(channels, chunk), Locator<float>(call),
+                    tiling, call.input, call.output, Teams(call.output, chunk, kPackCount<T>));
   });
 }
 
@@ -231,12 +235,13 @@ void differentiate_pixels(const Context& context, const GridSampleBackward& call
                           const Image& turned) {
   const Tiling<float> tiling(call, kThreads, kWarp);
   const int64_t channels = call.input.channels;
-  const int64_t chunk = channel_chunk(call, resident_threads(context) / 2, kRun);
+  const int64_t chunk = channel_chunk(call, device_of(context).resident_threads / 2, kRun);
   with_grid_gradient<float>(context, call, chunk, [&](const GridGradient& grad_grid) {
     with_kernel_types(call, [&]<class T, class K>(T, K) {
-      launch(context, differentiate_teams<T, K>, tiling.grid(channels, chunk), Locator<float>(call),
-             tiling, call.input, call.grad_output, {call.grad_input, turned, grad_grid},
-             Teams(call.grad_output, chunk, kQuad), device_of(context).hopper);
+      launch_follower(context, differentiate_teams<T, K>, tiling.grid(channels, chunk),
+                      Locator<float>(call), tiling, call.input, call.grad_output,
+                      {call.grad_input, turned, grad_grid}, Teams(call.grad_output, chunk, kQuad),
+                      device_of(context).hopper);
     });
   });
 }

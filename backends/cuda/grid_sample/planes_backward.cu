@@ -2,6 +2,7 @@
 //
 // The grid's gradient gathers as the forward pass does. The input's goes through a Window, unless
 // the block finds that its points are scattered, and then straight to global memory.
+#include "cuda/follow.cuh"
 #include "cuda/grid_sample/locator.cuh"
 #include "cuda/grid_sample/passes.hpp"
 #include "cuda/grid_sample/slopes.cuh"
@@ -39,6 +40,7 @@ __device__ __forceinline__ void scatter_in_pairs(const Stencil<float, K>& stenci
   });
 }
 
+// Its leader clears the sums, and does nothing else, so only the additions wait for it.
 template <class T, class K>
 __global__ void __launch_bounds__(kPointThreads, resident_sum_blocks<float, K>())
     scatter_points(const __grid_constant__ Locator<float> locator,
@@ -46,6 +48,7 @@ __global__ void __launch_bounds__(kPointThreads, resident_sum_blocks<float, K>()
                    Image sums, GridGradient grad_grid, int chunk) {
   constexpr bool kInterpolates = K::kMode != Mode::nearest;
   constexpr int kMost = kTogether<T, float, K>;
+  admit_follower();
   const auto spot = tiling.first<K::kDims>();
   const Upstream<T, float> upstream(grad_output, spot, chunk);
 
@@ -72,6 +75,7 @@ __global__ void __launch_bounds__(kPointThreads, resident_sum_blocks<float, K>()
   if constexpr (kInterpolates) {
     if (grad_grid && spot.live) write_slopes(stencil, upstream, input, spot, grad_grid);
     load_ahead();
+    await_leader();
     using Sums = Window<K, kPointThreads, kMost>;
     __shared__ __align__(16) typename Sums::Memory memory;
     if (tiling.images == 1) {
@@ -87,6 +91,7 @@ __global__ void __launch_bounds__(kPointThreads, resident_sum_blocks<float, K>()
     });
   } else {
     load_ahead();
+    await_leader();
     each_gradient([&](const auto& grads, unsigned plane) {
       for (const float grad : grads)
         scatter_point(stencil, grad, totals, plane, sums.stride), plane += stride;
@@ -101,6 +106,7 @@ __global__ void __launch_bounds__(kPointThreads,
     slope_points(const __grid_constant__ Locator<Real> locator,
                  const __grid_constant__ Tiling<Real> tiling, Image input, Image grad_output,
                  GridGradient grad_grid, IndexOf<Real> chunk) {
+  admit_follower();
   each_point<T, K>(locator, tiling, tiling.template first<K::kDims>(),
                    [&](const auto& spot, const auto& stencil) {
                      write_slopes(stencil, Upstream<T, Real>(grad_output, spot, chunk), input, spot,
@@ -111,14 +117,16 @@ __global__ void __launch_bounds__(kPointThreads,
 template <class T, class Real, class K>
 void launch_points(const Context& context, const GridSampleBackward& call) {
   const int64_t channels = call.input.channels;
-  const int64_t chunk = channel_chunk(call, 2 * resident_threads(context), kFewestChannels);
+  const int64_t chunk =
+      channel_chunk(call, 2 * device_of(context).resident_threads, kFewestChannels);
   const Locator<Real> locator(call);
   with_grid_gradient<Real>(context, call, chunk, [&](const GridGradient& grad_grid) {
     if constexpr (sizeof(Real) == 4) {
       if (call.grad_input) {
         const Tiling<float> tiling(call, kPointThreads, K::kTileWidth);
-        return launch(context, scatter_points<T, K>, tiling.grid(channels, chunk), locator, tiling,
-                      call.input, call.grad_output, call.grad_input, grad_grid, chunk);
+        return launch_follower(context, scatter_points<T, K>, tiling.grid(channels, chunk), locator,
+                               tiling, call.input, call.grad_output, call.grad_input, grad_grid,
+                               chunk);
       }
     }
     if constexpr (K::kMode != Mode::nearest) {

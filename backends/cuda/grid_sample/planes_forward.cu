@@ -69,7 +69,7 @@ void sample_planes(const Context& context, const GridSample& call) {
   with_kind<Mode::linear, Mode::cubic>(call, [&]<class K>(K) {
     const auto queue = [&]<class T, class Real>(T, Real) {
       const int64_t chunk =
-          channel_chunk(call, 2 * resident_threads(context), kTogether<T, Real, K>);
+          channel_chunk(call, 2 * device_of(context).resident_threads, kTogether<T, Real, K>);
       auto* const general = sample_points<T, Real, K>;
       auto* kernel = general;
       if constexpr (kTogether<T, Real, K> > 1 && !std::is_integral_v<T>) {

@@ -1,7 +1,7 @@
 // The grid's gradient for a thread that has a point to itself.
 #pragma once
 
-#include "cuda/grid_sample/parts.cuh"
+#include "cuda/grid_sample/grid_gradient.cuh"
 
 namespace pyops::cuda::grid {
 

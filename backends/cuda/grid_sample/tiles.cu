@@ -1,16 +1,23 @@
 // The input's gradient with the same bits on every run, and no floating atomics.
 //
-// A block owns one tile of a few channels. It takes the points that touch the tile through
-// ExactSums, and writes each pixel once, in its own type.
+// A block owns one tile of a few channels. It sums the terms of the points that touch the tile as
+// integers, and writes each pixel once, in its own type. A look at the points' upstream gradients
+// tells whether TieredSums can take them, as it nearly always can, or whether ExactSums must.
 #include "cuda/grid_sample/bins.cuh"
 #include "cuda/grid_sample/exact_sums.cuh"
-#include "cuda/grid_sample/parts.cuh"
 #include "cuda/grid_sample/passes.hpp"
+#include "cuda/grid_sample/tiered_sums.cuh"
+#include "cuda/parts.hpp"
 
 namespace pyops::cuda::grid {
 namespace {
 
 constexpr int kSlots = (1 << kTileBits) + kQuad * kWarp;
+using Tiers = TieredSums<kSlots>;
+template <class Real>
+constexpr bool kHasTiers = sizeof(Real) == 4;
+
+enum class Pass { measure, add, add_to_tiers };
 
 // Slots are numbered (plane, z, y, x, quad). Each plane ends in a spare slot for each lane, which
 // takes the taps that lie in other tiles: that costs less than a branch.
@@ -34,11 +41,10 @@ struct Tile {
 
 // A thread writes four elements that are consecutive in memory.
 template <class Real>
-__device__ __noinline__ void write_tile(const Bins<Real>& bins, const Image& result,
-                                        IndexOf<Real> first_channel) {
+__device__ __forceinline__ void write_tile(const Bins<Real>& bins, const Tile<Real>& tile,
+                                           const Image& result, IndexOf<Real> first_channel,
+                                           Tiers tiers) {
   using Offset = std::make_unsigned_t<IndexOf<Real>>;
-  const Tile<Real> tile(bins);
-  const ExactSums<Real> sums(shared_memory<char>(), kSlots);
   const bool along_channels = result.channel_stride == 1 && bins.plane_bits == 2;
   const int step = along_channels ? tile.pitch : 1 << bins.quad_bits;
   const int quad = threadIdx.x & ((1 << bins.quad_bits) - 1);
@@ -58,8 +64,14 @@ __device__ __noinline__ void write_tile(const Bins<Real>& bins, const Image& res
     slot += rest * kWarp, offset += channel * Offset(result.channel_stride);
     const Offset room =
         along_channels ? Offset(result.channels) - channel : Offset(result.size[0]) - at[0];
+    // Each quarter of a warp starts with another of its four sums, and so with other banks.
+    const int turn = threadIdx.x % kWarp / (kWarp / 4);
     Pack<Real, 4> totals;
-    for (int i = 0; i < 4; ++i) totals[i] = sums.total(slot + i * step);
+    const auto read = [&](const auto& sums) {
+      for (int i = 0; i < 4; ++i) totals[i] = sums.total(slot + (i ^ turn) * step);
+    };
+    kHasTiers<Real>&& tiers ? read(tiers) : read(ExactSums<Real>(shared_memory<char>(), kSlots));
+    totals = turn_pack<4>(totals, turn);
     switch_floating(result.dtype, [&]<class T>(T) {
       T* destination = shifted(result.as<T>() + tile.part * result.batch_stride, offset);
       const auto values = narrow<T>(totals);
@@ -82,7 +94,7 @@ template <class Real, class K>
 __device__ __forceinline__ void visit_point(const Stencil<Real, K>& stencil,
                                             const Real (&grads)[kQuad], int planes,
                                             const Bins<Real>& bins, const Tile<Real>& tile,
-                                            bool adding) {
+                                            Pass pass, Tiers tiers) {
   constexpr int kDims = K::kDims, kSide = K::kSide, kRows = kSide == 2 ? 2 : 1;
   const ExactSums<Real> sums(shared_memory<char>(), kSlots);
   const int spare = tile.used + threadIdx.x % kWarp;
@@ -95,40 +107,52 @@ __device__ __forceinline__ void visit_point(const Stencil<Real, K>& stencil,
       if (a == 0) steps[a][k] += threadIdx.x & ((1 << bins.quad_bits) - 1);
     }
   }
-  const bool finite = isfinite((grads[0] * 0 + grads[1] * 0) + (grads[2] * 0 + grads[3] * 0));
 
-  // Four taps at a time, so that their atomics overlap.
+  // Calls visit(slots, weights, c) for four taps at a time, so that their atomics overlap.
   constexpr int kCount = kRows * kSide;
-  stencil.each_row([&](int y, int z) {
-    if (y % kRows) return;
-    int slots[kCount];
-    Real weights[kCount];
-    for (int i = 0; i < kCount; ++i) {
-      const int row = y + i / kSide, x = i % kSide;
-      slots[i] = min(steps[0][x] + steps[1][row] + (kDims == 3 ? steps[kDims - 1][z] : 0), spare);
-      weights[i] = stencil.weight[0][x] * stencil.row_weight(row, z);
-    }
-    const auto each_plane = [&](auto visit) {
+  const auto each_plane = [&](auto visit) {
+    stencil.each_row([&](int y, int z) {
+      if (y % kRows) return;
+      int slots[kCount];
+      Real weights[kCount];
+      for (int i = 0; i < kCount; ++i) {
+        const int row = y + i / kSide, x = i % kSide;
+        slots[i] = min(steps[0][x] + steps[1][row] + (kDims == 3 ? steps[kDims - 1][z] : 0), spare);
+        weights[i] = stencil.weight[0][x] * stencil.row_weight(row, z);
+      }
 #pragma unroll
       for (int c = 0; c < kQuad; ++c) {
         if (c >= planes) break;
-        Real terms[kCount];
-        for (int i = 0; i < kCount; ++i) terms[i] = weights[i] * grads[c];
-        visit(terms);
+        visit(slots, weights, c);
         for (int& slot : slots) slot += tile.pitch;
       }
-    };
-    if (!adding) {
-      each_plane([&](const auto& terms) {
-        for (int i = 0; i < kCount; ++i) sums.measure(slots[i], terms[i]);
-      });
-    } else if (finite) {
-      each_plane([&](const auto& terms) { sums.add_finite(slots, terms); });
-    } else {
-      each_plane([&](const auto& terms) {
-        for (int i = 0; i < kCount; ++i) add_rarely(slots[i], terms[i]);
+    });
+  };
+  if constexpr (kHasTiers<Real>) {
+    if (pass == Pass::add_to_tiers) {
+      Tiers::Gradient placed[kQuad];
+      for (int c = 0; c < kQuad; ++c) placed[c] = tiers.place(grads[c]);
+      return each_plane([&](const auto& slots, const auto& weights, int c) {
+        Tiers::add(slots, weights, placed[c]);
       });
     }
+  }
+  const bool finite = isfinite((grads[0] * 0 + grads[1] * 0) + (grads[2] * 0 + grads[3] * 0));
+  const auto each_term = [&](auto visit) {
+    each_plane([&](const auto& slots, const auto& weights, int c) {
+      Real terms[kCount];
+      for (int i = 0; i < kCount; ++i) terms[i] = weights[i] * grads[c];
+      visit(slots, terms);
+    });
+  };
+  if (pass == Pass::measure) {
+    return each_term([&](const auto& slots, const auto& terms) {
+      for (int i = 0; i < kCount; ++i) sums.measure(slots[i], terms[i]);
+    });
+  }
+  each_term([&](const auto& slots, const auto& terms) {
+    if (finite) return sums.add_finite(slots, terms);
+    for (int i = 0; i < kCount; ++i) add_rarely(slots[i], terms[i]);
   });
 }
 
@@ -154,32 +178,59 @@ __global__ void __launch_bounds__(kPointThreads, resident_sum_blocks<Real, K>())
        first += Index(gridDim.y) << group_bits) {
     const Index channel = first + ((threadIdx.x & ((1 << bins.quad_bits) - 1)) << bins.plane_bits);
     const int planes = min(Index(result.channels) - channel, Index{1} << bins.plane_bits);
-    for (int slot = 4 * threadIdx.x; slot < tile.pitch << bins.plane_bits;
-         slot += 4 * kPointThreads)
-      sums.template reset<4>(slot);
-#pragma unroll 1
-    for (int adding = 0; adding < 2; ++adding) {
+    const auto read_gradients = [&](const Spot<Real>& spot) {
+      const Offset place =
+          spot.point * Offset(upstream.stride[0]) + channel * Offset(upstream.channel_stride);
+      Pack<Real, kQuad> grads;
+      switch_floating(upstream.dtype, [&]<class T>(T) {
+        const Picture<T, Real> source(upstream, spot.image);
+        for (int c = 0; c < kQuad; ++c)
+          grads[c] = source.read_if(c < planes, place + c * Offset(upstream.channel_stride));
+      });
+      return grads;
+    };
+    // Calls visit(spot), by whole warps.
+    const auto each_listed = [&](auto visit) {
       unsigned item = threadIdx.x >> bins.quad_bits, next = item < size ? list[item] : 0;
-      __syncthreads();
 #pragma unroll 1
       for (; item - ahead < size; item += step) {
         const auto spot = bins.numbering.spot(first_point + next, item < size);
         if (item + step < size) next = list[item + step];
-        const auto loaded = locator.template load<Any, K::kDims>(spot);
-        const Offset place =
-            spot.point * Offset(upstream.stride[0]) + channel * Offset(upstream.channel_stride);
-        Real grads[kQuad];
-        switch_floating(upstream.dtype, [&]<class T>(T) {
-          const Picture<T, Real> source(upstream, spot.image);
-          for (int c = 0; c < kQuad; ++c)
-            grads[c] = source.read_if(c < planes, place + c * Offset(upstream.channel_stride));
+        visit(spot);
+      }
+    };
+    const auto each_four_slots = [&](auto visit) {
+#pragma unroll 1
+      for (int slot = 4 * threadIdx.x; slot < tile.pitch << bins.plane_bits;
+           slot += 4 * kPointThreads)
+        visit(slot);
+    };
+
+    Tiers tiers;
+    if constexpr (kHasTiers<Real>) {
+      if (size <= Tiers::kMostPoints) {
+        each_four_slots(Tiers::reset);
+        Span span;
+        each_listed([&](const auto& spot) {
+          for (const float grad : read_gradients(spot).at) span.include(spot.live ? grad : 0);
         });
-        visit_point(locator.template locate<Any, K>(spot, loaded), grads, planes, bins, tile,
-                    adding);
+        tiers = Tiers(span.template of_block<kPointThreads>());
       }
     }
+    if (!tiers) each_four_slots([&](int slot) { sums.template reset<4>(slot); });
+#pragma unroll 1
+    for (Pass pass = tiers ? Pass::add_to_tiers : Pass::measure;; pass = Pass::add) {
+      if (!tiers) __syncthreads();
+      each_listed([&](const auto& spot) {
+        const auto loaded = locator.template load<Any, K::kDims>(spot);
+        const auto grads = read_gradients(spot);
+        visit_point(locator.template locate<Any, K>(spot, loaded), grads.at, planes, bins, tile,
+                    pass, tiers);
+      });
+      if (pass != Pass::measure) break;
+    }
     __syncthreads();
-    write_tile(bins, result, first);
+    write_tile(bins, tile, result, first, tiers);
     __syncthreads();
   }
 }
@@ -193,9 +244,10 @@ void launch_tiles(const Context& context, const GridSampleBackward& call) {
   Image result = call.grad_input;
   result.batch_stride = result.channels * result.pixels();
   const int64_t groups = divide_up(result.channels, 1 << (bins.plane_bits + bins.quad_bits));
-  const Grid grid{bins.count, kPointThreads, kSlots * ExactSums<Real>::kSlotBytes,
+  const Grid grid{bins.count, kPointThreads,
+                  kHasTiers<Real> ? Tiers::kBytes : kSlots * ExactSums<Real>::kSlotBytes,
                   std::min<int64_t>(groups, UINT16_MAX)};
-  sum_parts<Real>(
+  sum_in_parts<Real>(
       context, call.grad_input, bins.slices, result.elements(), [&](const Array& parts) {
         static_cast<Array&>(result) = parts;
         launch_follower(context, sum_tile<Real, K>, grid, locator, bins, call.grad_output, result);

@@ -130,10 +130,6 @@ struct Numbering {
   bool moving;
 };
 
-inline int64_t resident_threads(const Context& context) {
-  return device_of(context).resident_threads;
-}
-
 // The channels that a block takes, in whole `unit`s: all, unless there would be under `threads`.
 inline int64_t channel_chunk(const GridSampler& call, int64_t threads, int unit) {
   const int64_t chunks = divide_up(threads, call.input.batch * call.points());
@@ -145,7 +141,8 @@ inline int64_t channel_chunk(const GridSampler& call, int64_t threads, int unit)
 inline int rounds_for(const Context& context, const GridSampler& call) {
   constexpr int64_t kMostRounds = 4, kEnoughChannels = 12;
   if (call.mode == Mode::cubic) return 1;
-  const int64_t waves = divide_up(call.input.batch * call.points(), resident_threads(context));
+  const int64_t waves =
+      divide_up(call.input.batch * call.points(), device_of(context).resident_threads);
   return std::clamp<int64_t>(std::min(waves, kEnoughChannels / call.input.channels), 1,
                              kMostRounds);
 }

@@ -11,16 +11,6 @@
 
 namespace pyops::cuda::grid {
 
-__device__ __forceinline__ int warp_max(int value) {
-#if __CUDA_ARCH__ >= 800
-  return __reduce_max_sync(kAllLanes, value);
-#else
-  for (int step = kWarp / 2; step; step /= 2)
-    value = max(value, __shfl_xor_sync(kAllLanes, value, step));
-  return value;
-#endif
-}
-
 __device__ __forceinline__ void add_global_if(bool wanted, float* sum, float term) {
   asm volatile("{ .reg .pred p; setp.ne.s32 p, %2, 0; @p red.global.add.f32 [%0], %1; }" ::"l"(sum),
                "f"(term), "r"(int{wanted}));

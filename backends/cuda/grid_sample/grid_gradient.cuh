@@ -1,32 +1,14 @@
-// Gradients to which several blocks contribute without atomics: each leaves a part, and the parts
-// are summed in a fixed order.
+// The grid's gradient, to which each block adds the share of its run of channels.
 #pragma once
 
 #include <array>
 
 #include "cuda/grid_sample/stencil.cuh"
-#include "cuda/operators.hpp"
-#include "runtime/workspace.hpp"
+#include "cuda/parts.hpp"
 
 namespace pyops::cuda::grid {
 
-// queue(Array) writes (parts, count) elements, whose sum becomes `result`.
-template <class Real, class Queue>
-void sum_parts(const Context& context, const Array& result, int64_t parts, int64_t count,
-               const Queue& queue) {
-  if (!result || parts == 1) return queue(result);
-  constexpr DType kType = dtype_of<Real>();
-  const bool converts = result.dtype != kType;
-  const Workspace<Real> memory(context, (parts + converts) * count);
-  const Array partial{memory.get(), kType};
-  const Array total = converts ? Array{memory.get() + parts * count, kType} : result;
-  queue(partial);
-  const Loops each{1, {count}, {1}, {1}};
-  run(context, Sum{{partial, total, each}, {1, {parts}, {count}, {0}}});
-  if (converts) run(context, Copy{total, result, each});
-}
-
-// The grid's gradient, with a part for each blockIdx.y.
+// It has a part for each blockIdx.y.
 struct GridGradient : Array {
   int64_t batch, points;
 
@@ -54,7 +36,7 @@ template <class Real, class Queue>
 void with_grid_gradient(const Context& context, const GridSampleBackward& call, int64_t chunk,
                         const Queue& queue) {
   const int64_t count = call.input.batch * call.points() * call.dims;
-  sum_parts<Real>(
+  sum_in_parts<Real>(
       context, call.grad_grid, divide_up(call.input.channels, chunk), count,
       [&](const Array& parts) { queue(GridGradient{parts, call.input.batch, call.points()}); });
 }

@@ -1,0 +1,25 @@
+// Results to which several blocks contribute without atomics: each leaves a part, and the parts are
+// summed in a fixed order.
+#pragma once
+
+#include "cuda/device.hpp"
+#include "runtime/workspace.hpp"
+
+namespace pyops::cuda {
+
+// `arrays` is (parts, count) floats or doubles, and `total` of any floating type.
+void add_arrays(const Context&, const Array& arrays, int64_t parts, int64_t count,
+                const Array& total);
+
+// queue(Array) writes (parts, count) elements, whose sum becomes `result`.
+template <class Real, class Queue>
+void sum_in_parts(const Context& context, const Array& result, int64_t parts, int64_t count,
+                  const Queue& queue) {
+  if (!result || parts == 1) return queue(result);
+  const Workspace<Real> memory(context, parts * count);
+  const Array partial{memory.get(), dtype_of<Real>()};
+  queue(partial);
+  add_arrays(context, partial, parts, count, result);
+}
+
+}  // namespace pyops::cuda
