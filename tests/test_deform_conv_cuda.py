@@ -157,6 +157,7 @@ def test_merged_groups_have_room_for_every_term(kernel, mask):
         ((64, 3, 256, 256), (16, 3, 1, 1), 4),  # octets that are mostly padding
         ((4096, 256, 1, 1), (256, 256, 1, 1), 1),  # copies that are mostly border
         ((16, 32, 16, 32, 32), (8, 32, 3, 3, 3), 2),  # the gradients of offsets, in parts
+        ((1, 64, 48, 48, 48), (64, 1, 3, 3, 3), 1),  # too many such parts for one pass
         ((8, 7, 700, 700), (7, 1, 1, 1), 9),  # the direct kernels
         ((1, 2048, 7, 7), (2048, 2048, 3, 3), 1),  # weights and little else
     ],

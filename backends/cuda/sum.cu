@@ -1,7 +1,8 @@
 // Sums over broadcast axes and of whole arrays, in an order that depends on the shape alone.
 //
 // When there are too few results to fill the card, each is split into interleaved parts, and the
-// parts are summed by the same kernel in turn. Floats are summed in double.
+// parts are summed by the same kernel in turn. Floats are summed in double, unless they are a few
+// whole arrays.
 #include <algorithm>
 
 #include "cuda/element.cuh"

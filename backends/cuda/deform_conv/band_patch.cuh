@@ -3,8 +3,8 @@
 // As in patch.cuh they are integers in shared memory. But here the channels are unrelated, and one
 // may be huge at a point where the others are faint. So each channel has a scale of its own, and
 // each sum two words: one for the whole parts of its terms, and one for their fractions. Both have
-// room for every term that the block could add. A cell is taken if it fits the scales, and if its
-// faintest channel would keep kDigits bits.
+// room for every term that the block could add. A cell is taken if it fits the scales, and if the
+// bound on its faintest channel's terms would keep kDigits bits.
 //
 // The quads of a warp go through the channels in different orders, so in a slab of four octets each
 // lane has a bank to itself, whichever pixel it adds to.
@@ -40,17 +40,15 @@ class BandPatch {
   static constexpr float kFaintestPeak = 0x1p-80f;  // below, a float could not hold the scale
 
  public:
-  static int64_t bytes(const Plan& plan) {
-    return kBandScaleBytes + int64_t{plan.patch_pixels()} * plan.width * kBandOctetBytes;
+  static PYOPS_INLINE int bytes(const Plan& plan) {
+    return kBandScaleBytes + plan.patch_pixels() * plan.width * kBandOctetBytes;
   }
 
   // The whole block calls this. `bounds` are those of the column gradients at this lane's points.
   __device__ __forceinline__ BandPatch(const Source& source, const BandRules& rules,
                                        const Frame<kVariant>& frame, const Octet (&bounds)[2])
       : source_(source), rules_(rules), frame_(frame) {
-    const Plan& plan = source.plan;
-    const int pieces =
-        (kBandScaleBytes + plan.patch_pixels() * plan.width * kBandOctetBytes) / kPackBytes;
+    const int pieces = bytes(source.plan) / kPackBytes;
 #pragma unroll 4
     for (int i = threadIdx.x; i < pieces; i += blockDim.x) shared_memory<uint4>()[i] = {};
     Octet peaks;

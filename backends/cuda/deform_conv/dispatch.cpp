@@ -138,22 +138,26 @@ void run_pass(const Context& context, const Op& op, const Batches<Op>& batches) 
   }
 }
 
-// The patch of a volume needs narrow slabs, from which floats are slow to sample. The gradients
-// that take samples then get a pass of their own, with wide ones.
+// A patch may need narrow slabs. Floats are slow to sample from those of a volume, and the offsets'
+// gradient then has more parts, which may not fit in the workspace. In both cases the gradients
+// that take samples get a pass of their own, with wide slabs.
 void run_backward(const Context& context, const DeformConvBackward& op) {
   const Device& device = device_of(context);
   const bool samples = op.grad_offset || op.grad_mask || op.grad_weight;
   if (!samples && !op.grad_input) return;
   const Batches batches(device, op);
-  const bool two_passes = samples && op.dims == 3 && op.input.dtype == DType::f32 && batches &&
-                          batches.plan_at(0).narrowed;
-  if (!two_passes) return run_pass(context, op, batches);
-  DeformConvBackward sampling = op, spreading = op;
-  sampling.grad_input = {};
-  spreading.grad_offset = spreading.grad_mask = spreading.grad_weight = {};
-  for (const DeformConvBackward& pass : {sampling, spreading}) {
-    run_pass(context, pass, {device, pass});
+  const bool float_volume = op.dims == 3 && op.input.dtype == DType::f32;
+  if (samples && op.grad_input && (!batches || (float_volume && batches.plan_at(0).narrowed))) {
+    DeformConvBackward sampling = op, spreading = op;
+    sampling.grad_input = {};
+    spreading.grad_offset = spreading.grad_mask = spreading.grad_weight = {};
+    const Batches first(device, sampling), second(device, spreading);
+    if (batches || (first && second)) {
+      run_pass(context, sampling, first);
+      return run_pass(context, spreading, second);
+    }
   }
+  run_pass(context, op, batches);
 }
 
 }  // namespace

@@ -12,7 +12,7 @@
 
 namespace pyops::cuda::grid {
 
-inline constexpr int kTileBits = 11;  // of the sums in a tile: 24 KB, so that many fit at once
+inline constexpr int kTileBits = 11;  // of the sums in a tile: 34 KB, so that several fit at once
 
 // Bins are numbered (slice, owner, tile). An owner is an image of the gradient. If it has many more
 // points than pixels, they are cut into slices, or too few blocks would have all the work.

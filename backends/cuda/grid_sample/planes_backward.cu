@@ -40,7 +40,7 @@ __device__ __forceinline__ void scatter_in_pairs(const Stencil<float, K>& stenci
   });
 }
 
-// Its leader clears the sums, and does nothing else, so only the additions wait for it.
+// If it has a leader, that only clears the sums, so only the additions wait for it.
 template <class T, class K>
 __global__ void __launch_bounds__(kPointThreads, resident_sum_blocks<float, K>())
     scatter_points(const __grid_constant__ Locator<float> locator,
@@ -124,9 +124,10 @@ void launch_points(const Context& context, const GridSampleBackward& call) {
     if constexpr (sizeof(Real) == 4) {
       if (call.grad_input) {
         const Tiling<float> tiling(call, kPointThreads, K::kTileWidth);
-        return launch_follower(context, scatter_points<T, K>, tiling.grid(channels, chunk), locator,
-                               tiling, call.input, call.grad_output, call.grad_input, grad_grid,
-                               chunk);
+        Grid grid = tiling.grid(channels, chunk);
+        grid.follows = chunk >= channels;  // or the parts' allocator may have queued other work
+        return launch(context, scatter_points<T, K>, grid, locator, tiling, call.input,
+                      call.grad_output, call.grad_input, grad_grid, chunk);
       }
     }
     if constexpr (K::kMode != Mode::nearest) {

@@ -3,8 +3,8 @@
 // accesses for a term, this takes one of each.
 //
 // A sum has three integers, its tiers, each on a scale 2^8 finer than the one before. A gradient's
-// terms go to the tier in which it has between 24 and 31 bits, so it loses none. A fourth integer
-// counts the times that a tier wrapped.
+// terms go to the tier in which it has between 24 and 31 bits, so they are rounded no more coarsely
+// than it was. A fourth integer counts the times that a tier wrapped.
 #pragma once
 
 #include "cuda/element.cuh"
