@@ -269,6 +269,30 @@ def test_grid_sample_keeps_to_the_workspace_bound(
     within_workspace_bound(pyops.grid_sample_backward, upstream, image, grid, **options)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_other_operators_keep_to_the_workspace_bound(torch, dtype):
+    def ones(*shape):
+        return torch.ones(shape, device="cuda", dtype=getattr(torch, dtype))
+
+    for shapes in [
+        ((5000, 1, 3), (4001, 3)),
+        ((2, 3000, 1, 3), (1, 1, 3000, 3)),
+        ((4, 2000, 2000, 3), (1, 2000, 1, 3)),
+    ]:
+        x, y = (ones(*shape) for shape in shapes)
+        upstream = within_workspace_bound(pyops.cross, x, y)
+        within_workspace_bound(pyops.cross_backward, upstream, x, y)
+
+    small = ones(4, 8, 200, 200)
+    indices = torch.zeros_like(small, dtype=torch.int32)
+    within_workspace_bound(pyops.max_unpool2d, small, indices, kernel_size=8, deterministic=True)
+    upstream = ones(1, 2, 300, 300, 600)
+    for size in (299, 299, 2), (2, 2, 2), (310, 20, 610):
+        within_workspace_bound(
+            pyops.upsample_trilinear_backward, upstream, input_shape=(1, 2, *size)
+        )
+
+
 def test_exit_with_live_arrays_is_silent():
     done = run_python(
         "import pyops; x = pyops.to_device([1., 0, 0], 'cuda'); y = pyops.cross(x, x)"

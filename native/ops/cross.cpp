@@ -82,9 +82,6 @@ class Operands {
     return *as_vectors(call.result_summed(aligned(tensor), dtype, expected.shape, order_));
   }
 
- private:
-  int axis_in(int rank) const { return static_cast<int>(axis_ < 0 ? axis_ + rank : axis_); }
-
   // A view with the result's rank: the components on its axis, and the rest aligned to the right.
   Tensor aligned(Tensor tensor) const {
     if (tensor.rank() == rank_) return tensor;
@@ -95,6 +92,25 @@ class Operands {
     }
     return tensor;
   }
+
+  // Leaving out that of the components.
+  int longest_axis() const {
+    Dims lengths = expected.shape;
+    lengths[axis_in(rank_)] = 0;
+    return static_cast<int>(std::ranges::max_element(lengths) - lengths.begin());
+  }
+
+  // The operands of part of the result.
+  Operands slice(int axis, int64_t first, int64_t count) const {
+    Operands part = *this;
+    part.x = aligned(x).slice(axis, first, count), part.y = aligned(y).slice(axis, first, count);
+    part.expected.shape[axis] = count;
+    part.expected = Tensor::dense(expected.name, expected.dtype, part.expected.shape, order_);
+    return part;
+  }
+
+ private:
+  int axis_in(int rank) const { return static_cast<int>(axis_ < 0 ? axis_ + rank : axis_); }
 
   // Fails to give one if the axes on either side of the components do not merge into one.
   std::optional<Vectors> as_vectors(const Tensor& tensor) const {
@@ -120,6 +136,51 @@ class Operands {
   int rank_;
   Order order_;
 };
+
+struct Gradients {
+  Tensor output, x, y;
+};
+
+void run_backward(Call& call, const Operands& given, const Gradients& grads, DType dtype) {
+  call.run(CrossBackward{given.outer(), given.inner(), given.argument(call, grads.output, dtype),
+                         given.argument(call, given.x, dtype), given.argument(call, given.y, dtype),
+                         given.result(call, grads.x, dtype), given.result(call, grads.y, dtype)});
+}
+
+// If both operands are broadcast, they and their gradients each become as large as the result,
+// which is most of the call's own arrays. So it goes in pieces. A gradient that is summed along the
+// axis of the cut gets a share from each.
+void run_in_pieces(Call& call, const Operands& given, const Gradients& grads, DType dtype) {
+  constexpr int64_t kPieces = 4;
+  const int axis = given.longest_axis();
+  const int64_t length = given.expected.shape[axis], pieces = std::min(kPieces, length);
+  struct {
+    Tensor whole, shares;
+  } targets[] = {{grads.x}, {grads.y}};
+  for (auto& [whole, shares] : targets) {
+    if (!whole) continue;
+    whole = given.aligned(whole);
+    if (whole.shape[axis] > 1) continue;
+    Dims shape = whole.shape;
+    shape[axis] = pieces;
+    shares = call.allocate(whole.name, dtype, shape, Order::channels_first);
+  }
+  for (int64_t piece = 0; piece < pieces; ++piece) {
+    const int64_t first = length * piece / pieces, count = length * (piece + 1) / pieces - first;
+    const auto part = [&](const auto& target) {
+      return target.shares ? target.shares.slice(axis, piece, 1)
+                           : target.whole.slice(axis, first, count);
+    };
+    const Gradients parts{grads.output.slice(axis, first, count), part(targets[0]),
+                          part(targets[1])};
+    call.with_temporaries(
+        [&] { run_backward(call, given.slice(axis, first, count), parts, dtype); });
+  }
+  for (const auto& [whole, shares] : targets) {
+    if (shares) call.assign(shares, call.result(whole, dtype));
+  }
+  call.deliver();
+}
 
 }  // namespace
 
@@ -168,9 +229,9 @@ pyops_status pyops_cross_backward(const pyops_context* context, const Options* o
 
     DType dtype = given.expected.dtype;
     if (given.sums(grad_x) || given.sums(grad_y)) dtype = sum_dtype(dtype);
-    call.run(CrossBackward{given.outer(), given.inner(), given.argument(call, grad_output, dtype),
-                           given.argument(call, given.x, dtype),
-                           given.argument(call, given.y, dtype), given.result(call, grad_x, dtype),
-                           given.result(call, grad_y, dtype)});
+    constexpr int64_t kSmallBytes = 8 << 20;  // five such arrays are no burden
+    const bool swells = given.sums(given.x) && given.sums(given.y) &&
+                        given.expected.shape.product() > kSmallBytes / size_of(dtype);
+    (swells ? run_in_pieces : run_backward)(call, given, {grad_output, grad_x, grad_y}, dtype);
   });
 }

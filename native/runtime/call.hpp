@@ -56,6 +56,14 @@ class Call {
   }
   void deliver();
 
+  // Calls action(), which runs a request, and then releases the temporaries that it made.
+  template <class Action>
+  void with_temporaries(const Action& action) {
+    const std::size_t kept = workspaces_.size();
+    action();
+    workspaces_.resize(kept);
+  }
+
   // Results that need no operator.
   void clear(Tensors results);
   void run_copy(const Tensor& argument, const Tensor& result);

@@ -116,6 +116,14 @@ Tensor Tensor::with_axis(int position) const {
   return view;
 }
 
+Tensor Tensor::slice(int axis, int64_t first, int64_t count) const {
+  Tensor part = *this;
+  if (!present || shape[axis] == 1) return part;
+  part.data += first * strides[axis] * size_of(dtype);
+  part.shape[axis] = count;
+  return part;
+}
+
 Tensor Tensor::broadcast_to(const Dims& target) const {
   Tensor view = *this;
   view.shape = target;

@@ -69,6 +69,8 @@ struct Tensor {
   bool is_dense(Order order, int first = 0) const;
 
   Tensor with_axis(int position) const;  // of length 1
+  // Part of an axis. One of length 1 is left whole, as broadcasting needs it.
+  Tensor slice(int axis, int64_t first, int64_t count) const;
   Tensor broadcast_to(const Dims& target) const;
   Image image() const;
 

@@ -128,4 +128,11 @@ ROWS = {
         *_pairs(((70001, 3), (3,)), ((300, 1, 3), (200, 3))),
         Cross((2, 3, 150, 201), (1, 3, 1, 1), axis=1, dtype="float16"),
     ],
+    # So large that the backward pass goes in pieces.
+    "both-broadcast": [
+        Cross((1001, 1, 3), (701, 3)),
+        Cross((1, 3, 1, 1001), (3, 3, 235, 1), axis=1, dtype="float16", needs=("y",)),
+        *Cross((3, 431, 1), (3, 1, 419), axis=0, dtype="complex128").vary(layout=LAYOUTS[:3]),
+        Cross((83, 1, 3, 61), (83, 71, 3, 1), axis=2, dtype="int64"),
+    ],
 }
