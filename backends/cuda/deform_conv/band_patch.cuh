@@ -13,6 +13,7 @@
 #include "cuda/deform_conv/frame.cuh"
 #include "cuda/deform_conv/sampler.cuh"
 #include "cuda/deform_conv/totals.cuh"
+#include "cuda/fixed_point.cuh"
 
 namespace pyops::cuda::deform {
 
@@ -34,9 +35,8 @@ struct BandRules {
 
 class BandPatch {
   static constexpr Variant kVariant = Variant::general;
-  static constexpr int kLine = 128;  // bytes: lines of whole parts and of fractions take turns
-  static constexpr float kWhole = 0x1.8p23f;  // a sum with this has a whole number in its low bits
-  static constexpr float kUsualMask = 2;      // the most that the scales allow for
+  static constexpr int kLine = 128;       // bytes: lines of whole parts and of fractions take turns
+  static constexpr float kUsualMask = 2;  // the most that the scales allow for
   static constexpr float kFaintestPeak = 0x1p-80f;  // below, a float could not hold the scale
 
  public:

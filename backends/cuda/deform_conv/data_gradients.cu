@@ -226,12 +226,11 @@ __global__ void __launch_bounds__(kMostTileThreads, 1)
     }
 
     const int first_image = share.corner(source).image;
-    const auto flush = [&](int later, int pixel, int octet, const Octet& sums) {
-      const int image = first_image + later;
-      op.totals.add(share.piece(source, image, pixel, octet),
-                    share.first_pixel(source, image) + pixel, sums, kHopper);
-    };
-    patch.for_each_sum(op.pixels, flush);
+    patch.for_each_sum(op.pixels, [&](const PatchPixel& pixel, int octet, const Octet& sums) {
+      const int image = first_image + pixel.image;
+      op.totals.add(share.piece(source, image, pixel.in_image, octet),
+                    share.first_pixel(source, image) + pixel.in_image, sums, kHopper);
+    });
   }
 }
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cuda/deform_conv/source.cuh"
+#include "cuda/fixed_point.cuh"
 
 namespace pyops::cuda::deform {
 
@@ -58,7 +59,6 @@ class Locator {
   __device__ __forceinline__ void request(Pair pair, Slot slot) { aim(pair, slot), request(); }
 
   __device__ __forceinline__ Cell find(int point) const {
-    constexpr float kWhole = 0x1.8p23f;  // a sum with this has a whole number in its low bits
     Cell cell{.piece = piece_, .mask = decode(bits_[point][kMask])};
     bool undefined = false;
     for (int a = 0; a < 3; ++a) {

@@ -151,8 +151,7 @@ class Patch {
     return __syncthreads_or(largest * kLoadUnit > rules_.capacity);
   }
 
-  // Calls action(image, pixel, octet, sums) for this thread's share of the sums that are not zero.
-  // Images count from the tile's first.
+  // Calls action(PatchPixel, octet, sums) for this thread's share of the sums that are not zero.
   template <class Action>
   __device__ __forceinline__ void for_each_sum(const PatchPixels& pixels,
                                                const Action& action) const {
@@ -164,7 +163,7 @@ class Patch {
         const auto run = load_pack<kRun>(memory_.sums[first / kRun][index(pixel) + octet]);
         for (int e = 0; e < kRun; ++e) any |= run[e], sums[first + e] = run[e] * unit;
       }
-      if (any) action(pixel.image, pixel.in_image, octet, sums);
+      if (any) action(pixel, octet, sums);
     });
   }
 

@@ -9,6 +9,7 @@
 #include <cmath>
 
 #include "cuda/element.cuh"
+#include "cuda/fixed_point.cuh"
 
 namespace pyops::cuda::grid {
 
@@ -16,13 +17,13 @@ template <class Real>
 class ExactSums {
   static constexpr bool kSingle = sizeof(Real) == 4;
   using Integer = std::conditional_t<kSingle, int, long long>;
-  using Unsigned = std::make_unsigned_t<Integer>;
+  using Word = TopWord<Real>;
 
  public:
   static constexpr int kSlotBytes = sizeof(Integer) + 2 * sizeof(int);
 
   __device__ __forceinline__ ExactSums(void* memory, int slots)
-      : integers_(static_cast<Unsigned*>(memory)),
+      : integers_(static_cast<Integer*>(memory)),
         overflows_(reinterpret_cast<int*>(integers_ + slots)),
         bounds_(overflows_ + slots) {}
 
@@ -30,14 +31,14 @@ class ExactSums {
   template <int kCount = 1>
   __device__ __forceinline__ void reset(int slot) const {
     Pack<int, kCount> least;
-    for (int& bound : least.at) bound = kUnit;
-    store_pack(integers_ + slot, Pack<Unsigned, kCount>{});
+    for (int& bound : least.at) bound = 1 << Word::kShift;
+    store_pack(integers_ + slot, Pack<Integer, kCount>{});
     store_pack(overflows_ + slot, Pack<int, kCount>{});
     store_pack(bounds_ + slot, least);
   }
 
   __device__ __forceinline__ void measure(int slot, Real term) const {
-    atomicMax(bounds_ + slot, kSingle ? __float_as_int(fabsf(term)) : __double2hiint(fabs(term)));
+    atomicMax(bounds_ + slot, Word::of(fabs(term)));
   }
 
   // Beside a term that is not finite, these add 0.
@@ -46,14 +47,12 @@ class ExactSums {
                                              const Real (&terms)[kCount]) const {
     Integer addends[kCount], wraps[kCount], any = 0;
     for (int i = 0; i < kCount; ++i) {
-      const Real scaled = terms[i] * power(~bounds_[slots[i]] & kInfinite) * (kScale / 2);
+      const Real scaled =
+          terms[i] * Word::number(~bounds_[slots[i]] & Word::kInfinite) * (kScale / 2);
       addends[i] = kSingle ? __float2int_rn(scaled) : __double2ll_rn(scaled);
     }
-    for (int i = 0; i < kCount; ++i) {
-      const Unsigned before = atomicAdd(integers_ + slots[i], Unsigned(addends[i])),
-                     after = before + addends[i];
-      any |= wraps[i] = (before ^ after) & (addends[i] ^ after);
-    }
+    for (int i = 0; i < kCount; ++i)
+      any |= wraps[i] = add_wrapping(integers_ + slots[i], addends[i]);
     if (any >= 0) return;
     for (int i = 0; i < kCount; ++i)
       atomicAdd(overflows_ + slots[i], wraps[i] >= 0 ? 0 : addends[i] < 0 ? -1 : 1);
@@ -62,31 +61,23 @@ class ExactSums {
   // For any term. Once one is not finite, the integer holds two flags.
   __device__ __forceinline__ void add(int slot, Real term) const {
     if (isfinite(term)) return add_finite({slot}, {term});
-    atomicOr(integers_ + slot, Unsigned(!(term < 0) + 2 * !(term > 0)));
+    atomicOr(integers_ + slot, Integer(!(term < 0) + 2 * !(term > 0)));
   }
 
   __device__ __forceinline__ Real total(int slot) const {
-    const int exponent = bounds_[slot] & kInfinite;
+    const int exponent = bounds_[slot] & Word::kInfinite;
     const Integer integer = integers_[slot];
-    if (exponent == kInfinite)
+    if (exponent == Word::kInfinite)
       return Real(integer & 1 ? INFINITY : 0) - Real(integer & 2 ? INFINITY : 0);
     const Real sum = fma(Real(overflows_[slot]), Real(kSingle ? 0x1p32 : 0x1p64), Real(integer));
-    return sum * (1 / kScale) * power(exponent);
+    return sum * (1 / kScale) * Word::number(exponent);
   }
 
  private:
-  // Exponents keep their place in the number's top word.
-  static constexpr int kUnit = kSingle ? 1 << 23 : 1 << 20;
-  static constexpr int kInfinite = (kSingle ? 255 : 2047) * kUnit;
   // The largest term becomes an integer between this and twice this.
   static constexpr Real kScale = kSingle ? 0x1p26 : 0x1p58;
 
-  static __device__ __forceinline__ Real power(int exponent) {
-    if constexpr (kSingle) return __int_as_float(exponent);
-    return __hiloint2double(exponent, 0);
-  }
-
-  Unsigned* integers_;
+  Integer* integers_;
   int *overflows_, *bounds_;  // a bound is the top word of the largest magnitude
 };
 

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "cuda/element.cuh"
+#include "cuda/fixed_point.cuh"
 #include "cuda/launch.cuh"
 
 namespace pyops::cuda::grid {
@@ -44,8 +45,9 @@ class Span {
 
 template <int kSlots>
 class TieredSums {
+  using Word = TopWord<float>;
   static constexpr int kTiers = 3, kTierBits = 8;
-  static constexpr int kBias = 127, kInfinite = 255;
+  static constexpr int kInfinite = Word::kInfinite >> Word::kShift;
   // The last tier's unit is this many bits below the largest gradient's leading one.
   static constexpr int kDepth = 30 + (kTiers - 1) * kTierBits;
 
@@ -74,9 +76,9 @@ class TieredSums {
   };
 
   __device__ __forceinline__ Gradient place(float gradient) const {
-    const unsigned below = top_ - (__float_as_int(fabsf(gradient)) >> 23);
+    const unsigned below = top_ - (Word::of(fabsf(gradient)) >> Word::kShift);
     const int tier = min(below / kTierBits, kTiers - 1u);
-    return {gradient * power(2 * kBias + 30 - top_ + tier * kTierBits), tier};
+    return {gradient * Word::power_of_two(2 * Word::kBias + 30 - top_ + tier * kTierBits), tier};
   }
 
   // No weight is beyond 1 in size.
@@ -86,9 +88,7 @@ class TieredSums {
     int addends[kCount], wraps[kCount], any = 0;
     for (int i = 0; i < kCount; ++i) addends[i] = __float2int_rn(weights[i] * gradient.scaled);
     for (int i = 0; i < kCount; ++i) {
-      const unsigned before = atomicAdd(&at(gradient.tier, slots[i]), addends[i]),
-                     after = before + addends[i];
-      any |= wraps[i] = (before ^ after) & (addends[i] ^ after);
+      any |= wraps[i] = add_wrapping(&at(gradient.tier, slots[i]), addends[i]);
     }
     if (any >= 0) return;
     const int wrap = 1 << (kTiers - 1 - gradient.tier) * kTierBits;
@@ -102,15 +102,13 @@ class TieredSums {
     for (int tier = 0; tier < kTiers; ++tier) {
       sum += int64_t{at(tier, slot)} * (1 << (kTiers - 1 - tier) * kTierBits);
     }
-    return float(sum) * power(top_ - kDepth);
+    return float(sum) * Word::power_of_two(top_ - kDepth);
   }
 
  private:
   static __device__ __forceinline__ int& at(int word, int slot) {
     return shared_memory<int>()[word * kSlots + slot];
   }
-
-  static __device__ __forceinline__ float power(int biased) { return __int_as_float(biased << 23); }
 
   int top_ = 0;  // the largest gradient's biased exponent
 };
