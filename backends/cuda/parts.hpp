@@ -11,11 +11,13 @@ namespace pyops::cuda {
 void add_arrays(const Context&, const Array& arrays, int64_t parts, int64_t count,
                 const Array& total);
 
-// queue(Array) writes (parts, count) elements, whose sum becomes `result`.
+// queue(Array) writes (parts, count) elements, whose sum becomes `result`. If it `reads_back`
+// what it wrote, they are Real even if there is one part.
 template <class Real, class Queue>
 void sum_in_parts(const Context& context, const Array& result, int64_t parts, int64_t count,
-                  const Queue& queue) {
-  if (!result || parts == 1) return queue(result);
+                  const Queue& queue, bool reads_back = false) {
+  const bool in_place = parts == 1 && (!reads_back || result.dtype == dtype_of<Real>());
+  if (!result || in_place) return queue(result);
   const Workspace<Real> memory(context, parts * count);
   const Array partial{memory.get(), dtype_of<Real>()};
   queue(partial);

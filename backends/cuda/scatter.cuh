@@ -11,6 +11,7 @@
 #include <cmath>
 
 #include "cuda/element.cuh"
+#include "cuda/fixed_point.cuh"
 #include "cuda/launch.cuh"
 #include "runtime/workspace.hpp"
 
@@ -37,7 +38,8 @@ __device__ __forceinline__ void atomic_add(Real* sums, const Pack<Real, kCount>&
 // Turns the terms of a sum into integers, and their total back.
 template <class Real>
 class FixedPoint {
-  static constexpr bool kSingle = std::is_same_v<Real, float>;
+  using Word = TopWord<Real>;
+  static constexpr bool kSingle = Word::kSingle;
 
  public:
   // A double has too many digits to share one limb with the room for carries.
@@ -51,17 +53,16 @@ class FixedPoint {
 
   // A sum's `bound` is the largest magnitude among its terms.
   static __device__ __forceinline__ unsigned magnitude(Real term) {
-    if constexpr (kSingle) return __float_as_uint(term) & 0x7fffffffu;
-    return __double2hiint(term) & 0x7fffffffu;
+    return Word::of(term) & INT32_MAX;
   }
 
   // Where a term is not finite, the finite ones do not matter. The limbs then count the terms that
   // are +inf or NaN in the first limb's low half, and those that are -inf or NaN in its high half.
   __device__ __forceinline__ Limbs encode(Real term, unsigned bound) const {
-    if (bound >= kInfinite) {
+    if (bound >= Word::kInfinite) {
       return {!(term < Real(INFINITY)) + (int64_t{!(term > -Real(INFINITY))} << 32)};
     }
-    const Real scaled = term * power_of_two(2 * kBias - exponent(bound)) * unit_;
+    const Real scaled = term * Word::power_of_two(2 * Word::kBias - exponent(bound)) * unit_;
     if constexpr (kSingle) {
       return {__float2ll_rn(scaled)};
     } else {
@@ -70,28 +71,20 @@ class FixedPoint {
   }
 
   __device__ __forceinline__ Real decode(Limbs total, unsigned bound) const {
-    if (bound >= kInfinite) {
+    if (bound >= Word::kInfinite) {
       const bool above = unsigned(total[0]) != 0, below = total[0] >> 32 != 0;
       return Real(above ? INFINITY : 0) - Real(below ? INFINITY : 0);
     }
-    const Real step = power_of_two(2 * kBias - exponent(magnitude(unit_)));
+    const Real step = Word::power_of_two(2 * Word::kBias - exponent(magnitude(unit_)));
     Real sum = static_cast<Real>(total[0]);
     if constexpr (!kSingle) sum += static_cast<Real>(total[1]) * step;
-    return sum * step * power_of_two(exponent(bound));
+    return sum * step * Word::power_of_two(exponent(bound));
   }
 
  private:
-  static constexpr int kBias = kSingle ? 127 : 1023, kShift = kSingle ? 23 : 20;
-  static constexpr unsigned kInfinite = (2u * kBias + 1) << kShift;
-
   // Biased, and such that both the power and its inverse are normal. Terms are below 4 times it.
   static __device__ __forceinline__ int exponent(unsigned bound) {
-    return min(max(int(bound >> kShift), 1), 2 * kBias - 1);
-  }
-
-  static __device__ __forceinline__ Real power_of_two(int biased) {
-    if constexpr (kSingle) return __int_as_float(biased << kShift);
-    return __hiloint2double(biased << kShift, 0);
+    return min(max(int(bound >> Word::kShift), 1), 2 * Word::kBias - 1);
   }
 
   Real unit_;
@@ -102,72 +95,63 @@ template <class Real>
 struct Accumulator {
   enum class Pass { only, measure, add };
 
-  Pass pass;
-  bool hopper;
+  Pass pass = Pass::only;
+  bool last = true;  // or the kernel will run again, and may leave its other results for then
   Real* sums;
-  unsigned* bounds;
+  int64_t first, count;  // of the sums that have limbs
   unsigned long long* limbs;
   FixedPoint<Real> fixed;
 
-  // The kernel will run again, so it may leave its other results for then.
-  PYOPS_INLINE bool measuring() const { return pass == Pass::measure; }
-
-  // Adds to consecutive sums. `index` is a multiple of kCount, which is a power of two.
-  template <int kCount>
-  __device__ __forceinline__ void add(int64_t index, const Pack<Real, kCount>& terms) const {
-    if (pass == Pass::only) return atomic_add(sums + index, terms, hopper);
-    // While measuring, a stale bound is too low, and costs only an atomic that was not needed.
-    const auto bound = load_pack<kCount>(bounds + index);
-    for (int i = 0; i < kCount; ++i) {
-      if (measuring()) {
-        const unsigned magnitude = fixed.magnitude(terms[i]);
-        if (magnitude > bound[i]) atomicMax(bounds + index + i, magnitude);
-      } else {
-        const auto encoded = fixed.encode(terms[i], bound[i]);
-        for (int k = 0; k < fixed.kLimbs; ++k) {
-          atomicAdd(limbs + (index + i) * fixed.kLimbs + k, encoded[k]);
-        }
-      }
-    }
+  // Until it is decoded, a sum's own place holds its bound.
+  __device__ __forceinline__ unsigned& bound(int64_t index) const {
+    return *reinterpret_cast<unsigned*>(sums + index);
   }
 
   __device__ __forceinline__ void add(int64_t index, Real term) const {
-    add(index, Pack<Real, 1>{term});
+    if (pass == Pass::only) return atomic_add(sums + index, Pack<Real, 1>{term}, false);
+    if (pass == Pass::measure) {
+      // A stale bound is too low, and costs only an atomic that was not needed.
+      const unsigned magnitude = fixed.magnitude(term);
+      if (magnitude > bound(index)) atomicMax(&bound(index), magnitude);
+    } else if (uint64_t(index - first) < uint64_t(count)) {
+      const auto encoded = fixed.encode(term, bound(index));
+      for (int k = 0; k < fixed.kLimbs; ++k) {
+        atomicAdd(limbs + (index - first) * fixed.kLimbs + k, encoded[k]);
+      }
+    }
   }
 };
 
 template <class Real>
-__global__ void decode_sums(Accumulator<Real> from, int64_t count) {
+__global__ void decode_sums(Accumulator<Real> from) {
   const int64_t i = thread_index();
-  if (i >= count) return;
+  if (i >= from.count) return;
   const auto* totals = reinterpret_cast<const typename FixedPoint<Real>::Limbs*>(from.limbs);
-  from.sums[i] = from.fixed.decode(totals[i], from.bounds[i]);
+  from.sums[from.first + i] = from.fixed.decode(totals[i], from.bound(from.first + i));
 }
 
 // Overwrites `count` sums with what the kernels that queue(accumulator) launches add to them. None
-// receives more than `terms` terms. If `deterministic`, it is called twice and must add the same
-// terms both times, and the workspace is 12 bytes for each float and 20 for each double.
+// receives more than `terms` terms. If `deterministic`, it must add the same terms each time: once
+// to be measured, and then once for as many sums as the workspace has limbs for.
 template <class Real, class Queue>
 void scatter(const Context& context, Real* sums, int64_t count, bool deterministic, int64_t terms,
              Queue&& queue) {
   using Pass = typename Accumulator<Real>::Pass;
-  Accumulator<Real> accumulator{Pass::only, device_of(context).hopper, sums};
-  if (!deterministic) {
-    submit(context, Clear{sums, count * sizeof(Real)});
-    return queue(accumulator);
-  }
-  const int64_t limbs = round_up(count * FixedPoint<Real>::kLimbs, 4);
-  const int64_t words = limbs + divide_up(count, 2);
-  const Workspace<unsigned long long> memory(context, words);
-  submit(context, Clear{memory.get(), words * sizeof(unsigned long long)});
-  accumulator.limbs = memory.get();
-  accumulator.bounds = reinterpret_cast<unsigned*>(memory.get() + limbs);
-  accumulator.fixed = FixedPoint<Real>(terms);
-  for (const Pass pass : {Pass::measure, Pass::add}) {
-    accumulator.pass = pass;
+  using Limbs = typename FixedPoint<Real>::Limbs;
+  submit(context, Clear{sums, count * sizeof(Real)});
+  if (!deterministic) return queue({.sums = sums});
+
+  const int64_t at_once = items_at_once(count, sizeof(Limbs), context.spare_bytes);
+  const Workspace<unsigned long long> limbs(context, at_once * FixedPoint<Real>::kLimbs);
+  queue({Pass::measure, false, sums});
+  for (int64_t first = 0; first < count; first += at_once) {
+    const Accumulator<Real> accumulator{
+        Pass::add,   first + at_once >= count, sums, first, std::min(at_once, count - first),
+        limbs.get(), FixedPoint<Real>(terms)};
+    submit(context, Clear{limbs.get(), accumulator.count * sizeof(Limbs)});
     queue(accumulator);
+    launch(context, decode_sums<Real>, cover(accumulator.count), accumulator);
   }
-  launch(context, decode_sums<Real>, cover(count), accumulator, count);
 }
 
 }  // namespace pyops::cuda

@@ -82,6 +82,20 @@ class Operands {
     return *as_vectors(call.result_summed(aligned(tensor), dtype, expected.shape, order_));
   }
 
+  // The elements that `argument` and `result` would allocate, or a few more.
+  int64_t argument_copies(const Call& call, const Tensor& tensor, DType dtype) const {
+    if (!tensor) return 0;
+    Tensor view = aligned(tensor);
+    const bool converts = view.dtype != dtype || !call.is_resident(view);
+    if (converts) view = Tensor::dense(view.name, dtype, view.shape, order_);
+    const bool expands = !as_vectors(view.broadcast_to(expected.shape));
+    return converts * view.shape.product() + expands * expected.shape.product();
+  }
+  int64_t result_copies(const Call& call, const Tensor& tensor, DType dtype) const {
+    if (sums(tensor)) return expected.shape.product() + tensor.shape.product();
+    return !tensor || call.is_ready(aligned(tensor), dtype, order_) ? 0 : tensor.shape.product();
+  }
+
   // A view with the result's rank: the components on its axis, and the rest aligned to the right.
   Tensor aligned(Tensor tensor) const {
     if (tensor.rank() == rank_) return tensor;
@@ -93,12 +107,14 @@ class Operands {
     return tensor;
   }
 
-  // Leaving out that of the components.
-  int longest_axis() const {
-    Dims lengths = expected.shape;
-    lengths[axis_in(rank_)] = 0;
-    return static_cast<int>(std::ranges::max_element(lengths) - lengths.begin());
+  // The outermost axis that has several vectors. There must be one.
+  int outer_axis() const {
+    const Dims axes = memory_order(rank_, order_);
+    return *std::ranges::find_if(
+        axes, [&](int axis) { return axis != axis_in(rank_) && expected.shape[axis] > 1; });
   }
+
+  Order order() const { return order_; }
 
   // The operands of part of the result.
   Operands slice(int axis, int64_t first, int64_t count) const {
@@ -137,50 +153,67 @@ class Operands {
   Order order_;
 };
 
-struct Gradients {
-  Tensor output, x, y;
+// A broadcast operand and its gradient may each take a copy as large as the result. If that is too
+// much workspace, a pass goes in halves.
+struct Pass {
+  const Operands& given;
+  DType dtype;
+  Tensor upstream;    // absent in the forward pass
+  Tensor results[2];  // the output, or the gradients of x and y
+
+  void run(Call& call) const {
+    call.with_temporaries([&] { fits(call) ? run_whole(call) : run_halves(call); });
+  }
+
+ private:
+  bool fits(const Call& call) const {
+    if (given.expected.shape.product() * size_of(dtype) <= kSmallWorkspace) return true;
+    int64_t copies = 0;
+    for (const Tensor* argument : {&given.x, &given.y, &upstream}) {
+      copies += given.argument_copies(call, *argument, dtype);
+    }
+    for (const Tensor& result : results) copies += given.result_copies(call, result, dtype);
+    return copies * size_of(dtype) <= call.spare_bytes();
+  }
+
+  void run_whole(Call& call) const {
+    const auto argument = [&](const Tensor& tensor) { return given.argument(call, tensor, dtype); };
+    const auto result = [&](int i) { return given.result(call, results[i], dtype); };
+    const int64_t outer = given.outer(), inner = given.inner();
+    if (!upstream) {
+      return call.run(Cross{outer, inner, argument(given.x), argument(given.y), result(0)});
+    }
+    call.run(CrossBackward{outer, inner, argument(upstream), argument(given.x), argument(given.y),
+                           result(0), result(1)});
+  }
+
+  // A gradient that is summed along the axis of the cut gets a share from each half.
+  void run_halves(Call& call) const {
+    const int axis = given.outer_axis();
+    Tensor wholes[2], shares[2];
+    for (const int i : {0, 1}) {
+      if (!results[i]) continue;
+      wholes[i] = given.aligned(results[i]);
+      Dims shape = wholes[i].shape;
+      if (shape[axis] > 1) continue;
+      shape[axis] = 2;
+      shares[i] = call.allocate(wholes[i].name, dtype, shape, given.order());
+    }
+    const int64_t length = given.expected.shape[axis];
+    for (const int half : {0, 1}) {
+      const int64_t first = length * half / 2, count = length * (half + 1) / 2 - first;
+      const auto part = [&](int i) {
+        return shares[i] ? shares[i].slice(axis, half, 1) : wholes[i].slice(axis, first, count);
+      };
+      const Operands some = given.slice(axis, first, count);
+      Pass{some, dtype, upstream.slice(axis, first, count), {part(0), part(1)}}.run(call);
+    }
+    for (const int i : {0, 1}) {
+      if (shares[i]) call.assign(shares[i], call.result(wholes[i], dtype, given.order()));
+    }
+    call.deliver();
+  }
 };
-
-void run_backward(Call& call, const Operands& given, const Gradients& grads, DType dtype) {
-  call.run(CrossBackward{given.outer(), given.inner(), given.argument(call, grads.output, dtype),
-                         given.argument(call, given.x, dtype), given.argument(call, given.y, dtype),
-                         given.result(call, grads.x, dtype), given.result(call, grads.y, dtype)});
-}
-
-// If both operands are broadcast, they and their gradients each become as large as the result,
-// which is most of the call's own arrays. So it goes in pieces. A gradient that is summed along the
-// axis of the cut gets a share from each.
-void run_in_pieces(Call& call, const Operands& given, const Gradients& grads, DType dtype) {
-  constexpr int64_t kPieces = 4;
-  const int axis = given.longest_axis();
-  const int64_t length = given.expected.shape[axis], pieces = std::min(kPieces, length);
-  struct {
-    Tensor whole, shares;
-  } targets[] = {{grads.x}, {grads.y}};
-  for (auto& [whole, shares] : targets) {
-    if (!whole) continue;
-    whole = given.aligned(whole);
-    if (whole.shape[axis] > 1) continue;
-    Dims shape = whole.shape;
-    shape[axis] = pieces;
-    shares = call.allocate(whole.name, dtype, shape, Order::channels_first);
-  }
-  for (int64_t piece = 0; piece < pieces; ++piece) {
-    const int64_t first = length * piece / pieces, count = length * (piece + 1) / pieces - first;
-    const auto part = [&](const auto& target) {
-      return target.shares ? target.shares.slice(axis, piece, 1)
-                           : target.whole.slice(axis, first, count);
-    };
-    const Gradients parts{grads.output.slice(axis, first, count), part(targets[0]),
-                          part(targets[1])};
-    call.with_temporaries(
-        [&] { run_backward(call, given.slice(axis, first, count), parts, dtype); });
-  }
-  for (const auto& [whole, shares] : targets) {
-    if (shares) call.assign(shares, call.result(whole, dtype));
-  }
-  call.deliver();
-}
 
 }  // namespace
 
@@ -198,9 +231,7 @@ pyops_status pyops_cross(const pyops_context* context, const Options* options,
     output.expect_like(given.expected);
     Call call(context, {&given.x, &given.y}, {&output}, Use::computes);
     if (output.empty()) return;
-    const DType dtype = output.dtype;
-    call.run(Cross{given.outer(), given.inner(), given.argument(call, given.x, dtype),
-                   given.argument(call, given.y, dtype), given.result(call, output, dtype)});
+    Pass{given, output.dtype, {}, {output}}.run(call);
   });
 }
 
@@ -229,9 +260,6 @@ pyops_status pyops_cross_backward(const pyops_context* context, const Options* o
 
     DType dtype = given.expected.dtype;
     if (given.sums(grad_x) || given.sums(grad_y)) dtype = sum_dtype(dtype);
-    constexpr int64_t kSmallBytes = 8 << 20;  // five such arrays are no burden
-    const bool swells = given.sums(given.x) && given.sums(given.y) &&
-                        given.expected.shape.product() > kSmallBytes / size_of(dtype);
-    (swells ? run_in_pieces : run_backward)(call, given, {grad_output, grad_x, grad_y}, dtype);
+    Pass{given, dtype, grad_output, {grad_x, grad_y}}.run(call);
   });
 }

@@ -110,34 +110,27 @@ struct Arguments {
   }
 };
 
-// The backward pass needs up to 44 bytes of workspace for each point of each image: its share of
-// the grid's gradient, and its places in a GPU's lists. With a shared grid and few channels that is
-// far more than the arguments take, so only this many images go at a time.
-int64_t images_at_once(const GridSampler& sampler) {
-  constexpr int64_t kFewPoints = 1 << 20, kEnoughChannels = 8;
-  const Image& input = sampler.input;
-  return std::max(
-      {int64_t{1}, kFewPoints / sampler.points(), input.batch * input.channels / kEnoughChannels});
+// Each image has a share of a shared grid's gradient. With few channels these take far more than
+// the arguments do, so only this many images go at a time. Most of the workspace is left to the
+// backend, which may copy the input and its gradient into padded floats, unless they are float64.
+int64_t images_at_once(const Call& call, const GridSampleBackward& request) {
+  constexpr int64_t kPaddedFloatBytes = 6;
+  const Image& input = request.input;
+  const int64_t copies = input.dtype == DType::f64 ? 0 : 1 + bool(request.grad_input);
+  const int64_t room = call.spare_bytes() - copies * input.elements() * kPaddedFloatBytes;
+  const int64_t share = request.points() * request.dims * size_of(request.coordinate);
+  return items_at_once(input.batch, share, room / 4);
 }
 
-// For a shared grid. Its gradient so far joins each group's shares as one more.
-void run_in_groups(Call& call, const GridSampleBackward& whole, const Tensor& grad_grid) {
-  const int64_t batch = whole.input.batch, group = images_at_once(whole);
-  const Tensor total = call.result(grad_grid, whole.coordinate);
-  Tensor shares;
-  if (total) {
-    shares = call.allocate(total.name, total.dtype, Dims{group + 1} + total.shape.from(1),
-                           Order::channels_first);
-  }
-  for (int64_t first = 0; first < batch; first += group) {
-    const int64_t count = std::min(group, batch - first);
-    GridSampleBackward part = whole;
-    for (Image* image : {&part.input, &part.grad_output, &part.grad_input}) {
-      *image = image->select(first, count);
-    }
-    part.grad_grid = {shares.data, whole.coordinate};
+// The gradient so far joins each group's shares as one more.
+void sum_groups(Call& call, const GridSampleBackward& whole, int64_t group, const Tensor& total) {
+  Tensor shares = call.allocate(total.name, total.dtype, Dims{group + 1} + total.shape.from(1),
+                                Order::channels_first);
+  for (int64_t first = 0; first < whole.input.batch; first += group) {
+    const int64_t count = std::min(group, whole.input.batch - first);
+    GridSampleBackward part = whole.select(first, count);
+    part.grad_grid = {shares.data, shares.dtype};
     call.run_part(part);
-    if (!total) continue;
     if (first > 0) {
       Tensor so_far = total;
       so_far.data = shares.data + count * total.bytes();
@@ -145,6 +138,26 @@ void run_in_groups(Call& call, const GridSampleBackward& whole, const Tensor& gr
     }
     shares.shape[0] = count + (first > 0);
     call.assign(shares, total);
+  }
+}
+
+// For when even one share may not fit, because the grid and `total` are both copies in float64.
+void add_images(Call& call, const GridSampleBackward& whole, const Tensor& total) {
+  for (int64_t image = 0; image < whole.input.batch; ++image) {
+    GridSampleBackward part = whole.select(image, 1);
+    part.grad_grid = {total.data, total.dtype};
+    part.adds_to_grid = image > 0;
+    call.run_part(part);
+  }
+}
+
+void run_in_groups(Call& call, const GridSampleBackward& whole, int64_t group,
+                   const Tensor& grad_grid) {
+  const Tensor total = call.result(grad_grid, whole.coordinate);
+  if (group == 1 && total.dtype == DType::f64) {
+    add_images(call, whole, total);
+  } else {
+    sum_groups(call, whole, group, total);
   }
   call.deliver();
 }
@@ -207,8 +220,9 @@ pyops_status pyops_grid_sample_backward(const pyops_context* context, const Opti
     request.grad_output = call.image(grad_output, given.input.dtype, Form::flat);
     request.grad_input = call.result_image(grad_input, given.input.order());
     if (request.grad_input.batch != given.batch()) request.grad_input.batch_stride = 0;
-    if (given.grid.shape[0] == 1 && images_at_once(request) < given.batch()) {
-      return run_in_groups(call, request, grad_grid);
+    if (grad_grid && grad_grid.shape[0] < given.batch()) {
+      const int64_t group = images_at_once(call, request);
+      if (group < given.batch()) return run_in_groups(call, request, group, grad_grid);
     }
     const Dims shape = Dims{given.batch()} + given.grid.shape.from(1);
     const DType dtype = shape == given.grid.shape ? request.grid.dtype : request.coordinate;

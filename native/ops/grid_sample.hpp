@@ -1,6 +1,8 @@
 // grid_sample, as backends receive it.
 #pragma once
 
+#include <initializer_list>
+
 #include "ops/sampling.hpp"
 #include "runtime/image.hpp"
 
@@ -52,6 +54,18 @@ struct GridSampleBackward : GridSampler {
   // and need not be the grid's.
   Array grad_grid;
   bool deterministic;
+  bool adds_to_grid;  // only if `coordinate` and grad_grid are f64
+
+  // The same request for `count` images, from `first` on. grad_input must not be shared, and
+  // grad_grid is left as it is.
+  GridSampleBackward select(int64_t first, int64_t count) const {
+    GridSampleBackward some = *this;
+    for (Image* image : {&some.input, &some.grad_output, &some.grad_input}) {
+      *image = image->select(first, count);
+    }
+    some.grid.data = grid.as<char>() + first * grid_batch_stride * size_of(grid.dtype);
+    return some;
+  }
 };
 
 }  // namespace pyops

@@ -62,6 +62,9 @@ struct Context {
   void* (*allocate)(void*, std::size_t);
   void (*release)(void*, void*);
   void* allocator;
+  // What is left of the workspace that the call may hold at once. Workspace keeps the count, and
+  // whatever could need more than this goes in pieces.
+  mutable int64_t spare_bytes;
 };
 
 template <class Request>
@@ -105,7 +108,7 @@ void submit(const Context& context, const Request& request) {
 }
 
 // Raise this when a request changes, so that a stale module is refused.
-inline constexpr int kBackendVersion = 2;
+inline constexpr int kBackendVersion = 3;
 
 // The body of a module's pyops_backend().
 template <class Run>

@@ -50,6 +50,12 @@ pyops_device home_of(Call::Tensors arguments, Call::Tensors results) {
   return {PYOPS_DEVICE_CPU, 0};
 }
 
+// Twice the tensor's size in float32, and its own size again if it must first reach the device.
+int64_t allowance(const Tensor& tensor, bool resident) {
+  const int64_t numbers = tensor.shape.product() * (is_complex(tensor.dtype) ? 2 : 1);
+  return 2 * numbers * size_of(DType::f32) + (resident ? 0 : tensor.bytes());
+}
+
 bool has_form(const Image& image, Form form, std::optional<Order> order) {
   if (form == Form::any) return true;
   if (image.stride[0] != 1 && !image.channels_last()) return false;
@@ -67,11 +73,14 @@ Call::Call(const pyops_context* given, Tensors arguments, Tensors results, Use u
   const pyops_context context = resolve(given, home_of(arguments, results));
   device_ = device_of(context);
   cpu_isa_ = context.cpu_isa;
+  // The bound adds 64 MB. The rest of that is for workspace that is small in any call.
+  int64_t allowed = 56'000'000;
   for (Tensors tensors : {arguments, results}) {
     for (const Tensor* tensor : tensors) {
       if (!*tensor) continue;
       check_placement(*tensor, context);
       visiting_ |= !is_resident(*tensor);
+      allowed += allowance(*tensor, is_resident(*tensor));
     }
   }
   for (const Tensor* result : results) {
@@ -87,6 +96,7 @@ Call::Call(const pyops_context* given, Tensors arguments, Tensors results, Use u
     }
   }
   context_.emplace(open_context(context));
+  context_->spare_bytes = allowed;
   if (use == Use::stores || !context_->backend->Entry<Admit>::serve) return;
   for (Tensors tensors : {arguments, results}) {
     for (const Tensor* tensor : tensors) {
@@ -110,8 +120,7 @@ Tensor Call::copy(const Tensor& argument, DType dtype, Order order) {
 
 Array Call::array(const Tensor& argument, DType dtype) {
   if (!argument) return {};
-  const bool usable =
-      is_resident(argument) && argument.dtype == dtype && argument.is_dense(Order::channels_first);
+  const bool usable = is_ready(argument, dtype, Order::channels_first);
   return {usable ? argument.data : copy(argument, dtype, Order::channels_first).data, dtype};
 }
 
@@ -123,8 +132,7 @@ Image Call::image(const Tensor& argument, DType dtype, Form form, std::optional<
 }
 
 Tensor Call::result(const Tensor& tensor, DType dtype, Order order) {
-  if (!tensor || (is_resident(tensor) && tensor.dtype == dtype && tensor.is_dense(order)))
-    return tensor;
+  if (!tensor || is_ready(tensor, dtype, order)) return tensor;
   deliveries_.push_back({allocate(tensor.name, dtype, tensor.shape, order), tensor});
   return deliveries_.back().source;
 }

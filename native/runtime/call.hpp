@@ -27,6 +27,13 @@ class Call {
   Call(const Call&) = delete;
 
   bool is_resident(const Tensor& tensor) const { return tensor.device.type == device_.type; }
+  // Whether a tensor serves as a dense one without a copy.
+  bool is_ready(const Tensor& tensor, DType dtype, Order order) const {
+    return is_resident(tensor) && tensor.dtype == dtype && tensor.is_dense(order);
+  }
+
+  // See Context. One copy of each tensor always fits, since no number takes over 8 bytes.
+  int64_t spare_bytes() const { return context_->spare_bytes; }
 
   // Arguments. `copy` always makes one; the others do so only if they must.
   Tensor copy(const Tensor& argument, DType dtype, Order order);

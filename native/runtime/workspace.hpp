@@ -1,6 +1,7 @@
 // Temporary device memory, from the caller's allocator if there is one and else from the backend.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <utility>
@@ -31,6 +32,7 @@ class Workspace {
       submit(context, Allocate{bytes, scratch, &block_});
       data_ = static_cast<T*>(block_);
     }
+    context.spare_bytes -= bytes_ = bytes;
   }
 
   Workspace(Workspace&& other) noexcept { *this = std::move(other); }
@@ -38,11 +40,13 @@ class Workspace {
     std::swap(context_, other.context_);
     std::swap(block_, other.block_);
     std::swap(data_, other.data_);
+    std::swap(bytes_, other.bytes_);
     return *this;
   }
 
   ~Workspace() {
     if (!block_) return;
+    context_->spare_bytes += bytes_;
     if (context_->allocate) {
       context_->release(context_->allocator, block_);
     } else {
@@ -59,6 +63,17 @@ class Workspace {
   const Context* context_ = nullptr;
   void* block_ = nullptr;
   T* data_ = nullptr;
+  int64_t bytes_ = 0;
 };
+
+// Workspace that is not worth cutting up, however little is spare.
+inline constexpr int64_t kSmallWorkspace = 1 << 20;
+
+// How many of `count` items to take at a time, if each needs `item_bytes` out of `spare_bytes`. The
+// rounds are about equal.
+inline int64_t items_at_once(int64_t count, int64_t item_bytes, int64_t spare_bytes) {
+  const int64_t most = std::max<int64_t>(std::max(spare_bytes, kSmallWorkspace) / item_bytes, 1);
+  return divide_up(count, divide_up(count, most));
+}
 
 }  // namespace pyops

@@ -241,12 +241,16 @@ void write_gradient(const Job& job, const Located<Real>& tile, Vec<Real>* sums) 
     for (int a = 0; a < kDims; ++a) points[a].store(buffer + group.first * kDims + a * V::kSize);
     sums += footprint.taps + 1;
   }
-  const int64_t values = request.points() * kDims;
+  const int64_t values = request.points() * kDims, first = tile.batch * values + tile.first * kDims;
+  if (request.adds_to_grid) {
+    double* const totals = request.grad_grid.as<double>() + first;
+    for (int i = 0; i < tile.count * kDims; ++i) totals[i] += buffer[i];
+    return;
+  }
   const bool streamed =
       request.input.batch * values * size_of(request.grad_grid.dtype) >= kStreamedBytes;
-  write_pixels(
-      Pixels<Real>{buffer, 1, 1, tile.count * kDims},
-      Strip{request.grad_grid, 1, 1, streamed}.from(tile.batch * values + tile.first * kDims));
+  write_pixels(Pixels<Real>{buffer, 1, 1, tile.count * kDims},
+               Strip{request.grad_grid, 1, 1, streamed}.from(first));
 }
 
 template <class Real>

@@ -289,7 +289,7 @@ void direct_data_gradients(const Context& context, const DeformConvBackward& op,
     const auto queue = [&](const Accumulator<SumType<T>>& accumulator) {
       const TapGradients wanted{op.grad_offset, op.grad_mask};
       launch(context, spread_taps<T>, grid, op, shape, accumulator,
-             accumulator.measuring() ? TapGradients{} : wanted);
+             accumulator.last ? wanted : TapGradients{});
     };
     if (!sums) return queue({});
     scatter(context, static_cast<SumType<T>*>(sums), op.input.elements(), op.deterministic,
@@ -302,9 +302,10 @@ void direct_weight_gradient(const Context& context, const DeformConvBackward& op
   const int64_t filter_blocks = divide_up(shape.filters.value, kFilterBlock);
   Grid grid = cover(op.input.channels * op.taps() * filter_blocks * kWarp, kThreads);
   const int64_t count = op.filters * shape.channels.value * op.taps();
-  // The parts may take as much workspace as the upstream gradient has elements.
+  // The parts may have as many elements as the upstream gradient, in half of what is spare.
+  const int64_t room = context.spare_bytes / 2 / size_of(op.grad_weight.dtype);
   grid.blocks_y = count_parts(context, grid.blocks, divide_up(shape.items, kWarp),
-                              op.grad_output.elements() / count);
+                              std::min(op.grad_output.elements(), room) / count);
   with_floating_type(op.input.dtype, [&]<class T>(T) {
     sum_in_parts<SumType<T>>(
         context, op.grad_weight, grid.blocks_y, count, [&](const Array& parts) {

@@ -37,35 +37,18 @@ Op select_images(Op op, int64_t first, int64_t count) {
   return op;
 }
 
-// Twice the call's own arrays in float32, plus most of 64 MB. The weight's gradient does not count,
-// because its float sums may be workspace already.
-template <class Op>
-double allowed_bytes(const Op& op) {
-  constexpr double kFixedBytes = 60e6;
-  const double batch = op.input.batch, samples = batch * image_samples(op);
-  const double weight = double(op.filters) * (op.input.channels / op.groups) * op.taps();
-  double elements = op.input.elements() + batch * op.points() * op.filters + weight +
-                    samples * (op.dims + bool(op.mask));
-  if constexpr (kBackward<Op>) {
-    elements += samples * (op.dims * bool(op.grad_offset) + bool(op.grad_mask));
-    if (op.grad_input) elements += op.input.elements();
-  }
-  return 2 * sizeof(float) * elements + kFixedBytes;
-}
-
 // How the tiled kernels take a call: with merged groups if it is banded, and some images at a time.
 template <class Op>
 class Batches {
  public:
-  Batches(const Device& device, const Op& op) : device_(device), op_(op), band_(band_of(op)) {
+  Batches(const Context& context, const Op& op) : context_(context), op_(op), band_(band_of(op)) {
     if (band_) op_.groups = merged_groups(op);
     if (!suits_tiles(op_)) return;
     // The images that are left over get a plan of their own, which may need more.
     const int64_t batch = op.input.batch;
-    const double allowed = allowed_bytes(op);
     for (images_ = std::min(batch, kMostPoints / op.points()); images_ > 0;) {
       const int64_t rest = batch % images_;
-      if (make_plan(whole_, images_, allowed) && (!rest || make_plan(rest_, rest, allowed))) break;
+      if (make_plan(whole_, images_) && (!rest || make_plan(rest_, rest))) break;
       images_ = images_ > 1 ? divide_up(images_, 2) : 0;
     }
   }
@@ -82,14 +65,15 @@ class Batches {
 
  private:
   // Returns whether the plan for so many images fits.
-  bool make_plan(std::optional<Plan>& plan, int64_t images, double allowed) const {
+  bool make_plan(std::optional<Plan>& plan, int64_t images) const {
     const Op some = select_images(op_, 0, images);
-    plan.emplace(some, band_, device_);
+    plan.emplace(some, band_, device_of(context_));
     Buffers unused{};
-    return fits_indices(some, *plan) && lay_out(some, *plan, nullptr, unused) <= allowed;
+    return fits_indices(some, *plan) &&
+           lay_out(some, *plan, nullptr, unused) <= context_.spare_bytes;
   }
 
-  const Device& device_;
+  const Context& context_;
   Op op_;
   int band_;
   int64_t images_ = 0;
@@ -142,16 +126,15 @@ void run_pass(const Context& context, const Op& op, const Batches<Op>& batches) 
 // gradient then has more parts, which may not fit in the workspace. In both cases the gradients
 // that take samples get a pass of their own, with wide slabs.
 void run_backward(const Context& context, const DeformConvBackward& op) {
-  const Device& device = device_of(context);
   const bool samples = op.grad_offset || op.grad_mask || op.grad_weight;
   if (!samples && !op.grad_input) return;
-  const Batches batches(device, op);
+  const Batches batches(context, op);
   const bool float_volume = op.dims == 3 && op.input.dtype == DType::f32;
   if (samples && op.grad_input && (!batches || (float_volume && batches.plan_at(0).narrowed))) {
     DeformConvBackward sampling = op, spreading = op;
     sampling.grad_input = {};
     spreading.grad_offset = spreading.grad_mask = spreading.grad_weight = {};
-    const Batches first(device, sampling), second(device, spreading);
+    const Batches first(context, sampling), second(context, spreading);
     if (batches || (first && second)) {
       run_pass(context, sampling, first);
       return run_pass(context, spreading, second);
@@ -166,7 +149,7 @@ void run_backward(const Context& context, const DeformConvBackward& op) {
 namespace pyops::cuda {
 
 void run(const Context& context, const DeformConv& op) {
-  deform::run_pass(context, op, {device_of(context), op});
+  deform::run_pass(context, op, {context, op});
 }
 
 void run(const Context& context, const DeformConvBackward& op) {

@@ -16,13 +16,15 @@ inline constexpr int kTileBits = 11;  // of the sums in a tile: 34 KB, so that s
 
 // Bins are numbered (slice, owner, tile). An owner is an image of the gradient. If it has many more
 // points than pixels, they are cut into slices, or too few blocks would have all the work.
+//
+// If the lists of all points would not fit in `spare_bytes`, those of one owner can go in rounds.
+// Each round has as many slices, and adds to what the one before left.
 template <class Real>
 struct Bins {
   using Index = IndexOf<Real>;
   using Count = unsigned long long;
 
-  explicit Bins(const GridSampleBackward& call)
-      : numbering(call), shared(call.grad_input.batch < call.input.batch) {
+  Bins(const GridSampleBackward& call, int64_t spare_bytes) : numbering(call) {
     const Image& result = call.grad_input;
     const int64_t owned = call.input.batch / result.batch * call.points();
     plane_bits = std::bit_width(uint64_t(std::min<int64_t>(result.channels, kQuad) - 1));
@@ -50,19 +52,27 @@ struct Bins {
     }
 
     constexpr int64_t kSlicePoints = 4096, kMostPartial = 1 << 22;
+    const int64_t part_bytes = result.elements() * sizeof(Real);
     const int64_t wanted =
         std::min({(owned / tile_count << quad_bits) / kSlicePoints, owned / (2 * result.pixels()),
-                  kMostPartial / result.elements()});
-    slice_points = std::min<int64_t>(divide_up(owned, std::max<int64_t>(wanted, 1)), INT32_MAX);
-    slices = divide_up(owned, slice_points.value);
+                  kMostPartial / result.elements(), spare_bytes / 2 / part_bytes});
+    slices = std::max<int64_t>(wanted, 1);
     count = slices * result.batch * tile_count;
     if (count > INT32_MAX)
       fail(PYOPS_ERROR_UNSUPPORTED, "the gradient has too many tiles: ", count);
     tiles = tile_count, owners = result.batch;
-    points = call.input.batch * call.points();
-    share = divide_up(std::max<int64_t>(most_tiles, 2) * points, count);
     // Atomics on one sector take turns, so few counters are spread out.
     spread_bits = std::clamp(20 - int(std::bit_width(uint64_t(count))), 0, 5);
+
+    if (slices > 1 || result.dtype != dtype_of<Real>()) spare_bytes -= slices * part_bytes;
+    spare_bytes -= count * (sizeof(Count) + (sizeof(unsigned) << spread_bits));
+    const int64_t places = std::max<int64_t>(most_tiles, 2);
+    const int64_t point_bytes = places * sizeof(unsigned);
+    // A list counts its slice's points in 32 bits.
+    if (owned / slices >= INT32_MAX) spare_bytes = std::min(spare_bytes, INT32_MAX * point_bytes);
+    points = items_at_once(owned * result.batch, point_bytes, spare_bytes);
+    slice_points = divide_up(std::min(points, owned), slices);
+    share = divide_up(places * points, count);
   }
 
   __device__ __forceinline__ unsigned& size(int bin) const { return sizes[bin << spread_bits]; }
@@ -73,14 +83,14 @@ struct Bins {
   }
 
   Numbering<Real> numbering;
-  bool shared;
   // A tile has 2^bits[a] pixels a side, and the first one starts at -shift[a].
   int bits[3] = {}, shift[3], pixel_bits;
   // A thread takes 2^plane_bits channels of a point, and 2^quad_bits threads share the point.
   int plane_bits, quad_bits = 0;
   Divisor<int> across[3], tiles, owners;
   Divisor<Index> slice_points;
-  int64_t points, slices, count, share;
+  int64_t first = 0, points;  // of the round, counted through the batch
+  int64_t slices, count, share;
   int spread_bits;
 
   struct State {
@@ -99,10 +109,11 @@ __global__ void __launch_bounds__(kPointThreads)
   admit_follower();
   await_leader();
   if (again && !bins.state->overflowed) return;
+  const bool one_owner = bins.owners.value == 1;
   const int lane = threadIdx.x % kWarp;
   const Index step = gridDim.x * blockDim.x;
   const auto spot_of = [&](Index number) {
-    return bins.numbering.spot(number, number < Index(bins.points));
+    return bins.numbering.spot(Index(bins.first) + number, number < Index(bins.points));
   };
   Index number = thread_index();
   auto next = spot_of(number);
@@ -114,8 +125,8 @@ __global__ void __launch_bounds__(kPointThreads)
     next = spot_of(number + step);
     ahead = locator.template load<Any, K::kDims>(next);
     const auto stencil = locator.template locate<Any, K>(spot, loaded);
-    const auto [slice, listed] = bins.slice_points.divide(bins.shared ? number : spot.point);
-    unsigned bin = (slice * bins.owners.value + (bins.shared ? 0 : spot.image)) * bins.tiles.value;
+    const auto [slice, listed] = bins.slice_points.divide(one_owner ? number : spot.point);
+    unsigned bin = (slice * bins.owners.value + (one_owner ? 0 : spot.image)) * bins.tiles.value;
     unsigned steps[K::kDims], stride = 1;  // from the first tile on an axis to the other
     unsigned corners = 1;                  // a bit for each tile that the point is yet to join
 #pragma unroll

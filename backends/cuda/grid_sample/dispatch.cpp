@@ -109,12 +109,22 @@ void differentiate(const Context& context, GridSampleBackward call, const Image&
 }
 
 // Points in one long list are likely to be scattered, and a tile would then read its upstream
-// gradients all over their planes. They are turned first, in passing if that is possible.
+// gradients all over their planes. They are turned first, if that leaves room for a copy of the
+// input or its sums, and for the tiles' lists.
+bool turning_pays(const Context& context, const GridSampleBackward& call) {
+  const Image& upstream = call.grad_output;
+  const int64_t bytes = upstream.batch * round_up(upstream.channels, kQuad) * upstream.pixels() *
+                        size_of(upstream.dtype);
+  return upstream.channels >= kManyChannels && upstream.channel_stride != 1 &&
+         call.size[1] * call.size[2] < kShortestSide &&
+         bytes + call.grad_input.elements() * size_of(DType::f64) <= context.spare_bytes / 4 * 3;
+}
+
+// The upstream gradient is turned in passing if that is possible.
 void differentiate_exactly(const Context& context, GridSampleBackward call) {
   const Image upstream = call.grad_output;
   Scratch turned;
-  if (upstream.channels >= kManyChannels && upstream.channel_stride != 1 &&
-      call.size[1] * call.size[2] < kShortestSide) {
+  if (turning_pays(context, call)) {
     Image shape = upstream;
     shape.batch_stride = 1;  // not shared
     turned = Scratch(context, shape, upstream.dtype, kQuad);

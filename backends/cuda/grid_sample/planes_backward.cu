@@ -117,8 +117,8 @@ __global__ void __launch_bounds__(kPointThreads,
 template <class T, class Real, class K>
 void launch_points(const Context& context, const GridSampleBackward& call) {
   const int64_t channels = call.input.channels;
-  const int64_t chunk =
-      channel_chunk(call, 2 * device_of(context).resident_threads, kFewestChannels);
+  const int64_t threads = call.adds_to_grid ? 1 : 2 * device_of(context).resident_threads;
+  const int64_t chunk = channel_chunk(call, threads, kFewestChannels);
   const Locator<Real> locator(call);
   with_grid_gradient<Real>(context, call, chunk, [&](const GridGradient& grad_grid) {
     if constexpr (sizeof(Real) == 4) {

@@ -70,8 +70,16 @@ __device__ __forceinline__ void write_tile(const Bins<Real>& bins, const Tile<Re
     const auto read = [&](const auto& sums) {
       for (int i = 0; i < 4; ++i) totals[i] = sums.total(slot + (i ^ turn) * step);
     };
-    kHasTiers<Real>&& tiers ? read(tiers) : read(ExactSums<Real>(shared_memory<char>(), kSlots));
+    if (kHasTiers<Real> && tiers) {
+      read(tiers);
+    } else {
+      read(ExactSums<Real>(shared_memory<char>(), kSlots));
+    }
     totals = turn_pack<4>(totals, turn);
+    if (bins.first > 0) {
+      const Real* before = shifted(result.as<Real>() + tile.part * result.batch_stride, offset);
+      for (unsigned i = 0; i < 4; ++i) totals[i] += i < room ? *shifted(before, i * stride) : 0;
+    }
     switch_floating(result.dtype, [&]<class T>(T) {
       T* destination = shifted(result.as<T>() + tile.part * result.batch_stride, offset);
       const auto values = narrow<T>(totals);
@@ -167,8 +175,8 @@ __global__ void __launch_bounds__(kPointThreads, resident_sum_blocks<Real, K>())
   await_leader();
   const unsigned size = bins.size(blockIdx.x);
   const unsigned* list = bins.list(blockIdx.x);
-  const Index first_point =
-      tile.owner * bins.numbering.points.value + tile.slice * bins.slice_points.value;
+  const Index first_point = Index(bins.first) + tile.owner * bins.numbering.points.value +
+                            tile.slice * bins.slice_points.value;
   const unsigned step = kPointThreads >> bins.quad_bits,
                  ahead = threadIdx.x % kWarp >> bins.quad_bits;
   const int group_bits = bins.plane_bits + bins.quad_bits;
@@ -237,21 +245,30 @@ __global__ void __launch_bounds__(kPointThreads, resident_sum_blocks<Real, K>())
 
 template <class Real, class K>
 void launch_tiles(const Context& context, const GridSampleBackward& call) {
-  const Locator<Real> locator(call);
-  Bins<Real> bins(call);
-  const auto lists = fill_bins<K>(context, locator, bins);
+  Bins<Real> bins(call, context.spare_bytes);
+  const int64_t batch = call.input.batch, points = batch * call.points();
+  if (bins.points < points && call.grad_input.batch > 1) {
+    launch_tiles<Real, K>(context, call.select(0, batch / 2));
+    return launch_tiles<Real, K>(context, call.select(batch / 2, batch - batch / 2));
+  }
 
+  const Locator<Real> locator(call);
   Image result = call.grad_input;
   result.batch_stride = result.channels * result.pixels();
   const int64_t groups = divide_up(result.channels, 1 << (bins.plane_bits + bins.quad_bits));
   const Grid grid{bins.count, kPointThreads,
                   kHasTiers<Real> ? Tiers::kBytes : kSlots * ExactSums<Real>::kSlotBytes,
                   std::min<int64_t>(groups, UINT16_MAX)};
-  sum_in_parts<Real>(
-      context, call.grad_input, bins.slices, result.elements(), [&](const Array& parts) {
-        static_cast<Array&>(result) = parts;
-        launch_follower(context, sum_tile<Real, K>, grid, locator, bins, call.grad_output, result);
-      });
+  const auto queue = [&](const Array& parts) {
+    static_cast<Array&>(result) = parts;
+    for (; bins.first < points; bins.first += bins.points) {
+      bins.points = std::min(bins.points, points - bins.first);
+      const auto lists = fill_bins<K>(context, locator, bins);
+      launch_follower(context, sum_tile<Real, K>, grid, locator, bins, call.grad_output, result);
+    }
+  };
+  sum_in_parts<Real>(context, call.grad_input, bins.slices, result.elements(), queue,
+                     bins.points < points);
 }
 
 }  // namespace

@@ -206,8 +206,7 @@ __global__ void place_strays(Operands operands, Boxes boxes, Strays strays,
 }
 
 template <class T>
-bool try_boxes(const Context& context, const MaxUnpool& r, unsigned long long* bids,
-               const IndexCheck& check) {
+bool try_boxes(const Context& context, const MaxUnpool& r, const IndexCheck& check) {
   const std::optional<Boxes> boxes = plan_boxes(r);
   if (!boxes) return false;
   const int64_t width = boxes->width.value, longest = boxes->axis[0].longest();
@@ -217,20 +216,20 @@ bool try_boxes(const Context& context, const MaxUnpool& r, unsigned long long* b
   const int64_t elements =
       round_up(slice_pitch * boxes->axis[2].longest() + kPackCount<T>, kPackCount<T>);
   const int64_t bytes = elements * sizeof(T);
-  if (bytes > kLargestBoxBytes) return false;
+  const int64_t mark_bytes = sizeof(Findings) + boxes->count * (kBoxWarps + kBoxThreads);
+  if (bytes > kLargestBoxBytes || mark_bytes > context.spare_bytes / 2) return false;
 
   const Operands operands{r.input, r.indices, r.output};
   const Grid grid{boxes->count, kBoxThreads, bytes};
   const BoxTile layout{int(row_pitch), int(slice_pitch), int(elements)};
-  const Workspace<std::uint8_t> marks(context,
-                                      sizeof(Findings) + boxes->count * (kBoxWarps + kBoxThreads));
+  const Workspace<std::uint8_t> marks(context, mark_bytes);
   std::uint8_t* const warps = marks.get() + sizeof(Findings);
   const Strays strays{reinterpret_cast<Findings*>(marks.get()), warps,
                       warps + boxes->count * kBoxWarps};
   launch(context, fill_boxes<T>, grid, operands, *boxes, layout, strays);
   launch_follower(context, place_strays, {divide_up(boxes->count, kStrayBoxes), kBoxThreads},
                   operands, *boxes, strays, check.reporter());
-  if (r.deterministic) launch_scatter(context, r, bids, strays.findings, check);
+  if (r.deterministic) launch_scatter(context, r, strays.findings, check);
   return true;
 }
 
@@ -240,11 +239,10 @@ void run(const Context& context, const MaxUnpool& request) {
   MaxUnpool r = request;
   r.input.dtype = r.output.dtype = bits_dtype(r.input.dtype);
   const IndexCheck check(context, r.check_indices);
-  const Workspace<unsigned long long> bids(context, r.deterministic ? r.output.elements() : 0);
   with_type<std::uint16_t, std::uint32_t, uint64_t>(r.input.dtype, [&]<class T>(T) {
-    if (try_boxes<T>(context, r, bids.get(), check)) return;
+    if (try_boxes<T>(context, r, check)) return;
     submit(context, Clear{r.output.data, r.output.elements() * sizeof(T)});
-    launch_scatter(context, r, bids.get(), nullptr, check);
+    launch_scatter(context, r, nullptr, check);
   });
   if (const auto index = check.bad_index()) fail_outside_plane(*index, r.output.pixels());
 }

@@ -38,9 +38,10 @@ enum class Step { write, compare, open_bids, bid, write_winners };
 struct Scatter {
   Planes<int64_t> input, indices, output;
   Order<int64_t> order;
-  unsigned long long* bids;
   Findings* findings;  // null if the boxes were not used
   IndexCheck::Reporter reporter;
+  unsigned long long* bids;
+  int64_t first_bid, bid_count;  // the outputs that `bids` is for
 };
 
 static __global__ void scatter(Scatter s, Step step) {
@@ -59,13 +60,18 @@ static __global__ void scatter(Scatter s, Step step) {
       continue;
     }
     const int64_t target = s.output.offset({at.image, at.channel, index});
-    if (step == Step::compare) {
+    const uint64_t lot = target - s.first_bid;
+    if (step == Step::write) {
+      write_bits(s.output, target, value);
+    } else if (step == Step::compare) {
       conflict |= read_bits(s.output, target) != value;
+    } else if (lot >= s.bid_count) {
+      continue;
     } else if (step == Step::open_bids) {
-      s.bids[target] = 0;
+      s.bids[lot] = 0;
     } else if (step == Step::bid) {
-      atomicMax(s.bids + target, at.pixel);
-    } else if (step == Step::write || s.bids[target] == at.pixel) {
+      atomicMax(s.bids + lot, at.pixel);
+    } else if (s.bids[lot] == at.pixel) {
       write_bits(s.output, target, value);
     }
   }
@@ -73,21 +79,21 @@ static __global__ void scatter(Scatter s, Step step) {
 }
 
 // With `findings`, this follows place_strays.
-inline void launch_scatter(const Context& context, const MaxUnpool& r, unsigned long long* bids,
-                           Findings* findings, const IndexCheck& check) {
-  const Scatter s{r.input, r.indices, r.output,        {r.input, r.input.channels_last()},
-                  bids,    findings,  check.reporter()};
+inline void launch_scatter(const Context& context, const MaxUnpool& r, Findings* findings,
+                           const IndexCheck& check) {
+  Scatter s{r.input,  r.indices,       r.output, {r.input, r.input.channels_last()},
+            findings, check.reporter()};
   // One wave of blocks, which is quick to leave when there is nothing to do.
   const Grid grid = cover(std::min(r.input.elements(), device_of(context).resident_threads));
   if (!r.deterministic) return launch(context, scatter, grid, s, Step::write);
-  if (findings) {
-    launch_follower(context, scatter, grid, s, Step::compare);
-    launch_follower(context, scatter, grid, s, Step::open_bids);
-  } else {
-    launch(context, scatter, grid, s, Step::open_bids);
-  }
-  for (const Step step : {Step::bid, Step::write_winners}) {
-    launch_follower(context, scatter, grid, s, step);
+  if (findings) launch_follower(context, scatter, grid, s, Step::compare);
+
+  s.bid_count = items_at_once(r.output.elements(), sizeof *s.bids, context.spare_bytes);
+  const Workspace<unsigned long long> bids(context, s.bid_count);
+  for (s.bids = bids.get(); s.first_bid < r.output.elements(); s.first_bid += s.bid_count) {
+    for (const Step step : {Step::open_bids, Step::bid, Step::write_winners}) {
+      launch_follower(context, scatter, grid, s, step);
+    }
   }
 }
 

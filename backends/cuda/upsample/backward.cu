@@ -1,11 +1,14 @@
 // The gradient of upsample, as a separable gather: no atomics, and the same bits on every run.
 //
 // All axes normally go through one kernel (tiles.cuh). float64, and what is blown up too far for a
-// tile, is reduced by the kernel here, one axis at a time, through sums in workspace.
+// tile, is reduced by the kernel here, one axis at a time, through sums in workspace. If no order
+// of the axes leaves room for those, each result is gathered whole.
 #include <algorithm>
+#include <array>
 
 #include "cuda/follow.cuh"
 #include "cuda/operators.hpp"
+#include "cuda/planes.cuh"
 #include "cuda/upsample/tiles.cuh"
 #include "runtime/loops.hpp"
 #include "runtime/workspace.hpp"
@@ -100,27 +103,86 @@ void launch_reduction(const Context& context, const Array& source, const Array& 
   });
 }
 
+// Sums over the axes up to kAxis what belongs to the input `at`.
+template <int kAxis>
+__device__ __forceinline__ double gather_axes(const double* source, const int64_t (&strides)[3],
+                                              const std::array<Segments, 3>& axes,
+                                              const int64_t (&at)[3]) {
+  if constexpr (kAxis < 0) {
+    return fetch(source);
+  } else {
+    const Segments& axis = axes[kAxis];
+    const int64_t i = at[kAxis], end = axis.begin(i + 1);
+    double sum = 0;
+#pragma unroll 1
+    for (int64_t o = axis.copies() ? i : axis.begin(i - 1); o < end; ++o) {
+      const Shares<double> s = axis.shares<double>(o);
+      const double inner = gather_axes<kAxis - 1>(source + o * strides[kAxis], strides, axes, at);
+      sum = fma(s.segment == i ? s.own : s.next, inner, sum);
+    }
+    return sum;
+  }
+}
+
+__global__ void gather_whole(Image upstream, std::array<Segments, 3> axes, double* result,
+                             Order<int64_t> order) {
+  if (thread_index() >= order.count) return;
+  const auto [image, channel, pixel] = order.position(thread_index());
+  const int64_t line = pixel / axes[0].input;
+  const double* plane =
+      upstream.as<double>() + image * upstream.batch_stride + channel * upstream.channel_stride;
+  result[thread_index()] =
+      gather_axes<2>(plane, upstream.stride, axes,
+                     {pixel % axes[0].input, line % axes[1].input, line / axes[1].input});
+}
+
+using Axes = std::array<int, 3>;
+
 // The gradient on its way: dense, in grad_output's layout, with some axes already reduced.
 class Gradient {
  public:
   Gradient(const Context& context, const UpsampleBackward& request)
       : context_(context), r_(request), values_(request.grad_output) {
-    std::copy_n(r_.grad_output.size, 3, size_);
-  }
-
-  // Closes any gaps in grad_output.
-  void make_dense() {
     const Image& g = r_.grad_output;
+    std::copy_n(g.size, 3, size_);
     const int64_t row = g.size[0] * lanes(), slice = row * g.size[1];
     Image dense = g;
     dense.stride[0] = lanes(), dense.stride[1] = row, dense.stride[2] = slice;
     dense.channel_stride = g.channels_last() ? 1 : g.pixels();
     dense.batch_stride = g.channels * g.pixels();
-    Copy copy = image_copy(g, dense);
-    if (copy.loops.rank == 1 && copy.loops.source_stride[0] == 1) return;
-    storage_ = Workspace<char>(context_, g.elements() * size_of(g.dtype));
-    values_.data = copy.destination.data = storage_.get();
-    run(context_, copy);
+    packing_ = image_copy(g, dense);
+  }
+
+  // Whether there is room for each step's source and result.
+  bool fits(const Axes& order) const {
+    int64_t count = elements(), source = packed_bytes(), steps_left = 0;
+    for (const int a : order) steps_left += !reduced(a);
+    for (const int a : order) {
+      if (reduced(a)) continue;
+      count = count / size_[a] * r_.axis[a].input;
+      const int64_t result = --steps_left ? count * size_of(sum_dtype(values_.dtype)) : 0;
+      if (source + result > context_.spare_bytes) return false;
+      source = result;
+    }
+    return true;
+  }
+
+  void reduce_all(const Axes& order) {
+    if (packed_bytes() > 0) {
+      storage_ = Workspace<char>(context_, packed_bytes());
+      values_.data = packing_.destination.data = storage_.get();
+      run(context_, packing_);
+    }
+    for (const int a : order) {
+      if (!reduced(a)) reduce(a);
+    }
+  }
+
+ private:
+  // Of a copy of grad_output, if that has gaps to close.
+  int64_t packed_bytes() const {
+    const bool dense = packing_.loops.rank == 1 && packing_.loops.source_stride[0] == 1;
+    return dense ? 0 : r_.grad_output.elements() * size_of(r_.grad_output.dtype);
   }
 
   void reduce(int a) {
@@ -135,7 +197,6 @@ class Gradient {
     values_ = result, storage_ = std::move(storage);
   }
 
- private:
   bool reduced(int a) const { return size_[a] == r_.axis[a].input; }
   int64_t lanes() const { return r_.grad_output.channels_last() ? r_.grad_output.channels : 1; }
   int64_t elements() const {
@@ -144,6 +205,7 @@ class Gradient {
 
   const Context& context_;
   const UpsampleBackward& r_;
+  Copy packing_;
   Array values_;
   Workspace<char> storage_;
   int64_t size_[3];
@@ -166,15 +228,17 @@ void reduce_in_tiles(const Context& context, const UpsampleBackward& r, const Ti
 void run(const Context& context, const UpsampleBackward& r) {
   if (const auto tiles = plan_tiles(context, r)) return reduce_in_tiles(context, r, *tiles);
   Gradient gradient(context, r);
-  gradient.make_dense();
-  // A step that grows the gradient comes after those that shrink it, which bounds the workspace.
-  // Outer axes first, since a warp then reads along rows.
-  for (const bool shrinking : {true, false}) {
-    for (const int a : {2, 1, 0}) {
-      const ResizeAxis& axis = r.axis[a];
-      if (!axis.copies() && (axis.output > axis.input) == shrinking) gradient.reduce(a);
-    }
-  }
+  // Outer axes go first, since a warp then reads along rows, but those that grow the gradient last.
+  const auto growth = [&](int a) { return double(r.axis[a].input) / r.axis[a].output; };
+  Axes order{2, 1, 0};
+  std::ranges::stable_partition(order, [&](int a) { return growth(a) < 1; });
+  // In order of growth, no two steps' sums outnumber grad_output and grad_input together. For
+  // floats there is room for that even beside copies of both.
+  if (!gradient.fits(order)) std::ranges::stable_sort(order, {}, growth);
+  if (gradient.fits(order) || r.grad_input.dtype != DType::f64) return gradient.reduce_all(order);
+  launch(context, gather_whole, cover(r.grad_input.elements()), r.grad_output,
+         {r.axis[0], r.axis[1], r.axis[2]}, r.grad_input.as<double>(),
+         {r.grad_input, r.grad_input.channels_last()});
 }
 
 }  // namespace pyops::cuda
