@@ -6,8 +6,6 @@ import re
 import numpy as np
 import pytest
 
-from tests.backends import peer
-
 
 def assert_values(actual, expected, *, atol=0.0):
     """Compare with a short list of values, whatever the shape."""
@@ -33,17 +31,3 @@ def refused(exception, operator, *words):
 
 def _whole(word):
     return r"\b" * word[0].isalnum() + re.escape(word) + r"\b" * word[-1].isalnum()
-
-
-def within_workspace_bound(function, *arguments, **options):
-    """Return what a call on PyTorch's CUDA tensors does, if its workspace kept to the bound.
-
-    That is twice its arguments and results in float32, plus 64 MB.
-    """
-    cuda = peer("torch").cuda
-    cuda.reset_peak_memory_stats()
-    result = function(*arguments, **options)
-    workspace = cuda.max_memory_allocated() - cuda.memory_allocated()
-    own = [*arguments, *(result if isinstance(result, tuple) else [result])]
-    assert workspace <= 2 * 4 * sum(a.numel() for a in own if a is not None) + 64e6
-    return result

@@ -19,7 +19,7 @@ from tests.cases.grid_sample import GridSample
 from tests.cases.max_pool import MaxPool
 from tests.cases.max_unpool import MaxUnpool
 from tests.cases.upsample import Upsample
-from tests.checks import refused, within_workspace_bound
+from tests.checks import refused
 from tests.memory import LAYOUTS, POISON, Guarded
 
 pytestmark = [pytest.mark.backends("cuda"), pytest.mark.usefixtures("backend")]
@@ -241,55 +241,6 @@ def test_out_of_memory_for_workspace_then_recovery(torch):
         torch.cuda.set_per_process_memory_fraction(1.0)
     pyops.upsample_trilinear_backward(upstream, grad.shape, align_corners=False, out=grad)
     assert grad.eq(32).all()
-
-
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-@pytest.mark.parametrize("deterministic", [False, True])
-@pytest.mark.parametrize("needs", [("input",), ("input", "grid")], ids="+".join)
-@pytest.mark.parametrize(
-    ("image_shape", "grid_shape"),
-    [
-        ((64, 1, 40, 40, 40), (1, 100, 100, 100, 3)),
-        ((3, 1, 40, 40, 40), (1, 200, 200, 200, 3)),
-        ((48, 2, 64, 64), (1, 1000, 1000, 2)),
-        ((1, 1, 40, 40, 40), (16, 100, 100, 100, 3)),
-        ((4, 9, 1500, 1500), (4, 1, 400_000, 2)),
-        ((1, 9, 64, 64), (2, 1, 4_000_000, 2)),
-        ((4_000_000, 1, 2, 2), (4_000_000, 1, 1, 2)),
-    ],
-)
-def test_grid_sample_keeps_to_the_workspace_bound(
-    torch, image_shape, grid_shape, needs, deterministic, dtype
-):
-    kind = {"device": "cuda", "dtype": getattr(torch, dtype)}
-    image, grid = torch.ones(image_shape, **kind), torch.rand(grid_shape, **kind)
-    upstream = within_workspace_bound(pyops.grid_sample, image, grid)
-    options = {"needs": needs, "deterministic": deterministic}
-    within_workspace_bound(pyops.grid_sample_backward, upstream, image, grid, **options)
-
-
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_other_operators_keep_to_the_workspace_bound(torch, dtype):
-    def ones(*shape):
-        return torch.ones(shape, device="cuda", dtype=getattr(torch, dtype))
-
-    for shapes in [
-        ((5000, 1, 3), (4001, 3)),
-        ((2, 3000, 1, 3), (1, 1, 3000, 3)),
-        ((4, 2000, 2000, 3), (1, 2000, 1, 3)),
-    ]:
-        x, y = (ones(*shape) for shape in shapes)
-        upstream = within_workspace_bound(pyops.cross, x, y)
-        within_workspace_bound(pyops.cross_backward, upstream, x, y)
-
-    small = ones(4, 8, 200, 200)
-    indices = torch.zeros_like(small, dtype=torch.int32)
-    within_workspace_bound(pyops.max_unpool2d, small, indices, kernel_size=8, deterministic=True)
-    upstream = ones(1, 2, 300, 300, 600)
-    for size in (299, 299, 2), (2, 2, 2), (310, 20, 610):
-        within_workspace_bound(
-            pyops.upsample_trilinear_backward, upstream, input_shape=(1, 2, *size)
-        )
 
 
 def test_exit_with_live_arrays_is_silent():

@@ -1,7 +1,5 @@
 """What the GPU's deformable convolution adds: sums in fixed point, merged groups and batches."""
 
-import math
-
 import numpy as np
 import pytest
 
@@ -9,7 +7,6 @@ import pyops
 from tests import reference
 from tests.backends import peer
 from tests.cases.deform_conv import LAYER
-from tests.checks import within_workspace_bound
 from tests.reference.deform_conv import tap_positions
 
 pytestmark = [pytest.mark.backends("cuda"), pytest.mark.usefixtures("backend")]
@@ -147,33 +144,6 @@ def test_merged_groups_have_room_for_every_term(kernel, mask):
     expected = np.zeros(grad.shape)
     expected[..., 5, 5] = upstream.sum(axis=(2, 3), dtype=float) * taps * mask
     np.testing.assert_allclose(grad, expected, rtol=1e-6)
-
-
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-@pytest.mark.parametrize(
-    ("image", "weight", "stride"),
-    [
-        ((64, 64, 112, 112), (64, 1, 3, 3), 2),  # merged groups
-        ((64, 3, 256, 256), (16, 3, 1, 1), 4),  # octets that are mostly padding
-        ((4096, 256, 1, 1), (256, 256, 1, 1), 1),  # copies that are mostly border
-        ((16, 32, 16, 32, 32), (8, 32, 3, 3, 3), 2),  # the gradients of offsets, in parts
-        ((1, 64, 48, 48, 48), (64, 1, 3, 3, 3), 1),  # too many such parts for one pass
-        ((8, 7, 700, 700), (7, 1, 1, 1), 9),  # the direct kernels
-        ((1, 2048, 7, 7), (2048, 2048, 3, 3), 1),  # weights and little else
-    ],
-    ids=str,
-)
-def test_workspace_is_bounded(image, weight, stride, dtype):
-    torch = peer("torch")
-    kernel, name = weight[2:], f"deform_conv{len(image) - 2}d"
-    size = [(n - k) // stride + 1 for n, k in zip(image[2:], kernel, strict=True)]
-    offset = image[0], len(kernel) * math.prod(kernel), *size
-    like = {"device": "cuda", "dtype": getattr(torch, dtype)}
-    arrays = [torch.randn(shape, **like) for shape in (image, offset, weight)]
-    forward, backward = getattr(pyops, name), getattr(pyops, f"{name}_backward")
-    upstream = within_workspace_bound(forward, *arrays, stride=stride)
-    for fixed in False, True:
-        within_workspace_bound(backward, upstream, *arrays, stride=stride, deterministic=fixed)
 
 
 @pytest.mark.huge

@@ -194,11 +194,12 @@ def test_wild_upstream_gradients_stay_at_their_own_pixels(backend, channels, siz
         (2, "channels_last", np.float32, ("input", "grid")),
         (1, "contiguous", np.float32, ("input",)),
         (1, "contiguous", np.float32, ("grid",)),
+        (1, "contiguous", np.float64, ("input", "grid")),
     ],
 )
 def test_a_large_shared_grid_takes_the_batch_in_groups(channels, layout, dtype, needs, backend):
-    """Five images go as two, two and one. Small whole numbers make every sum exact."""
-    rng, points = np.random.default_rng(0), (601, 601)
+    """Five images go as three and two, or singly in float64. Small numbers keep the sums exact."""
+    rng, points = np.random.default_rng(0), (1201, 1201)
     image = arrange(rng.integers(-2, 3, (5, channels, 300, 301)).astype(dtype), layout)
     upstream = arrange(rng.integers(-2, 3, (5, channels, *points)).astype(dtype), layout)
     grid = (rng.integers(-2, 604, (1, *points, 2)) / 2).astype(dtype)

@@ -128,11 +128,12 @@ ROWS = {
         *_pairs(((70001, 3), (3,)), ((300, 1, 3), (200, 3))),
         Cross((2, 3, 150, 201), (1, 3, 1, 1), axis=1, dtype="float16"),
     ],
-    # So large that the backward pass goes in pieces.
+    # So large that the backward pass goes in halves. In the last case both do, and halve again.
     "both-broadcast": [
-        Cross((1001, 1, 3), (701, 3)),
-        Cross((1, 3, 1, 1001), (3, 3, 235, 1), axis=1, dtype="float16", needs=("y",)),
-        *Cross((3, 431, 1), (3, 1, 419), axis=0, dtype="complex128").vary(layout=LAYOUTS[:3]),
-        Cross((83, 1, 3, 61), (83, 71, 3, 1), axis=2, dtype="int64"),
+        Cross((1601, 1, 3), (1501, 3)),
+        Cross((1, 3, 1, 1001), (3, 3, 821, 1), axis=1, dtype="float16", needs=("y",)),
+        *Cross((3, 701, 1), (3, 1, 619), axis=0, dtype="complex128").vary(layout=LAYOUTS[:3]),
+        Cross((83, 1, 3, 61), (83, 171, 3, 1), axis=2, dtype="int64"),
+        Cross((1101, 1, 3), (1091, 3), dtype="complex128"),
     ],
 }
