@@ -9,6 +9,11 @@ import math
 import pytest
 
 import pyops
+from pyops._arrays import library_of
+from pyops._arrays.view import Tensor
+from pyops._backends import Context, Device
+from pyops._library import ffi, lib, new_sized
+from pyops._plan import _Workspace
 from tests.accuracy import FLOAT64_ERROR
 from tests.backends import peer
 
@@ -50,12 +55,24 @@ def by_name(result):
     return {name: tensor for name, tensor in named.items() if tensor is not None}
 
 
+def bound_for(*tensors):
+    return 2 * 4 * sum(t.numel() for t in tensors) + 64e6
+
+
+def workspace_of(function, *arguments, **options):
+    """Return the most that a call held at once from PyTorch's allocator."""
+    cuda = peer("torch").cuda
+    cuda.reset_peak_memory_stats()
+    function(*arguments, **options)
+    return cuda.max_memory_allocated() - cuda.memory_allocated()
+
+
 def check(function, *arguments, exact=True, **options):
     """Call in each layout, with and without `deterministic`, and return the dense result."""
     torch = peer("torch")
     on_cpu = function(*(a.cpu() for a in arguments), **options, backend="cpu")
     expected = {name: tensor.cuda() for name, tensor in by_name(on_cpu).items()}
-    bound = 2 * 4 * sum(t.numel() for t in (*arguments, *expected.values())) + 64e6
+    bound = bound_for(*arguments, *expected.values())
     variants = [options]
     if "deterministic" in function.__kwdefaults__ and "deterministic" not in options:
         variants.append(options | {"deterministic": True})
@@ -65,9 +82,8 @@ def check(function, *arguments, exact=True, **options):
         for variant in variants:
             label = f"{function.__name__}, {layout.__name__}, {variant}"
             out = {name: layout(torch.full_like(t, math.nan)) for name, t in expected.items()}
-            torch.cuda.reset_peak_memory_stats()
-            function(*arranged, **variant, out=out.get("output", out))
-            assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= bound, label
+            workspace = workspace_of(function, *arranged, **variant, out=out.get("output", out))
+            assert workspace <= bound, label
             for name, right in expected.items():
                 error = 0 if exact else FLOAT64_ERROR if right.dtype == torch.float64 else 1e-5
                 rounding = 0 if exact else torch.finfo(right.dtype).eps
@@ -171,3 +187,34 @@ def test_max_unpool(shape, kernel, dtype):
 def test_cross(shapes, dtype):
     x, y = (integers(shape, dtype) for shape in shapes)
     check(pyops.cross_backward, integers(check(pyops.cross, x, y).shape, dtype), x, y)
+
+
+def check_from_host(function, *tensors):
+    """Call `cross` or its backward pass as C does: only then can host arrays have an allocator."""
+    library, device = library_of(tensors[0]), Device("cuda", 0)
+    context = Context(device)
+    allocator = _Workspace(context, library, device)
+    given = [t for t in tensors if t is not None]
+    described = {id(t): Tensor(library.view(t), ffi.cast("void *", t.data_ptr())) for t in given}
+    structs = [ffi.NULL if t is None else described[id(t)].struct for t in tensors]
+    options = new_sized("pyops_cross_options", False, 1)
+    workspace = workspace_of(context.call, "C", function, options, *structs)
+    allocator.settle()
+    assert workspace <= bound_for(*given) + sum(t.nbytes for t in given)
+
+
+def test_host_arrays_in_another_order(dtype):
+    """The device turns them in what room the other copies leave."""
+    torch = peer("torch")
+    large, image, column, vector = (
+        integers(shape, dtype).cpu()
+        for shape in [(33, 3, 501, 500), (1, 3, 501, 500), (33, 3, 501, 1), (33, 3, 1, 1)]
+    )
+    large = large.contiguous(memory_format=torch.channels_last)
+    expected = pyops.cross_backward(large, image, vector, axis=1, needs=("x",), backend="cpu").x
+    grad = torch.full_like(image, math.nan)
+    check_from_host(lib.pyops_cross_backward, large, image, vector, grad, None)
+    assert grad.equal(expected)
+
+    check_from_host(lib.pyops_cross, image, column, large)
+    assert large.equal(pyops.cross(image, column, axis=1, backend="cpu"))

@@ -176,7 +176,7 @@ void Call::run_copy(const Tensor& argument, const Tensor& tensor) {
 }
 
 // Only dense blocks travel between host and device. Gaps are closed and dtypes converted on the
-// host, and the order is changed on the device.
+// host. The order is changed on the device, in as many pieces as the workspace calls for.
 void Call::cross_over(const Tensor& source, const Tensor& destination) {
   const bool upload = !is_resident(source);
   const Tensor& host = upload ? source : destination;
@@ -194,13 +194,21 @@ void Call::cross_over(const Tensor& source, const Tensor& destination) {
       cross_over(source, packed);
       assign_on(cpu, packed, destination);
     }
-  } else if (!is_resident(other) || !other.is_dense(order)) {
-    const Tensor twin = allocate(host.name, host.dtype, host.shape, order);
-    assign(source, twin);
-    assign(twin, destination);
-  } else {
+  } else if (is_resident(other) && other.is_dense(order)) {
     submit(*context_,
            Transfer{source.data, destination.data, static_cast<std::size_t>(host.bytes()), upload});
+  } else if (host.bytes() <= std::max(spare_bytes(), kSmallWorkspace)) {
+    with_temporaries([&] {
+      const Tensor twin = allocate(host.name, host.dtype, host.shape, order);
+      assign(source, twin);
+      assign(twin, destination);
+    });
+  } else {
+    const Dims axes = memory_order(host.rank(), order);
+    const int axis = *std::ranges::find_if(axes, [&](int a) { return host.shape[a] > 1; });
+    const int64_t half = host.shape[axis] / 2, rest = host.shape[axis] - half;
+    cross_over(source.slice(axis, 0, half), destination.slice(axis, 0, half));
+    cross_over(source.slice(axis, half, rest), destination.slice(axis, half, rest));
   }
 }
 
