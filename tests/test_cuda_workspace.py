@@ -34,7 +34,7 @@ def gpu():
 def integers(shape, dtype, low=-1, high=2):
     """Small whole numbers, and halves of them as positions, make every sum exact."""
     torch = peer("torch")
-    return torch.randint(low, high, shape, device="cuda", dtype=getattr(torch, dtype))
+    return torch.randint(low, high, shape, device="cuda").to(getattr(torch, dtype))
 
 
 def dense(tensor):
