@@ -20,6 +20,7 @@ from tests.cases.max_pool import MaxPool
 from tests.cases.max_unpool import MaxUnpool
 from tests.cases.upsample import Upsample
 from tests.checks import refused
+from tests.from_c import call_from_c
 from tests.memory import LAYOUTS, POISON, Guarded
 
 pytestmark = [pytest.mark.backends("cuda"), pytest.mark.usefixtures("backend")]
@@ -115,21 +116,13 @@ def test_graph_capture(torch, case, deterministic):
         call.check_results({name: r.cpu().numpy() for name, r in results.items()}, CUDA)
 
 
-def replay_from_c(torch, function, options, upstream, *others):
-    """Capture a backward call as a C caller makes it, with no allocator, and run it on ones."""
-    device = Device("cuda", 0)
-    tensors = [
-        Tensor(
-            View.dense(tuple(t.shape), str(t.dtype).removeprefix("torch."), device),
-            ffi.cast("void *", t.data_ptr()),
-        )
-        for t in (upstream, *others)
-    ]
+def replay_from_c(torch, function, options, first, *others):
+    """Capture a call as a C caller makes it, with no allocator. Add 1 to `first`, and run it."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        context = Context(device, torch.cuda.current_stream().cuda_stream)
-        context.call("C", function, options, *(t.struct for t in tensors))
-    upstream.fill_(1)
+        context = Context(Device("cuda", 0), torch.cuda.current_stream().cuda_stream)
+        call_from_c(context, function, options, first, *others)
+    first.add_(1)
     graph.replay()
 
 
@@ -153,6 +146,28 @@ def test_graph_capture_with_allocations_between_kernels(torch, side):
     assert grads[0][..., side // 2, side // 2].eq(24 * 24).all()
     assert grads[0].count_nonzero() == 40
     assert not grads[1].any()
+
+
+@pytest.mark.parametrize("channels", [64, 4096])
+def test_graph_capture_of_a_sum_in_parts(torch, channels):
+    """Few points share out their channels, and the parts of the gradient come from the pool."""
+    like = {"device": "cuda", "dtype": torch.float64}
+    ramp, grid = torch.arange(4, **like).repeat(1, channels, 4, 1), torch.zeros(1, 2, 3, 2, **like)
+    upstream, grad = torch.zeros(1, channels, 2, 3, **like), grid + 1
+    options = new_sized("pyops_grid_sample_options")
+    replay_from_c(torch, lib.pyops_grid_sample_backward, options, upstream, ramp, grid, None, grad)
+    assert grad.reshape(-1, 2).tolist() == [[2 * channels, 0]] * 6
+
+
+def test_graph_capture_of_competing_indices(torch):
+    """The bids come from the pool, between kernels that would overlap. The last duplicate wins."""
+    values = torch.arange(64 * 64.0, device="cuda").repeat(1, 3, 1).reshape(1, 3, 64, 64)
+    indices, output = values.long() % 100, values.new_ones(1, 3, 128, 128)
+    options = new_sized("pyops_max_unpool_options", 2, [2, 2], [2, 2])
+    options.skip_bad_indices = options.deterministic = True
+    replay_from_c(torch, lib.pyops_max_unpool, options, values, indices, output)
+    last = {number % 100: number + 1 for number in range(64 * 64)}
+    assert output.reshape(3, -1).tolist() == [[last.get(i, 0) for i in range(128 * 128)]] * 3
 
 
 def test_checking_indices_is_refused_in_a_graph(torch):

@@ -10,12 +10,12 @@ import pytest
 
 import pyops
 from pyops._arrays import library_of
-from pyops._arrays.view import Tensor
 from pyops._backends import Context, Device
-from pyops._library import ffi, lib, new_sized
+from pyops._library import lib, new_sized
 from pyops._plan import _Workspace
 from tests.accuracy import FLOAT64_ERROR
 from tests.backends import peer
+from tests.from_c import call_from_c
 
 pytestmark = [
     pytest.mark.backends("cuda"),
@@ -195,10 +195,8 @@ def check_from_host(function, *tensors):
     context = Context(device)
     allocator = _Workspace(context, library, device)
     given = [t for t in tensors if t is not None]
-    described = {id(t): Tensor(library.view(t), ffi.cast("void *", t.data_ptr())) for t in given}
-    structs = [ffi.NULL if t is None else described[id(t)].struct for t in tensors]
     options = new_sized("pyops_cross_options", False, 1)
-    workspace = workspace_of(context.call, "C", function, options, *structs)
+    workspace = workspace_of(call_from_c, context, function, options, *tensors)
     allocator.settle()
     assert workspace <= bound_for(*given) + sum(t.nbytes for t in given)
 

@@ -108,11 +108,7 @@ class Operands {
   }
 
   // The outermost axis that has several vectors. There must be one.
-  int outer_axis() const {
-    const Dims axes = memory_order(rank_, order_);
-    return *std::ranges::find_if(
-        axes, [&](int axis) { return axis != axis_in(rank_) && expected.shape[axis] > 1; });
-  }
+  int outer_axis() const { return outermost_axis(expected.shape, order_, axis_in(rank_)); }
 
   Order order() const { return order_; }
 

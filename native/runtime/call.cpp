@@ -204,8 +204,7 @@ void Call::cross_over(const Tensor& source, const Tensor& destination) {
       assign(twin, destination);
     });
   } else {
-    const Dims axes = memory_order(host.rank(), order);
-    const int axis = *std::ranges::find_if(axes, [&](int a) { return host.shape[a] > 1; });
+    const int axis = outermost_axis(host.shape, order);
     const int64_t half = host.shape[axis] / 2, rest = host.shape[axis] - half;
     cross_over(source.slice(axis, 0, half), destination.slice(axis, 0, half));
     cross_over(source.slice(axis, half, rest), destination.slice(axis, half, rest));

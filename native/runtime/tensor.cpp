@@ -53,6 +53,11 @@ Dims memory_order(int rank, Order order) {
   return axes;
 }
 
+int outermost_axis(const Dims& shape, Order order, int skipped) {
+  const Dims axes = memory_order(shape.rank, order);
+  return *std::ranges::find_if(axes, [&](int axis) { return axis != skipped && shape[axis] > 1; });
+}
+
 Tensor Tensor::required(const char* name, const pyops_tensor* source) {
   require(source, name, " must not be null");
   const int rank = source->ndim;

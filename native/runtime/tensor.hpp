@@ -42,6 +42,8 @@ enum class Order { channels_first, channels_last };
 
 // The axes of a dense tensor, from the outermost in memory to the innermost.
 Dims memory_order(int rank, Order order);
+// The first of those that is longer than 1, other than `skipped`. There must be one.
+int outermost_axis(const Dims& shape, Order order, int skipped = -1);
 
 struct Tensor {
   const char* name = "";

@@ -99,10 +99,14 @@ __global__ void __launch_bounds__(kPointThreads, resident_sum_blocks<float, K>()
   }
 }
 
+template <class Real, class K>
+constexpr int resident_slope_blocks() {
+  if (sizeof(Real) == 8) return resident_blocks<Real, K>() + (K::kTaps == 4);
+  return resident_blocks<Real, K>() - (K::kTaps > 4 && K::kTaps <= 16);
+}
+
 template <class T, class Real, class K>
-__global__ void __launch_bounds__(kPointThreads,
-                                  resident_blocks<Real, K>() -
-                                      (sizeof(Real) == 4 && K::kTaps > 4 && K::kTaps <= 16))
+__global__ void __launch_bounds__(kPointThreads, resident_slope_blocks<Real, K>())
     slope_points(const __grid_constant__ Locator<Real> locator,
                  const __grid_constant__ Tiling<Real> tiling, Image input, Image grad_output,
                  GridGradient grad_grid, IndexOf<Real> chunk) {
