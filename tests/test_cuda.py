@@ -350,6 +350,29 @@ SIDE = 2**15 + 2**14  # of a plane with 2.4e9 elements
 
 
 @pytest.mark.huge
+@pytest.mark.parametrize("shared", [None, "input", "grid"])
+def test_huge_batch_of_grids(torch, shared):
+    """Its points cannot be numbered in 32 bits. Whole numbers and halves make every sum exact."""
+
+    def draw(*shape, high=2):
+        return torch.randint(-1, high, shape, device="cuda", dtype=torch.float16)
+
+    batch, side = 1101, 1000
+    image = draw(1 if shared == "input" else batch, 1, side, side)
+    grid = draw(1 if shared == "grid" else batch, side, side, 2, high=3).div_(2)
+    upstream = draw(batch, 1, side, side)
+    result = pyops.grid_sample(image, grid, coords="displacement")
+    needs = [name for name in ("input", "grid") if name != shared]
+    grads = pyops.grid_sample_backward(upstream, image, grid, coords="displacement", needs=needs)
+    for n in 0, batch // 2 - 1, batch // 2, batch - 1:
+        own = [t[n % len(t), None] for t in (upstream, image, grid)]
+        assert result[n].equal(pyops.grid_sample(*own[1:], coords="displacement")[0])
+        alone = pyops.grid_sample_backward(*own, coords="displacement")
+        for name in needs:
+            assert getattr(grads, name)[n].equal(getattr(alone, name)[0]), (n, name)
+
+
+@pytest.mark.huge
 def test_huge_upsample(torch):
     small = torch.randn(1, 1, SIDE // 2, SIDE // 2, device="cuda", dtype=torch.float16)
     options = {"scale_factor": 2, "align_corners": False}

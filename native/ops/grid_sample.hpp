@@ -36,12 +36,25 @@ struct GridSampler {
   PYOPS_INLINE Axis<Real> axis(int a) const {
     return make_axis<Real>(input.size[a], padding, normalized, align_corners);
   }
+
+  void keep_images(int64_t first, int64_t count) {
+    input = input.select(first, count);
+    grid.data = grid.as<char>() + first * grid_batch_stride * size_of(grid.dtype);
+  }
 };
 
 struct GridSample : GridSampler {
   Image output;  // channels-last if the input is and there are several points
   // `fill` and `nan` as exact elements of the input's type, in the low bytes, for `nearest`.
   uint64_t fill_bits, nan_bits;
+
+  // The same request for `count` images, from `first` on.
+  GridSample select(int64_t first, int64_t count) const {
+    GridSample some = *this;
+    some.keep_images(first, count);
+    some.output = output.select(first, count);
+    return some;
+  }
 };
 
 // At least one gradient is wanted. Under `nearest`, that is grad_input alone.
@@ -56,14 +69,16 @@ struct GridSampleBackward : GridSampler {
   bool deterministic;
   bool adds_to_grid;  // only if `coordinate` and grad_grid are f64
 
-  // The same request for `count` images, from `first` on. grad_input must not be shared, and
-  // grad_grid is left as it is.
+  // The same request for `count` images, from `first` on. grad_input must not be shared.
   GridSampleBackward select(int64_t first, int64_t count) const {
     GridSampleBackward some = *this;
-    for (Image* image : {&some.input, &some.grad_output, &some.grad_input}) {
-      *image = image->select(first, count);
+    some.keep_images(first, count);
+    some.grad_output = grad_output.select(first, count);
+    some.grad_input = grad_input.select(first, count);
+    if (grad_grid) {
+      some.grad_grid.data =
+          grad_grid.as<char>() + first * points() * dims * size_of(grad_grid.dtype);
     }
-    some.grid.data = grid.as<char>() + first * grid_batch_stride * size_of(grid.dtype);
     return some;
   }
 };

@@ -76,6 +76,20 @@ struct Scratch : Image {
   Workspace<char> memory;
 };
 
+// The float32 kernels number a batch's points in 32 bits. A batch with too many goes in halves,
+// unless each image has too many by itself.
+template <class Request>
+bool ran_in_halves(const Context& context, const Request& call) {
+  const int64_t batch = call.input.batch, half = batch / 2;
+  if (call.coordinate != DType::f32 || batch * call.points() < kNarrowLimit ||
+      call.input.channels * call.points() >= kNarrowLimit) {
+    return false;
+  }
+  run(context, call.select(0, half));
+  run(context, call.select(half, batch - half));
+  return true;
+}
+
 template <class Request>
 Request countable(Request call) {
   const int64_t widest = std::max(call.input.batch, call.input.channels);
@@ -144,6 +158,7 @@ void differentiate_exactly(const Context& context, GridSampleBackward call) {
 }  // namespace
 
 void run(const Context& context, const GridSample& request) {
+  if (ran_in_halves(context, request)) return;
   GridSample call = countable(request);
   if (call.mode == Mode::nearest) return copy_nearest(context, call);
   const int pack = kPackBytes / size_of(call.input.dtype);
@@ -155,11 +170,12 @@ void run(const Context& context, const GridSample& request) {
 }
 
 void run(const Context& context, const GridSampleBackward& request) {
+  const bool shared = request.grad_input && request.grad_input.batch < request.input.batch;
+  if (!shared && ran_in_halves(context, request)) return;
   const GridSampleBackward call = countable(request);
   if (!call.grad_input) return differentiate(context, call);
   const bool single = call.coordinate == DType::f32;
-  const bool few_points = single && call.grad_input.batch == call.input.batch &&
-                          call.points() * taps_per_point(call) <= kFewTaps;
+  const bool few_points = single && !shared && call.points() * taps_per_point(call) <= kFewTaps;
   // Float sums for a half image cost five times its own traffic, even where no tap lands.
   const bool sparse_half = is_half(call.input.dtype) && taps_per_pixel(call) < 0.25;
   if (few_points && (call.deterministic || sparse_half))
