@@ -4,6 +4,7 @@
 // type for ops/sampling.hpp. Its functions are found by argument, so they hide no scalar ones.
 #pragma once
 
+#include <algorithm>
 #include <utility>
 
 #if defined(__AVX512F__)
@@ -98,8 +99,18 @@ struct Vec {
   template <class S>
   PYOPS_INLINE void store(S* destination) const {
     // Unlike memcpy, this tells the compiler that only elements of this type change.
-    typedef Stored<S> Unaligned __attribute__((aligned(1)));
-    *reinterpret_cast<Unaligned*>(destination) = encode<S>();
+    typedef isa::Raw<Bits<S>, std::min(kSize, kLanes<S>)> Unaligned __attribute__((aligned(1)));
+    Unaligned* const registers = reinterpret_cast<Unaligned*>(destination);
+    const Stored<S> stored = encode<S>();
+    if constexpr (sizeof(S) > sizeof(T)) {
+      // gcc would pass a value of two registers through the stack, in small pieces.
+      [&]<int... kI>(std::integer_sequence<int, kI...>) __attribute__((always_inline)) {
+        registers[0] = __builtin_shufflevector(stored, stored, kI...);
+        registers[1] = __builtin_shufflevector(stored, stored, (kI + kLanes<S>)...);
+      }(std::make_integer_sequence<int, kLanes<S>>{});
+    } else {
+      *registers = stored;
+    }
   }
   template <class S>
   PYOPS_INLINE void store(S* destination, int count) const {

@@ -201,6 +201,23 @@ void sample_pixels(const Job& job, const Located<Real>& tile) {
 // Shorter pixels are copied by element, which beats a call of memcpy.
 constexpr int64_t kLongPixelBytes = 32;
 
+// Of a group's results, which are `step` apart, replaces those of points that touch no pixel.
+template <class T>
+[[gnu::noinline]] void replace_outside(const Group<float>& group, T fill, T nan, T* run,
+                                       int64_t step) {
+  if constexpr (sizeof(T) <= sizeof(int32_t)) {
+    if (step == 1) {
+      using Bits = Vec<int32_t>;
+      const Bits outside = select((group.flags & kUndefined) == 0, Bits(fill), Bits(nan));
+      return select(group.flags == 0, Bits::load(run), outside).store(run);
+    }
+  }
+  for (unsigned left = (group.flags != 0).bits(); left; left &= left - 1) {
+    const int p = std::countr_zero(left);
+    run[p * step] = group.flags[p] & kUndefined ? nan : fill;
+  }
+}
+
 template <class T>
 void copy_nearest(const Job& job, const Located<float>& tile) {
   using G = Group<float>;
@@ -236,11 +253,7 @@ void copy_nearest(const Job& job, const Located<float>& tile) {
         } else {
           unroll<G::kPoints>([&](int p) { run[p * step] = plane[group.origin[p]]; });
         }
-        if (group.whole) continue;
-        for (unsigned left = (group.flags != 0).bits(); left; left &= left - 1) {
-          const int p = std::countr_zero(left);
-          run[p * step] = outside(group.flags[p]);
-        }
+        if (!group.whole) replace_outside(group, fill, nan, run, step);
       }
     }
     write_bytes(output.from(first, 0).array.data, results, tile.count * step * sizeof(T),

@@ -1,10 +1,10 @@
-// Most vectors of points are far from every edge, where all paddings agree, and take a dozen
-// instructions an axis. The others go through the whole of ops/sampling.hpp.
+// Locates a tile: loads its coordinates, and chooses a way of vector_locator.hpp for each vector.
 #include "cpu/grid_sample/locate.hpp"
 
 #include <algorithm>
 
 #include "cpu/grid_sample/pixels.hpp"
+#include "cpu/grid_sample/vector_locator.hpp"
 #include "cpu/prefetch.hpp"
 
 namespace pyops::cpu::grid {
@@ -49,188 +49,6 @@ class Cursor {
   int64_t at_[3] = {};
 };
 
-// Locates one vector of coordinates. If they are wider than the sums, that is half a group.
-template <class Real, class Coord, Mode kMode>
-class VectorLocator {
-  using G = Group<Real>;
-  using V = Vec<Coord>;
-  using Index = typename V::Index;
-  using Offset = typename Index::Lane;
-  using AxisTaps = Taps<kMode, V>;
-  static constexpr int kSide = taps_of(kMode);
-
- public:
-  struct Input {
-    V coordinate[3], origin[3];
-  };
-
-  // The least and the greatest origin in each lane.
-  struct Extent {
-    Index low = std::numeric_limits<Offset>::max(), high = std::numeric_limits<Offset>::min();
-
-    PYOPS_INLINE void include(Index origin) { low = min(low, origin), high = max(high, origin); }
-  };
-
-  explicit VectorLocator(const Locator& locator)
-      : sampler_(locator.sampler),
-        axes_(std::get<std::array<Axis<Coord>, 3>>(locator.axes)),
-        dims_(sampler_.dims),
-        slopes_(locator.slopes) {
-    const Padding padding = sampler_.padding;
-    // Exactly on the first pixel, the paddings that clip have no slope.
-    lowest_ = slopes_ && (padding == Padding::border || padding == Padding::reflection);
-    for (int a = 0; a < 3; ++a) {
-      highest_[a] = static_cast<Offset>(sampler_.input.size[a] - kSide);
-      strides_[a] = static_cast<Offset>(locator.footprint.stride[a]);
-    }
-  }
-
-  // Succeeds if no tap is beyond an edge.
-  PYOPS_INLINE bool place_interior(const Input& input, G& group, int lane, Extent& extent) const {
-    Index origin = 0;
-    typename V::Mask interior;
-    unroll<3>([&](auto a) __attribute__((always_inline)) {
-      if (a == 2 && dims_ == 2) return;
-      Axis<Coord> plain = axes_[a];
-      plain.padding = Padding::constant;
-      AxisTaps taps;
-      taps.locate(plain, input.coordinate[a], input.origin[a]);
-      // An undefined point has been clipped to beyond the low edge.
-      const auto inside = (taps.index[0] >= lowest_) & (taps.index[0] <= highest_[a]);
-      interior = a == 0 ? inside : interior & inside;
-      origin += taps.index[0] * strides_[a];
-      store_axis(taps.weight, taps.slope, group, a, lane);
-      if (slopes_) store(V(0), group.background_slope[a], lane);
-    });
-    if (!all(interior)) return false;
-    extent.include(origin);
-    origin.store(group.origin + lane);
-    store(Index(0), group.flags, lane);
-    store(V(0), group.background, lane);
-    return true;
-  }
-
-  // Appends the pieces beyond a seam at `end`, and returns the new end.
-  [[gnu::noinline]] G* place_anywhere(const Input& input, G& group, int lane, G* end,
-                                      Extent& extent) const {
-    const bool wraps = sampler_.padding == Padding::wrap, fills = sampler_.fill != 0;
-    Point<3, kMode, V> point;  // kept for the rare cases alone
-    Index starts[3], origin = 0, flags = 0;
-    auto undefined = V::first(0);
-    int seams = 0;
-#pragma GCC unroll 1
-    for (int a = 0; a < dims_; ++a) {
-      AxisTaps taps;
-      taps.locate(axes_[a], input.coordinate[a], input.origin[a]);
-      Index least = taps.index[0];
-      for (int k = 1; k < kSide; ++k) least = min(least, taps.index[k]);
-      const Index start = max(min(wraps ? taps.index[0] : least, highest_[a]), 0);
-      flags = flags | fill_slots(taps, a, start, start + kSide, group, lane);
-      origin += start * strides_[a];
-      undefined = undefined | taps.undefined;
-      if (wraps && any(least < start)) seams |= 1 << a;
-      if (wraps || fills) point.axis[a] = taps, starts[a] = start;
-    }
-    group.whole = false;
-    extent.include(origin);
-    origin.store(group.origin + lane);
-    store(select(undefined, flags | kUndefined, flags), group.flags, lane);
-    if (fills) {
-      store_fill(point, group, lane);
-    } else {
-      store(select(undefined, V(Coord(sampler_.nan)), V(0)), group.background, lane);
-      for (int a = 0; a < 3 && slopes_; ++a) {
-        store(select(undefined, V(Coord(NAN)), V(0)), group.background_slope[a], lane);
-      }
-    }
-    for (int sides = seams; sides; sides = (sides - 1) & seams) {
-      extent.include(store_piece(point, starts, sides, start_piece(group, *end++), lane));
-      if (V::kSize < G::kPoints) extent.include(0);
-    }
-    return end;
-  }
-
- private:
-  // Takes the taps from `start` up to `stop`, and returns their flags. Padding can send several of
-  // them to one slot.
-  PYOPS_INLINE Index fill_slots(const AxisTaps& taps, int axis, Index start, Index stop, G& group,
-                                int lane) const {
-    Index slot[kSide], flags = 0;
-    V weights[kSide], slopes[kSide];
-    for (int k = 0; k < kSide; ++k) {
-      slot[k] = select(taps.inside[k] & (taps.index[k] < stop), taps.index[k] - start, -1);
-    }
-    for (int s = 0; s < kSide; ++s) {
-      Index flag = untouched(axis, s);
-      weights[s] = slopes[s] = 0;
-      for (int k = 0; k < kSide; ++k) {
-        const auto here = slot[k] == s;
-        flag = select(here, 0, flag);
-        weights[s] = select(here, k ? weights[s] + taps.weight[k] : taps.weight[k], weights[s]);
-        slopes[s] = select(here, k ? slopes[s] + taps.slope[k] : taps.slope[k], slopes[s]);
-      }
-      flags = flags | flag;
-    }
-    store_axis(weights, slopes, group, axis, lane);
-    return flags;
-  }
-
-  [[gnu::noinline]] void store_fill(Point<3, kMode, V>& point, G& group, int lane) const {
-    if (dims_ == 2) {  // A third axis that is inside everywhere changes nothing.
-      AxisTaps& taps = point.axis[2];
-      taps.undefined = V::first(0);
-      for (int k = 0; k < kSide; ++k) taps.inside[k] = !taps.undefined, taps.weight[k] = 0;
-    }
-    const Coord fill = static_cast<Coord>(sampler_.fill);
-    store(point.background(fill, static_cast<Coord>(sampler_.nan)), group.background, lane);
-    const int sloped = slopes_ ? dims_ : 0;
-#pragma GCC unroll 1
-    for (int a = 0; a < sloped; ++a) {
-      store(point.background_slope(a, fill), group.background_slope[a], lane);
-    }
-  }
-
-  static G& start_piece(const G& group, G& piece) {
-    // Of half a group, the other half touches nothing.
-    if constexpr (V::kSize < G::kPoints) piece = G{.flags = kUndefined - 1};
-    piece.first = group.first, piece.count = group.count, piece.whole = false, piece.adds = true;
-    return piece;
-  }
-
-  // Bit a of `sides` chooses the far side of the seam on axis a. Returns the origins.
-  [[gnu::noinline]] Index store_piece(const Point<3, kMode, V>& point, const Index (&starts)[3],
-                                      int sides, G& piece, int lane) const {
-    Index origin = 0, flags = 0;
-#pragma GCC unroll 1
-    for (int a = 0; a < dims_; ++a) {
-      const bool far = sides >> a & 1;
-      const Index start = far ? Index(0) : starts[a], stop = far ? starts[a] : start + kSide;
-      flags = flags | fill_slots(point.axis[a], a, start, stop, piece, lane);
-      origin += start * strides_[a];
-    }
-    origin.store(piece.origin + lane);
-    store(flags, piece.flags, lane);
-    return origin;
-  }
-
-  PYOPS_INLINE void store_axis(const V (&weight)[kSide], const V (&slope)[kSide], G& group,
-                               int axis, int lane) const {
-    for (int k = 0; k < kSide; ++k) store(weight[k], group.weight[axis][k], lane);
-    for (int k = 0; k < kSide && slopes_; ++k) store(slope[k], group.slope[axis][k], lane);
-  }
-
-  template <class From, class To>
-  static PYOPS_INLINE void store(Vec<From> value, Vec<To>& member, int lane) {
-    value.store(reinterpret_cast<To*>(&member.raw) + lane);
-  }
-
-  const GridSampler& sampler_;
-  const std::array<Axis<Coord>, 3> axes_;
-  const int dims_;
-  const bool slopes_;
-  Offset lowest_, highest_[3], strides_[3];
-};
-
 template <int kDims, class Coord>
 PYOPS_INLINE void load_points(const Coord* grid, Vec<Coord> (&coordinates)[3]) {
   Vec<Coord> values[kDims];
@@ -244,9 +62,81 @@ PYOPS_INLINE void load_points(const Coord* grid, Vec<Coord> (&coordinates)[3]) {
   unroll<kDims>([&](int a) { coordinates[a] = values[a]; });
 }
 
+// Goes through a tile's coordinates. Each way to place them has its own loop, as one loop for all
+// would have too few registers.
+template <class Real, class Coord, Mode kMode>
+struct Walk {
+  using Vector = VectorLocator<Real, Coord, kMode>;
+  enum class Place { interior, edge, anywhere };
+  static constexpr int kPoints = kLanes<Real>;
+  // A shorter run of interior points does not pay for the change of loops. After each such run, the
+  // next try is kBackoff times as far away.
+  static constexpr int kShortRun = 4 * kPoints, kBackoff = 4;
+
+  const Vector vector;
+  const GridSampler& sampler;
+  const Tile& tile;
+  const Coord *grid, *last;  // the latter for a group that is not full
+  Group<Real>* end;
+  typename Vector::Extent extent{};
+
+  PYOPS_INLINE void run() {
+    const int stop = round_up(tile.count, kPoints);
+    for (int point = 0, length = kPoints; point < stop;) {
+      const int edge = take<Place::interior>(point, stop);
+      if (edge == stop) break;
+      length = edge - point < kShortRun ? kBackoff * length : kPoints;
+      point = std::min(edge + length, stop);
+      vector.has_plain_edges() ? take<Place::edge>(edge, point)
+                               : take<Place::anywhere>(edge, point);
+    }
+  }
+
+  // Returns the first point that is left: `stop`, or that of a group which `kPlace` cannot serve.
+  template <Place kPlace>
+  [[gnu::noinline]] int take(int point, int stop) {
+    // Copies, which the stores to groups cannot alias. Only the interior has the registers for all.
+    const std::conditional_t<kPlace == Place::interior, Vector, const Vector&> vector =
+        this->vector;
+    auto extent = this->extent;
+    Group<Real>* end = this->end;
+
+    const int dims = sampler.dims, count = tile.count;
+    const bool displacement = sampler.displacement;
+    Cursor<Coord> cursor(sampler.size, displacement ? tile.first + point : 0);
+    typename Vector::Input input{};
+    const auto place_group = [&](Group<Real>& group) __attribute__((always_inline)) {
+      group.first = point, group.count = std::min(kPoints, count - point);
+      group.whole = true, group.adds = false;
+      const Coord* points = point + kPoints <= count ? grid + point * dims : last;
+#pragma GCC unroll 1
+      for (int lane = 0; lane < kPoints; lane += kLanes<Coord>) {
+        dims == 2 ? load_points<2>(points + 2 * lane, input.coordinate)
+                  : load_points<3>(points + 3 * lane, input.coordinate);
+        if (displacement) cursor.next(input.origin);
+        if constexpr (kPlace == Place::interior) {
+          if (!vector.place_interior(input, group, lane, extent)) return false;
+        } else if constexpr (kPlace == Place::edge) {
+          vector.place_at_edge(input, group, lane, extent);
+        } else {
+          end = vector.place_anywhere(input, group, lane, end, extent);
+        }
+      }
+      return true;
+    };
+    for (; point < stop; point += kPoints) {
+      if (!place_group(*end++)) [[unlikely]] {
+        --end;
+        break;
+      }
+    }
+    this->extent = extent, this->end = end;
+    return point;
+  }
+};
+
 template <class Real, class Coord, Mode kMode>
 Located<Real> locate_in(const Locator& locator, const Tile& tile, Group<Real>* const groups) {
-  using Vector = VectorLocator<Real, Coord, kMode>;
   constexpr int kPoints = kLanes<Real>;
   const GridSampler& sampler = locator.sampler;
   const int dims = sampler.dims, count = tile.count;
@@ -267,30 +157,11 @@ Located<Real> locate_in(const Locator& locator, const Tile& tile, Group<Real>* c
     }
   }
 
-  const Vector vector(locator);
-  const bool displacement = sampler.displacement;
-  Cursor<Coord> cursor(sampler.size, displacement ? tile.first : 0);
-  typename Vector::Input input{};
-  typename Vector::Extent extent, edges;
-  Group<Real>* end = groups;
-  for (int first = 0; first < count; first += kPoints) {
-    Group<Real>& group = *end++;
-    group.first = first, group.count = std::min(kPoints, count - first);
-    group.whole = true, group.adds = false;
-    const Coord* points = first + kPoints <= count ? grid + first * dims : last;
-#pragma GCC unroll 1
-    for (int lane = 0; lane < kPoints; lane += kLanes<Coord>) {
-      dims == 2 ? load_points<2>(points + 2 * lane, input.coordinate)
-                : load_points<3>(points + 3 * lane, input.coordinate);
-      if (displacement) cursor.next(input.origin);
-      if (!vector.place_interior(input, group, lane, extent)) [[unlikely]] {
-        // A copy, so that the loop may keep its own in registers.
-        end = vector.place_anywhere(typename Vector::Input(input), group, lane, end, edges);
-      }
-    }
-  }
-  const int64_t low = reduce_min(min(extent.low, edges.low));
-  return {tile, {groups, end}, {low, reduce_max(max(extent.high, edges.high)) + int64_t{1}}};
+  Walk<Real, Coord, kMode> walk{
+      VectorLocator<Real, Coord, kMode>(locator), sampler, tile, grid, last, groups};
+  walk.run();
+  const auto& extent = walk.extent;
+  return {tile, {groups, walk.end}, {reduce_min(extent.low), reduce_max(extent.high) + int64_t{1}}};
 }
 
 template <class Real, class Coord>
