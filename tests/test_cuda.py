@@ -33,6 +33,7 @@ CASES = {
     "deform_conv-depthwise": DeformConv(channels=8, filters=8, groups=8),
     "grid_sample": GridSample(),
     "grid_sample-repacked": GridSample(channels=40, out=(9, 31)),
+    "grid_sample-nearest": GridSample(mode="nearest", out=(33, 35)),
     "max_pool": MaxPool(),
     "max_unpool": MaxUnpool(),
     "upsample": Upsample(input_size=(3, 4, 6)),
@@ -146,6 +147,17 @@ def test_graph_capture_with_allocations_between_kernels(torch, side):
     assert grads[0][..., side // 2, side // 2].eq(24 * 24).all()
     assert grads[0].count_nonzero() == 40
     assert not grads[1].any()
+
+
+def test_graph_capture_of_reproducible_nearest_sums(torch):
+    upstream = torch.zeros(1, 2, 33, 33, device="cuda")
+    grid = upstream.new_zeros(1, 33, 33, 2)
+    image, grad = upstream + 1, upstream + 1
+    options = new_sized("pyops_grid_sample_options")
+    options.mode, options.deterministic = lib.PYOPS_MODE_NEAREST, True
+    replay_from_c(torch, lib.pyops_grid_sample_backward, options, upstream, image, grid, grad, None)
+    assert grad[..., 16, 16].eq(33 * 33).all()
+    assert grad.count_nonzero() == 2
 
 
 @pytest.mark.parametrize("channels", [64, 4096])

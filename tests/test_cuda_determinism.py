@@ -43,21 +43,24 @@ def scattered(upstream, grid, size, mode):
     return pyops.grid_sample_backward(upstream, image, grid, **options).input
 
 
-@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+@pytest.mark.parametrize(
+    ("mode", "channels"), [("nearest", 3), ("nearest", 9), ("bilinear", 3), ("bicubic", 3)]
+)
 @pytest.mark.parametrize("octaves", [1, 8, 9, 24, 25, 40])
 @pytest.mark.parametrize("largest", [-85, -80, 0, 127])
-def test_deterministic_gradients_keep_every_digit(mode, octaves, largest):
+def test_deterministic_gradients_keep_every_digit(mode, channels, octaves, largest):
     """Each pixel has one term, whose neighbours are up to 2^octaves times as large."""
-    rng, shape = np.random.default_rng(0), (2, 3, 40, 70)
+    rng, shape = np.random.default_rng(0), (2, channels, 40, 70)
     digits = rng.integers(2**23, 2**24, shape) * rng.choice([-1, 0, 1], shape)
     upstream = np.ldexp(digits, largest - 23 - rng.integers(0, octaves, shape)).astype(np.float32)
     grid = np.indices(shape[2:], np.float32)[::-1].transpose(1, 2, 0)[None]
     np.testing.assert_array_equal(scattered(upstream, grid, shape[2:], mode), upstream)
 
 
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
 @pytest.mark.parametrize("sign", [-1, 1])
 @pytest.mark.parametrize("points", [2000, 2**14, 2**14 + 1, 70_000])
-def test_deterministic_sums_far_beyond_their_terms(points, sign):
+def test_deterministic_sums_far_beyond_their_terms(points, sign, mode):
     """All points land on one pixel. The first three channels differ in size, the last in itself."""
     rng = np.random.default_rng(0)
     upstream = sign * rng.uniform(1.9, 1.99, (1, 4, 1, points))
@@ -66,5 +69,5 @@ def test_deterministic_sums_far_beyond_their_terms(points, sign):
     upstream = upstream.astype(np.float32)
     expected = np.zeros((1, 4, 300, 300))
     expected[..., 5, 5] = upstream.sum(axis=(2, 3), dtype=float)
-    grad = scattered(upstream, np.full((1, 1, points, 2), 5, np.float32), (300, 300), "bilinear")
+    grad = scattered(upstream, np.full((1, 1, points, 2), 5, np.float32), (300, 300), mode)
     np.testing.assert_allclose(grad, expected, rtol=2.0**-23)

@@ -153,13 +153,14 @@ class TestNonFinite:
                 result = forward.run(input=arrange(image, layout))["output"]
                 np.testing.assert_array_equal(np.isfinite(result), np.isfinite(expected), str(case))
 
-    def test_a_bad_upstream_gradient_outside_adds_nothing(self, mode, backend):
+    @pytest.mark.parametrize("deterministic", [False, True])
+    def test_a_bad_upstream_gradient_outside_adds_nothing(self, mode, deterministic, backend):
+        options = {"mode": mode, "coords": "pixel", "deterministic": deterministic}
         for channels in 1, 16:
             image = np.ones((1, channels, 3, 4), np.float32)
             upstream = np.full((1, channels, 1, 4), np.nan, np.float32)
             grid = row_grid([-9, 12, np.inf, np.nan])
-            grads = pyops.grid_sample_backward(upstream, image, grid, mode, coords="pixel")
-            assert not grads.input.any()
+            assert not pyops.grid_sample_backward(upstream, image, grid, **options).input.any()
 
 
 def test_nan_coordinate_gives_an_integer_image_its_fill(backend):
@@ -184,6 +185,25 @@ def test_wild_upstream_gradients_stay_at_their_own_pixels(backend, channels, siz
     with np.errstate(invalid="ignore"):
         exact = reference.grid_sample_backward(*arrays, coords="displacement")["input"]
     np.testing.assert_allclose(grads.input, exact, rtol=1e-5)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("channels", [1, 5, 9])
+@pytest.mark.parametrize(("images", "grids", "points"), [(2, 2, 2500), (90, 90, 5), (1, 90, 5)])
+def test_nearest_sums_runs_of_points(backend, images, grids, points, channels, deterministic):
+    """Runs of every length share a pixel or lie outside, and go on from one grid to the next."""
+    rng = np.random.default_rng(0)
+    lengths = rng.permutation(np.arange(1, 101))
+    xs = rng.integers(-9, 70, len(lengths)).repeat(lengths)[: grids * points]
+    grid = row_grid(xs).reshape(grids, 1, points, 2)
+    upstream = np.float32(rng.integers(-99, 100, (grids, channels, 1, points)))
+    upstream.flat[rng.integers(0, upstream.size, 12)] = [*INFINITE, np.nan] * 4
+    arrays = upstream, np.zeros((images, channels, 1, 60), np.float32), grid
+    options = {"mode": "nearest", "coords": "pixel"}
+    grads = pyops.grid_sample_backward(*arrays, **options, deterministic=deterministic)
+    with np.errstate(invalid="ignore"):
+        exact = reference.grid_sample_backward(*arrays, **options)["input"]
+    np.testing.assert_array_equal(grads.input, exact)
 
 
 @pytest.mark.backends("cpu", "cuda")

@@ -19,6 +19,7 @@ cuda_sources = files(
   'grid_sample/dispatch.cpp',
   'grid_sample/few_points.cu',
   'grid_sample/nearest.cu',
+  'grid_sample/nearest_sums.cu',
   'grid_sample/pixels.cu',
   'grid_sample/planes_backward.cu',
   'grid_sample/planes_forward.cu',

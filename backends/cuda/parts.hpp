@@ -7,6 +7,9 @@
 
 namespace pyops::cuda {
 
+// Up to so many are added in a single pass.
+inline constexpr int64_t kFewParts = 64;
+
 // `arrays` is (parts, count) floats or doubles, and `total` of any floating type.
 void add_arrays(const Context&, const Array& arrays, int64_t parts, int64_t count,
                 const Array& total);

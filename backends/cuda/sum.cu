@@ -72,7 +72,7 @@ Loops doubled_strides(Loops loops) {
 void add_arrays(const Context& context, const Array& arrays, int64_t parts, int64_t count,
                 const Array& total) {
   with_type<float, double>(arrays.dtype, [&]<class Real>(Real) {
-    const bool many = parts > kFewestTerms;
+    const bool many = parts > kFewParts;
     const Workspace<Real> merged(context, many ? count : 0);
     if (many) {
       sum(context, arrays.as<Real>(), merged.get(), Loops{1, {count}, {1}, {1}},

@@ -95,6 +95,8 @@ SHAPES = [
     _sample("grey_scatter", (1, 1, 1999, 2003), "random", (1001, 1003)),
     _sample("tiny_map_warp", (8, 2, 7, 9), "flow", (481, 643), padding_mode="border"),
     _sample("nearest_frame", (2, 3, 719, 1279), mode="nearest"),
+    _sample("zoom_warp", (2, 3, 123, 217), "flow", (719, 1279)),
+    _sample("nearest_zoom", (3, 2, 150, 131), "flow", (601, 523), mode="nearest"),
     _sample("cubic_features", (2, 48, 90, 131), mode="bicubic"),
     _sample("voxel_queries", (2, 12, 67, 71, 73), "random", (1, 1, 200_003)),
     _deform("odd_layer", (3, 37, 53, 71), 45),

@@ -389,6 +389,16 @@ ROWS = {
             GridSample(batch=1, channels=2, size=(4, 4, 4), out=(1, 10007, 1)),
         ]
     ),
+    # A GPU's reproducible sums deal the points of each tile among several blocks.
+    "magnified": _mixed(
+        GridSample(size=(20, 37), out=(90, 128), pattern="smooth").vary(
+            mode=MODES, shared=(None, "input")
+        ),
+        channels=(3, 1, 2, 8),
+        dtype=("float32", "float32", *FLOATS),
+        layout=PACKINGS,
+    ),
+    "crowded-nearest": GridSample(size=(3, 4), out=(120, 131), mode="nearest").vary(dtype=FLOATS),
     # Scattered points copy a large image channels-last first, as quads or as whole vectors.
     "scattered-points-of-a-large-image": _mixed(
         [

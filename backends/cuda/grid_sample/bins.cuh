@@ -8,6 +8,7 @@
 #include "cuda/grid_sample/locator.cuh"
 #include "cuda/grid_sample/passes.hpp"
 #include "cuda/operators.hpp"
+#include "cuda/parts.hpp"
 #include "runtime/workspace.hpp"
 
 namespace pyops::cuda::grid {
@@ -15,7 +16,7 @@ namespace pyops::cuda::grid {
 inline constexpr int kTileBits = 11;  // of the sums in a tile: 34 KB, so that several fit at once
 
 // Bins are numbered (slice, owner, tile). An owner is an image of the gradient. If it has many more
-// points than pixels, they are cut into slices, or too few blocks would have all the work.
+// points than pixels, they are dealt into slices, or too few blocks would have all the work.
 //
 // If the lists of all points would not fit in `spare_bytes`, those of one owner can go in rounds.
 // Each round has as many slices, and adds to what the one before left.
@@ -51,11 +52,15 @@ struct Bins {
       if (across[a].value > 1 && call.mode != Mode::nearest) most_tiles *= 2;
     }
 
-    constexpr int64_t kSlicePoints = 4096, kMostPartial = 1 << 22;
+    // Blocks do best with a few points a thread, until the slices are too many to add quickly.
+    constexpr int64_t kSlicePoints = 1024, kMostSlicePoints = 4096, kMostPartial = 1 << 22;
+    const int64_t load = owned / tile_count << quad_bits;
+    const int64_t best =
+        std::max(std::min(load / kSlicePoints, kFewParts), load / kMostSlicePoints);
     const int64_t part_bytes = result.elements() * sizeof(Real);
     const int64_t wanted =
-        std::min({(owned / tile_count << quad_bits) / kSlicePoints, owned / (2 * result.pixels()),
-                  kMostPartial / result.elements(), spare_bytes / 2 / part_bytes});
+        std::min({best, owned / (2 * result.pixels()), kMostPartial / result.elements(),
+                  spare_bytes / 2 / part_bytes});
     slices = std::max<int64_t>(wanted, 1);
     count = slices * result.batch * tile_count;
     if (count > INT32_MAX)
@@ -68,11 +73,16 @@ struct Bins {
     spare_bytes -= count * (sizeof(Count) + (sizeof(unsigned) << spread_bits));
     const int64_t places = std::max<int64_t>(most_tiles, 2);
     const int64_t point_bytes = places * sizeof(unsigned);
-    // A list counts its slice's points in 32 bits.
-    if (owned / slices >= INT32_MAX) spare_bytes = std::min(spare_bytes, INT32_MAX * point_bytes);
+    // A list numbers an owner's points in 32 bits.
+    if (owned >= INT32_MAX) spare_bytes = std::min(spare_bytes, INT32_MAX * point_bytes);
     points = items_at_once(owned * result.batch, point_bytes, spare_bytes);
-    slice_points = divide_up(std::min(points, owned), slices);
     share = divide_up(places * points, count);
+  }
+
+  // Points go a warp's worth at a time, by steps of the golden ratio. So each tile of a smooth warp
+  // has its points spread evenly over the slices, whatever the length of a row.
+  __device__ __forceinline__ unsigned slice_of(unsigned point) const {
+    return __umulhi(point / kWarp * 0x9e3779b9u, slices);
   }
 
   __device__ __forceinline__ unsigned& size(int bin) const { return sizes[bin << spread_bits]; }
@@ -88,7 +98,6 @@ struct Bins {
   // A thread takes 2^plane_bits channels of a point, and 2^quad_bits threads share the point.
   int plane_bits, quad_bits = 0;
   Divisor<int> across[3], tiles, owners;
-  Divisor<Index> slice_points;
   int64_t first = 0, points;  // of the round, counted through the batch
   int64_t slices, count, share;
   int spread_bits;
@@ -98,7 +107,7 @@ struct Bins {
   }* state;
   unsigned* sizes;
   Count* ends;
-  unsigned* lists;  // of points, counted from the start of their slice
+  unsigned* lists;  // of points, counted from their owner's first in the round
 };
 
 template <class Real, class K>
@@ -125,7 +134,7 @@ __global__ void __launch_bounds__(kPointThreads)
     next = spot_of(number + step);
     ahead = locator.template load<Any, K::kDims>(next);
     const auto stencil = locator.template locate<Any, K>(spot, loaded);
-    const auto [slice, listed] = bins.slice_points.divide(one_owner ? number : spot.point);
+    const unsigned listed = one_owner ? number : spot.point, slice = bins.slice_of(listed);
     unsigned bin = (slice * bins.owners.value + (one_owner ? 0 : spot.image)) * bins.tiles.value;
     unsigned steps[K::kDims], stride = 1;  // from the first tile on an axis to the other
     unsigned corners = 1;                  // a bit for each tile that the point is yet to join

@@ -134,8 +134,19 @@ bool turning_pays(const Context& context, const GridSampleBackward& call) {
          bytes + call.grad_input.elements() * size_of(DType::f64) <= context.spare_bytes / 4 * 3;
 }
 
+// Global sums beat tiles while they stay in L2, unless many channels share the cost of a point's
+// place in a list, or so many points share a pixel that its atomics queue up.
+bool suits_nearest_sums(const Context& context, const GridSampleBackward& call) {
+  constexpr int kMostCrowd = 1024;
+  const int64_t room = std::min(device_of(context).l2_bytes / 2, context.spare_bytes / 2);
+  return call.mode == Mode::nearest && call.coordinate == DType::f32 &&
+         call.input.channels < kManyChannels && points_per_pixel(call) <= kMostCrowd &&
+         call.grad_input.elements() * kNearestSumBytes <= room;
+}
+
 // The upstream gradient is turned in passing if that is possible.
 void differentiate_exactly(const Context& context, GridSampleBackward call) {
+  if (suits_nearest_sums(context, call)) return sum_nearest(context, call);
   const Image upstream = call.grad_output;
   Scratch turned;
   if (turning_pays(context, call)) {

@@ -23,8 +23,11 @@ void sample_pixels(const Context&, const GridSample&);
 void differentiate_pixels(const Context&, const GridSampleBackward&, const Image& turned);
 
 // These overwrite the input's gradient, in its own type and with the same bits on every run. The
-// first leaves the grid's gradient alone.
+// first two leave the grid's gradient alone.
 void sum_tiles(const Context&, const GridSampleBackward&);
+// For nearest sampling with f32 coordinates, and gradients whose elements 32 bits can count.
+void sum_nearest(const Context&, const GridSampleBackward&);
+inline constexpr int kNearestSumBytes = 12;  // of its workspace, for each element
 // For f32 coordinates, and images that are not shared and have at most kFewTaps taps each.
 void differentiate_few_points(const Context&, const GridSampleBackward&);
 inline constexpr int kFewTaps = 1024;

@@ -5,6 +5,7 @@
 #include "cuda/follow.cuh"
 #include "cuda/grid_sample/locator.cuh"
 #include "cuda/grid_sample/passes.hpp"
+#include "cuda/grid_sample/runs.cuh"
 #include "cuda/grid_sample/slopes.cuh"
 #include "cuda/grid_sample/window.cuh"
 
@@ -91,10 +92,13 @@ __global__ void __launch_bounds__(kPointThreads, resident_sum_blocks<float, K>()
     });
   } else {
     load_ahead();
+    float* const pixel = shifted(totals, stencil.offset({}, sums.stride));
+    const Runs runs(stencil.inside({}) ? pixel : nullptr);
     await_leader();
-    each_gradient([&](const auto& grads, unsigned plane) {
+    each_gradient([&](auto& grads, unsigned plane) {
+      runs.gather(grads);
       for (const float grad : grads)
-        scatter_point(stencil, grad, totals, plane, sums.stride), plane += stride;
+        add_global_if(runs.leads, shifted(pixel, plane), grad), plane += stride;
     });
   }
 }

@@ -24,14 +24,14 @@ enum class Pass { measure, add, add_to_tiers };
 template <class Real>
 struct Tile {
   using Index = IndexOf<Real>;
-  int part, slice, owner;  // part = (slice, owner)
+  int part, owner;  // part = (slice, owner)
   Index corner[3];
   int used, pitch;  // slots of a plane, without and with the spare ones
 
   explicit __device__ Tile(const Bins<Real>& bins)
       : used(1 << (bins.pixel_bits + bins.quad_bits)), pitch(used + kWarp) {
     auto [stacked, tile] = bins.tiles.divide(blockIdx.x);
-    part = stacked, slice = bins.owners.quotient(part), owner = part - slice * bins.owners.value;
+    part = stacked, owner = bins.owners.divide(part).remainder;
     for (int a = 0; a < 3; ++a) {
       const auto [outer, place] = bins.across[a].divide(tile);
       corner[a] = (Index{place} << bins.bits[a]) - bins.shift[a], tile = outer;
@@ -175,8 +175,7 @@ __global__ void __launch_bounds__(kPointThreads, resident_sum_blocks<Real, K>())
   await_leader();
   const unsigned size = bins.size(blockIdx.x);
   const unsigned* list = bins.list(blockIdx.x);
-  const Index first_point = Index(bins.first) + tile.owner * bins.numbering.points.value +
-                            tile.slice * bins.slice_points.value;
+  const Index first_point = Index(bins.first) + tile.owner * bins.numbering.points.value;
   const unsigned step = kPointThreads >> bins.quad_bits,
                  ahead = threadIdx.x % kWarp >> bins.quad_bits;
   const int group_bits = bins.plane_bits + bins.quad_bits;
