@@ -241,8 +241,12 @@ void copy_nearest(const Job& job, const Located<float>& tile) {
   // A run of the result is one plane, or all channels.
   const int64_t step = input.channels_last() ? channels : 1;
   const int64_t ahead = job.source.lookahead(job.footprint, tile.origins);
-  alignas(kVectorBytes) T results[kLargestTile * kLongPixelBytes / sizeof(T)];
+  alignas(kVectorBytes) T staged[kLargestTile * kLongPixelBytes / sizeof(T)];
+  // Whole groups can go straight to a result that is not streamed.
+  const bool direct = !output.streamed && tile.count % G::kPoints == 0;
   for (int64_t first = 0; first < channels; first += step) {
+    T* const destination = output.from(first, 0).array.template as<T>();
+    T* const results = direct ? destination : staged;
     for (int64_t c = 0; c < step; ++c) {
       const T* plane = image + (first + c) * input.channel_stride;
       for (const G& group : tile.groups) {
@@ -256,8 +260,7 @@ void copy_nearest(const Job& job, const Located<float>& tile) {
         if (!group.whole) replace_outside(group, fill, nan, run, step);
       }
     }
-    write_bytes(output.from(first, 0).array.data, results, tile.count * step * sizeof(T),
-                output.streamed);
+    if (!direct) write_bytes(destination, staged, tile.count * step * sizeof(T), output.streamed);
   }
 }
 

@@ -134,13 +134,20 @@ struct Band {
   Range origins;  // of the blocks that reach the band
 };
 
+// Calls add(p) for each of a group's `points`, with no loop if they are all there and do little.
+template <int kUnit, class Real, class Add>
+PYOPS_INLINE void for_each_point(unsigned points, const Add& add) {
+  if (kUnit < kWideUnit && points == (1u << kLanes<Real>)-1) return unroll<kLanes<Real>>(add);
+  for (uint64_t left = points; left; left &= left - 1) add(std::countr_zero(left));
+}
+
 // Adds some `points` of a group. Those that touch all their taps go a batch of taps at a time.
 template <int kUnit, class Real>
 PYOPS_INLINE void scatter_group(const Group<Real>& group, unsigned points,
                                 const Footprint& footprint, const Real* gradients,
                                 const Band<Real>& band) {
   const int64_t pitch = kUnit == kWideUnit ? band.pitch : kUnit;
-  const unsigned plain = footprint.taps < kTapBatch ? 0 : points & (group.flags == 0).bits();
+  const unsigned plain = points & (group.flags == 0).bits();
   for (int t = 0; plain && t < footprint.taps; t += kTapBatch) {
     alignas(kVectorBytes) Real weights[kTapBatch][kLanes<Real>];
     int64_t taps[kTapBatch];  // from the first one
@@ -162,11 +169,7 @@ PYOPS_INLINE void scatter_group(const Group<Real>& group, unsigned points,
         }
       }
     };
-    if (kUnit < kWideUnit && plain == (1u << kLanes<Real>)-1) {
-      unroll<kLanes<Real>>(add);
-    } else {
-      for (uint64_t left = plain; left; left &= left - 1) add(std::countr_zero(left));
-    }
+    for_each_point<kUnit, Real>(plain, add);
   }
   for (int t = 0; points != plain && t < footprint.taps; ++t) {
     const Footprint::Tap tap = footprint.tap[t];
@@ -180,6 +183,20 @@ PYOPS_INLINE void scatter_group(const Group<Real>& group, unsigned points,
       }
     }
   }
+}
+
+// The same under `nearest`, where a point has one tap, of weight 1, unless it has a flag.
+template <int kUnit, class Real>
+PYOPS_INLINE void scatter_nearest(const Group<Real>& group, unsigned points, const Real* gradients,
+                                  const Band<Real>& band) {
+  const int64_t pitch = kUnit == kWideUnit ? band.pitch : kUnit;
+  const auto add = [&](int64_t p) __attribute__((always_inline)) {
+    Real* pixel = band.sums + (group.origin[p] - band.first) * pitch;
+    for (int64_t c = 0; c < pitch; c += kUnit) {
+      Unit<Real, kUnit>(gradients + p * pitch + c).add_to(pixel + c, 1);
+    }
+  };
+  for_each_point<kUnit, Real>(points & (group.flags == 0).bits(), add);
 }
 
 template <int kUnit, class Real>
@@ -196,8 +213,9 @@ void scatter(const Located<Real>& tile, const Footprint& footprint, const Strip&
         read_pixels(upstream.from(0, run.begin),
                     Pixels<Real>{buffer, band.channels, band.pitch, run.size()});
       }
-      scatter_group<kUnit>(group, points, footprint,
-                           buffer + (group.first - run.begin) * band.pitch, band);
+      const Real* gradients = buffer + (group.first - run.begin) * band.pitch;
+      footprint.taps == 1 ? scatter_nearest<kUnit>(group, points, gradients, band)
+                          : scatter_group<kUnit>(group, points, footprint, gradients, band);
     }
   });
 }

@@ -83,7 +83,8 @@ struct Walk {
   PYOPS_INLINE void run() {
     const int stop = round_up(tile.count, kPoints);
     for (int point = 0, length = kPoints; point < stop;) {
-      const int edge = take<Place::interior>(point, stop);
+      const int edge = vector.is_usual() ? take<Place::interior, true>(point, stop)
+                                         : take<Place::interior>(point, stop);
       if (edge == stop) break;
       length = edge - point < kShortRun ? kBackoff * length : kPoints;
       point = std::min(edge + length, stop);
@@ -93,7 +94,7 @@ struct Walk {
   }
 
   // Returns the first point that is left: `stop`, or that of a group which `kPlace` cannot serve.
-  template <Place kPlace>
+  template <Place kPlace, bool kUsual = false>
   [[gnu::noinline]] int take(int point, int stop) {
     // Copies, which the stores to groups cannot alias. Only the interior has the registers for all.
     const std::conditional_t<kPlace == Place::interior, Vector, const Vector&> vector =
@@ -101,8 +102,8 @@ struct Walk {
     auto extent = this->extent;
     Group<Real>* end = this->end;
 
-    const int dims = sampler.dims, count = tile.count;
-    const bool displacement = sampler.displacement;
+    const int dims = kUsual ? 2 : sampler.dims, count = tile.count;
+    const bool displacement = !kUsual && sampler.displacement;
     Cursor<Coord> cursor(sampler.size, displacement ? tile.first + point : 0);
     typename Vector::Input input{};
     const auto place_group = [&](Group<Real>& group) __attribute__((always_inline)) {
@@ -115,7 +116,7 @@ struct Walk {
                   : load_points<3>(points + 3 * lane, input.coordinate);
         if (displacement) cursor.next(input.origin);
         if constexpr (kPlace == Place::interior) {
-          if (!vector.place_interior(input, group, lane, extent)) return false;
+          if (!vector.template place_interior<kUsual>(input, group, lane, extent)) return false;
         } else if constexpr (kPlace == Place::edge) {
           vector.place_at_edge(input, group, lane, extent);
         } else {

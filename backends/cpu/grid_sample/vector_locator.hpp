@@ -44,13 +44,22 @@ class VectorLocator {
     }
   }
 
-  // Succeeds if no tap is beyond an edge.
+  // The commonest call, whose interior points can do without any choices.
+  bool is_usual() const {
+    return dims_ == 2 && !sampler_.displacement && !slopes_ && axes_[0].scale != 0 &&
+           axes_[1].scale != 0;
+  }
+
+  // Succeeds if no tap is beyond an edge. kUsual needs is_usual().
+  template <bool kUsual>
   PYOPS_INLINE bool place_interior(const Input& input, G& group, int lane, Extent& extent) const {
+    if (kUsual && slopes_) __builtin_unreachable();
     Index origin = 0;
     typename V::Mask interior;
     unroll<3>([&](auto a) __attribute__((always_inline)) {
-      if (a == 2 && dims_ == 2) return;
+      if (a == 2 && (kUsual || dims_ == 2)) return;
       Axis<Coord> plain = axes_[a];
+      if (kUsual && plain.scale == 0) __builtin_unreachable();
       plain.padding = Padding::constant;
       AxisTaps taps;
       taps.locate(plain, input.coordinate[a], input.origin[a]);
