@@ -2,9 +2,9 @@
 
 import pytest
 
-pytest.register_assert_rewrite("tests.calls", "tests.checks")
+pytest.register_assert_rewrite("tests.support.calls", "tests.support.checks")
 
-from tests.backends import available_targets  # noqa: E402
+from tests.support.backends import available_targets  # noqa: E402
 
 
 def pytest_addoption(parser):

@@ -30,7 +30,7 @@ def pytest_generate_tests(metafunc):
 def _build(name, device):
     import torch
 
-    from tests.pytorch import models
+    from tests.integrations.pytorch import models
 
     torch.manual_seed(0)
     return getattr(models, name)(device, SIZES[name][device])

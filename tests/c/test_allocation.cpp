@@ -73,7 +73,7 @@ void close_card(const pyops_context& card) {
   CHECK(pyops_xpu_read(card.device, &report, nullptr, 0) == PYOPS_ERROR_VALUE);
 }
 
-// The host's memory behind the emulation. tests/test_xpu.py starves the card itself.
+// The host's memory behind the emulation. tests/devices/test_xpu.py starves the card itself.
 void test_the_emulation(int op) {
   const pyops_context card = open_card();
   int64_t allocations = 0;

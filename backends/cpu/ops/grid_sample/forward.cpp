@@ -1,0 +1,304 @@
+// grid_sample. Planes are sampled with a point in each lane, one plane at a time for a whole tile.
+// Channels-last images are sampled with the channels in the lanes, so that a tap is a plain load:
+// several points to a vector if there are four channels at most, and else one point at a time.
+// Source (source.hpp) may turn planes into such an image. Results are staged in the L1 cache, and
+// leave it in whole lines.
+#include "cpu/ops/grid_sample/fetch.hpp"
+#include "cpu/ops/grid_sample/sweep.hpp"
+#include "cpu/runtime/operators.hpp"
+
+namespace pyops::cpu {
+namespace grid {
+namespace {
+
+struct Job {
+  const GridSample& request;
+  const Source& source;
+  const Footprint& footprint;
+};
+
+// ---- A point in each lane ----
+
+// Needs adjacent slots, and lets a NaN or an infinity in an untouched slot through.
+template <int kSide, class T, class Real>
+PYOPS_INLINE Vec<Real> blend_rows(const T* plane, const Footprint& footprint,
+                                  const Group<Real>& group) {
+  using V = Vec<Real>;
+  const Footprint::Tap* tap = footprint.tap;
+  V volume = 0;
+#pragma GCC unroll 1
+  for (int z = 0; z < kSide; ++z) {
+    V slice = 0;
+#pragma GCC unroll 1
+    for (int y = 0; y < kSide; y += 2, tap += 2 * kSide) {
+      V values[2][kSide];
+      fetch_rows(plane, tap, group, values);
+      unroll<2>([&](int r) __attribute__((always_inline)) {
+        V row = values[r][0] * group.weight[0][0];
+        for (int x = 1; x < kSide; ++x) row = fma(values[r][x], group.weight[0][x], row);
+        slice = fma(row, group.weight[1][y + r], slice);
+      });
+    }
+    if (footprint.dims == 2) return slice;
+    volume = fma(slice, group.weight[2][z], volume);
+  }
+  return volume;
+}
+
+template <class T, class Real>
+[[gnu::noinline]] Vec<Real> blend_taps(const T* plane, const Footprint& footprint,
+                                       const Group<Real>& group) {
+  Vec<Real> sums[2] = {0, 0};
+  for (int t = 0; t < footprint.taps; t += 2) {
+    const auto [first, second] = fetch_taps(plane, footprint.tap + t, group);
+    for (int i = 0; i < 2; ++i) {
+      const auto value = group.unless(footprint.tap[t + i].flags, i ? second : first);
+      sums[i] = fma(value, group.tap_weight(footprint, t + i), sums[i]);
+    }
+  }
+  return sums[0] + sums[1];
+}
+
+template <int kSide, class T, class Real = SumType<T>>
+void sample_planes(const Job& job, const Located<Real>& tile) {
+  using V = Vec<Real>;
+  const Image& input = job.source.image();
+  const Footprint& footprint = job.footprint;
+  const Strip output = strip_of(job.request.output, tile.batch, tile.first);
+  const bool adjacent = has_adjacent_slots(footprint);
+  const int64_t ahead = job.source.lookahead(footprint, tile.origins);
+  alignas(kVectorBytes) Real results[kLargestTile];
+  for (int64_t c = 0; c < input.channels; ++c) {
+    const T* plane = job.source.data<T>(tile.batch) + c * input.channel_stride;
+    for (const Group<Real>& group : tile.groups) {
+      prefetch_blocks<kPlanePointsPerLine>(plane, group, ahead);
+      V sum = adjacent ? blend_rows<kSide>(plane, footprint, group) : V(0);
+      if (!adjacent || (!group.whole && any(sum != sum))) [[unlikely]] {
+        sum = blend_taps(plane, footprint, group);
+      }
+      if (!group.whole) sum += group.adds ? V::load(results + group.first) : group.background;
+      sum.store(results + group.first);
+    }
+    write_pixels(Pixels<Real>{results, 1, 1, tile.count}, output.from(c, 0));
+  }
+}
+
+// ---- Channels in the lanes ----
+
+template <class T>
+void sample_quads(const Job& job, const Located<float>& tile) {
+  using V = Vec<float>;
+  const Footprint& footprint = job.footprint;
+  const T* image = job.source.data<T>(tile.batch);
+  const int64_t ahead = job.source.lookahead(footprint, tile.origins);
+  alignas(kVectorBytes) float results[kLargestTile * kQuad + V::kSize];
+  for (const Group<float>& group : tile.groups) {
+    prefetch_blocks<kQuadsPerLine<T>>(image, group, ahead);
+    float* own = results + group.first * kQuad;
+    const bool whole = group.whole;
+    V sums[kQuad];
+    unroll<kQuad>([&]<class J>(J j) __attribute__((always_inline)) {
+      sums[j] = whole        ? V(0)
+                : group.adds ? V::load(own + j * V::kSize)
+                             : spread_over_quads<J{}>(group.background);
+    });
+    for (int t = 0; t < footprint.taps; t += 2) {
+      const Footprint::Tap* tap = footprint.tap + t;
+      const V weights[] = {group.tap_weight(footprint, t), group.tap_weight(footprint, t + 1)};
+      unroll<kQuad>([&]<class J>(J j) __attribute__((always_inline)) {
+        auto [first, second] = fetch_quads(image, tap, origins_of(group) + j * kQuadsPerVector);
+        if (is_floating(dtype_of<T>()) && !whole) [[unlikely]] {
+          const auto flags = spread_over_quads<J{}>(group.flags);
+          first = select((flags & tap[0].flags) == 0, first, V(0));
+          second = select((flags & tap[1].flags) == 0, second, V(0));
+        }
+        sums[j] = fma(first, spread_over_quads<J{}>(weights[0]), sums[j]);
+        sums[j] = fma(second, spread_over_quads<J{}>(weights[1]), sums[j]);
+      });
+    }
+    unroll<kQuad>([&](int j) { sums[j].store(own + j * V::kSize); });
+  }
+  const Image& output = job.request.output;
+  write_pixels(Pixels<float>{results, static_cast<int>(output.channels), kQuad, tile.count},
+               strip_of(output, tile.batch, tile.first));
+}
+
+// One tap's share of a pixel, with no read past its channels.
+template <class T, class Real>
+[[gnu::noinline]] void add_pixel(const T* pixel, Real weight, int channels, Real* sums) {
+  using V = Vec<Real>;
+  for_each_vector<V::kSize>(channels, [&](int64_t c, auto... tail) {
+    fma(V::load(pixel + c, tail...), V(weight), V::load(sums + c)).store(sums + c);
+  });
+}
+
+template <class T, class Real>
+[[gnu::noinline]] void blend_pixels(const PixelSource<T> source, const Footprint& footprint,
+                                    const Group<Real>& group, const Pixels<Real> staged) {
+  using V = Vec<Real>;
+  const int channels = staged.channels, pitch = staged.pitch;
+  for (int t = 0; t < footprint.taps; t += kTapBatch) {
+    const Footprint::Tap* tap = footprint.tap + t;
+    alignas(kVectorBytes) Real weights[kTapBatch][V::kSize];
+    const T* taps[kTapBatch];
+    unroll<kTapBatch>([&](int k) {
+      group.tap_weight(footprint, t + k).store(weights[k]);
+      taps[k] = source.image + tap[k].offset;
+    });
+    const bool starts = t == 0 && !group.adds;
+    Real* sums = staged.data;
+    for (int p = 0, count = group.count; p < count; ++p, sums += pitch) {
+      const int64_t origin = group.origin[p];
+      const V background = group.background[p];
+      if (group.flags[p] || origin > source.last_safe_origin) [[unlikely]] {
+        for (int c = 0; starts && c < pitch; c += V::kSize) background.store(sums + c);
+        for (int k = 0; k < kTapBatch; ++k) {
+          if (group.flags[p] & tap[k].flags) continue;
+          add_pixel(taps[k] + origin, weights[k][p], channels, sums);
+        }
+        continue;
+      }
+      V weight[kTapBatch];
+      unroll<kTapBatch>([&](int k) { weight[k] = weights[k][p]; });
+      for (int64_t c = 0; c < pitch; c += V::kSize) {
+        if (t == 0) prefetch<2>(source.image, origin + c + source.ahead);
+        V sum = starts ? background : V::load(sums + c);
+        unroll<kTapBatch>([&](int k) { sum = fma(V::load(taps[k] + origin + c), weight[k], sum); });
+        sum.store(sums + c);
+      }
+    }
+  }
+}
+
+template <class T, class Real = SumType<T>>
+void sample_pixels(const Job& job, const Located<Real>& tile) {
+  const Source& source = job.source;
+  if constexpr (std::is_same_v<Real, float>) {
+    if (source.has_quads(job.footprint, tile.origins)) return sample_quads<T>(job, tile);
+  }
+  constexpr int kWidth = kLanes<Real>;
+  const Strip output = strip_of(job.request.output, tile.batch, tile.first);
+  PixelSource<T> from = source.pixels<T>(job.footprint, tile);
+  alignas(kVectorBytes) Real buffer[kStagedValues];
+  const int64_t all = source.image().channels;
+  for (int64_t c = 0; c < all; c += source.chunk()) {
+    const int channels = static_cast<int>(std::min<int64_t>(source.chunk(), all - c));
+    const int pitch = round_up(channels, kWidth);
+    from.image = source.data<T>(tile.batch) + c;
+    tile.for_each_run(kStagedValues / pitch / kWidth * kWidth, [&](auto groups, Range points) {
+      for (const Group<Real>& group : groups) {
+        Real* own = buffer + (group.first - points.begin) * pitch;
+        blend_pixels(from, job.footprint, group, Pixels<Real>{own, channels, pitch});
+      }
+      write_pixels(Pixels<Real>{buffer, channels, pitch, points.size()},
+                   output.from(c, points.begin));
+    });
+  }
+}
+
+// ---- Nearest, which copies bits ----
+
+// Shorter pixels are copied by element, which beats a call of memcpy.
+constexpr int64_t kLongPixelBytes = 32;
+
+// Of a group's results, which are `step` apart, replaces those of points that touch no pixel.
+template <class T>
+[[gnu::noinline]] void replace_outside(const Group<float>& group, T fill, T nan, T* run,
+                                       int64_t step) {
+  if constexpr (sizeof(T) <= sizeof(int32_t)) {
+    if (step == 1) {
+      using Bits = Vec<int32_t>;
+      const Bits outside = select((group.flags & kUndefined) == 0, Bits(fill), Bits(nan));
+      return select(group.flags == 0, Bits::load(run), outside).store(run);
+    }
+  }
+  for (unsigned left = (group.flags != 0).bits(); left; left &= left - 1) {
+    const int p = std::countr_zero(left);
+    run[p * step] = group.flags[p] & kUndefined ? nan : fill;
+  }
+}
+
+template <class T>
+void copy_nearest(const Job& job, const Located<float>& tile) {
+  using G = Group<float>;
+  const Image& input = job.source.image();
+  const T* image = job.source.data<T>(tile.batch);
+  const Strip output = strip_of(job.request.output, tile.batch, tile.first);
+  const int64_t channels = input.channels;
+  const T fill = static_cast<T>(job.request.fill_bits), nan = static_cast<T>(job.request.nan_bits);
+  const auto outside = [&](int flags) { return flags & kUndefined ? nan : fill; };
+
+  if (input.channels_last() && channels * int64_t{sizeof(T)} >= kLongPixelBytes) {
+    for (const G& group : tile.groups) {
+      for (int p = 0; p < group.count; ++p) {
+        T* pixel = output.array.as<T>() + (group.first + p) * output.pixel_stride;
+        group.flags[p] ? std::fill_n(pixel, channels, outside(group.flags[p]))
+                       : std::copy_n(image + group.origin[p], channels, pixel);
+      }
+    }
+    return;
+  }
+  // A run of the result is one plane, or all channels.
+  const int64_t step = input.channels_last() ? channels : 1;
+  const int64_t ahead = job.source.lookahead(job.footprint, tile.origins);
+  alignas(kVectorBytes) T staged[kLargestTile * kLongPixelBytes / sizeof(T)];
+  // Whole groups can go straight to a result that is not streamed.
+  const bool direct = !output.streamed && tile.count % G::kPoints == 0;
+  for (int64_t first = 0; first < channels; first += step) {
+    T* const destination = output.from(first, 0).array.template as<T>();
+    T* const results = direct ? destination : staged;
+    for (int64_t c = 0; c < step; ++c) {
+      const T* plane = image + (first + c) * input.channel_stride;
+      for (const G& group : tile.groups) {
+        prefetch_blocks<kPlanePointsPerLine>(plane, group, ahead);
+        T* run = results + group.first * step + c;
+        if (step == 1) {
+          unroll<G::kPoints>([&](int p) { run[p] = plane[group.origin[p]]; });
+        } else {
+          unroll<G::kPoints>([&](int p) { run[p * step] = plane[group.origin[p]]; });
+        }
+        if (!group.whole) replace_outside(group, fill, nan, run, step);
+      }
+    }
+    if (!direct) write_bytes(destination, staged, tile.count * step * sizeof(T), output.streamed);
+  }
+}
+
+template <class Real>
+auto choose_kernel(const Job& job) {
+  using std::int16_t, std::int8_t, std::uint16_t, std::uint32_t, std::uint8_t;
+  void (*kernel)(const Job&, const Located<Real>&) = nullptr;
+  const Image& image = job.source.image();
+  const auto choose = [&]<class T>(T) {
+    kernel = image.channels_last()     ? sample_pixels<T>
+             : job.footprint.side == 2 ? sample_planes<2, T>
+                                       : sample_planes<4, T>;
+  };
+  if constexpr (std::is_same_v<Real, double>) {
+    choose(double{});
+  } else if (job.request.mode == Mode::nearest) {
+    with_type<uint8_t, uint16_t, uint32_t, uint64_t>(bits_dtype(image.dtype),
+                                                     [&]<class T>(T) { kernel = copy_nearest<T>; });
+  } else {
+    with_type<float, Half, BFloat16, uint8_t, int8_t, uint16_t, int16_t>(image.dtype, choose);
+  }
+  return kernel;
+}
+
+}  // namespace
+}  // namespace grid
+
+void run(const Context& context, const GridSample& request) {
+  grid::Source source(context, request);
+  const grid::Locator locator(request, source.image(), false);
+  const grid::Job job{request, source, locator.footprint};
+  const auto sample = [&]<class Real>(Real) {
+    const auto kernel = grid::choose_kernel<Real>(job);
+    grid::sweep<Real>(context, locator, source, 0,
+                      [&](const auto& tile, Vec<Real>*) { kernel(job, tile); });
+  };
+  const bool wide = request.input.dtype == DType::f64 && request.mode != Mode::nearest;
+  wide ? sample(double{}) : sample(float{});
+}
+
+}  // namespace pyops::cpu

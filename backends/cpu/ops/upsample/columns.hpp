@@ -1,0 +1,192 @@
+// Applies a band along x to a batch of lines that lie in scratch memory. There are three methods,
+// none with a gather, and all add the same terms in the same order:
+//
+//   pixels      with many channels, a vector holds channels of one pixel.
+//   permuted    where the targets of a vector read neighbouring sources, a term is a contiguous
+//               load and a permutation. That covers all enlarging, and mild shrinking.
+//   transposed  otherwise a vector holds the same element of several lines, which makes the batch
+//               one line of pixels with many channels. The cost does not depend on the ratio.
+#pragma once
+
+#include "cpu/ops/upsample/band.hpp"
+#include "cpu/ops/upsample/lines.hpp"
+#include "cpu/primitives/simd.hpp"
+
+namespace pyops::cpu::upsample {
+
+template <class Real>
+class Columns {
+  using V = Vec<Real>;
+  using Index = typename V::Index;
+  static constexpr int kWidth = V::kSize;
+
+ public:
+  // The terms of one vector of targets. Lane i sums count[i] sources from base + offset[i] on.
+  struct Block {
+    Index offset, count;
+    int32_t base;
+    int32_t fewest, most;  // of `count`
+  };
+
+  static constexpr int kMostPermutedTerms = 8;
+  // This many lines share each load from the tables.
+  static constexpr int kPermutedLines = 4;
+
+  // Not needed if `by_pixels`.
+  struct Scratch {
+    Block* blocks;       // one for each vector of a target line
+    V* weights;          // kMostPermutedTerms a block
+    V *source, *target;  // one for each element of a line's pitch
+  };
+
+  Columns(int64_t channels, bool by_pixels, const Scratch& scratch)
+      : channels_(channels), by_pixels_(by_pixels), scratch_(scratch) {}
+
+  void prepare(const Band<Real>& band) {
+    if (band.targets == band_.targets) return;
+    band_ = band;
+    method_ = by_pixels_ ? Method::pixels : tabulate();
+  }
+
+  // The size of a batch: a power of two, and at most a vector's width.
+  int batch() const {
+    return method_ == Method::pixels ? 1 : method_ == Method::transposed ? kWidth : kPermutedLines;
+  }
+
+  void apply(Lines<Real> source, Lines<Real> target) const {
+    switch (method_) {
+      case Method::pixels:
+        return sum_pixels(source.data, target.data, channels_);
+      case Method::one_vector:
+        return sum_permuted<1>(source, target);
+      case Method::two_vectors:
+        return sum_permuted<2>(source, target);
+      case Method::four_vectors:
+        return sum_permuted<4>(source, target);
+      case Method::transposed:
+        return sum_transposed(source, target);
+    }
+  }
+
+ private:
+  enum class Method { pixels, one_vector, two_vectors, four_vectors, transposed };
+
+  // Four vectors beat a transposition if two permutations cover them, and the terms are this few.
+  static constexpr int kMostFourVectorTerms = 5;
+
+  // Fills in the blocks, if they can serve.
+  Method tabulate() const {
+    // The 128-bit instruction sets have no variable permutation to speak of.
+    if (kVectorBytes == 16 || band_.most_terms > kMostPermutedTerms) return Method::transposed;
+    const Terms<Real>*terms = band_.terms, *const end = terms + band_.targets.size();
+    V* weights = scratch_.weights;
+    const int widest = kVectorBytes == 64 && band_.most_terms <= kMostFourVectorTerms ? 4 : 2;
+    int64_t channel = 0, reach = 0;
+    for (Block* block = scratch_.blocks; terms < end; weights += block++->most) {
+      *block = {Index(0), Index(0), int32_t(terms->first * channels_), kMostPermutedTerms, 0};
+      std::fill_n(weights, band_.most_terms, V(0));
+      for (int lane = 0; lane < kWidth && terms < end; ++lane) {
+        const int64_t offset = terms->first * channels_ + channel - block->base;
+        const auto count = static_cast<int32_t>(terms->count);
+        reach = std::max(reach, offset + 1);
+        block->offset.raw[lane] = offset;
+        block->count.raw[lane] = count;
+        block->fewest = std::min(block->fewest, count);
+        block->most = std::max(block->most, count);
+        for (int k = 0; k < count; ++k) weights[k].raw[lane] = terms->weights[k];
+        if (++channel == channels_) channel = 0, ++terms;
+      }
+      if (reach > widest * kWidth) return Method::transposed;
+    }
+    if (reach > 2 * kWidth) return Method::four_vectors;
+    return reach > kWidth ? Method::two_vectors : Method::one_vector;
+  }
+
+  template <int kVectors>
+  [[gnu::noinline]] void sum_permuted(Lines<Real> source, Lines<Real> target) const {
+    const int64_t elements = band_.targets.size() * channels_, step = channels_;
+    const Block* block = scratch_.blocks;
+    const V* weight = scratch_.weights;
+    for (int64_t x = 0; x < elements; x += kWidth, ++block) {
+      const Index offset = block->offset;
+      const Real* window = source.data + block->base;
+      const auto term = [&](int line) __attribute__((always_inline)) {
+        const Real* at = window + line * source.pitch;
+        if constexpr (kVectors == 1) return permute(V::load(at), offset);
+        const V low = permute(V::load(at), V::load(at + kWidth), offset);
+        if constexpr (kVectors == 2) return low;
+        const V high = permute(V::load(at + 2 * kWidth), V::load(at + 3 * kWidth), offset);
+        return select(offset < 2 * kWidth, low, high);
+      };
+      V sum[kPermutedLines];
+      unroll<kPermutedLines>([&](int i) { sum[i] = V(0); });
+      int k = 0;
+      for (; k < block->fewest; ++k, ++weight, window += step) {
+        unroll<kPermutedLines>([&](int i) { sum[i] = fma(*weight, term(i), sum[i]); });
+      }
+      // A weight of 0 would not do for the lanes that have ended: they might meet an infinity.
+      for (; k < block->most; ++k, ++weight, window += step) {
+        const auto goes_on = Index(k) < block->count;
+        unroll<kPermutedLines>(
+            [&](int i) { sum[i] = select(goes_on, fma(*weight, term(i), sum[i]), sum[i]); });
+      }
+      unroll<kPermutedLines>([&](int i) { sum[i].store(target[i] + x); });
+    }
+  }
+
+  template <int kVectors>
+  static PYOPS_INLINE void sum_channels(const Terms<Real>& terms, const Real* source, int64_t step,
+                                        Real* target) {
+    V sum[kVectors];
+    unroll<kVectors>([&](int i) { sum[i] = V(0); });
+    for (int64_t k = 0; k < terms.count; ++k, source += step) {
+      const V weight = terms.weights[k];
+      unroll<kVectors>([&](int i) { sum[i] = fma(weight, V::load(source + i * kWidth), sum[i]); });
+    }
+    unroll<kVectors>([&](int i) { sum[i].store(target + i * kWidth); });
+  }
+
+  // A pixel's last vector runs over into the next pixel, which is written after it.
+  [[gnu::noinline]] void sum_pixels(const Real* source, Real* target, int64_t channels) const {
+    const Terms<Real>*next = band_.terms, *const end = next + band_.targets.size();
+    for (; next < end; ++next, target += channels) {
+      const Terms<Real> terms = *next;
+      const Real* pixel = source + terms.first * channels;
+      int64_t c = 0;
+      for (; c + 3 * kWidth < channels; c += 4 * kWidth) {
+        sum_channels<4>(terms, pixel + c, channels, target + c);
+      }
+      for (; c + kWidth < channels; c += 2 * kWidth) {
+        sum_channels<2>(terms, pixel + c, channels, target + c);
+      }
+      if (c < channels) sum_channels<1>(terms, pixel + c, channels, target + c);
+    }
+  }
+
+  [[gnu::noinline]] void sum_transposed(Lines<Real> source, Lines<Real> target) const {
+    Real* const from = reinterpret_cast<Real*>(scratch_.source);
+    Real* const to = reinterpret_cast<Real*>(scratch_.target);
+    for (int64_t x = 0; x < band_.sources.size() * channels_; x += kWidth) {
+      transpose_square({source.data + x, source.pitch}, {from + x * kWidth, kWidth});
+    }
+    sum_pixels(from, to, channels_ * kWidth);
+    for (int64_t x = 0; x < band_.targets.size() * channels_; x += kWidth) {
+      transpose_square({to + x * kWidth, kWidth}, {target.data + x, target.pitch});
+    }
+  }
+
+  static PYOPS_INLINE void transpose_square(Lines<Real> source, Lines<Real> target) {
+    V rows[kWidth];
+    unroll<kWidth>([&](int i) { rows[i] = V::load(source[i]); });
+    transpose(rows);
+    unroll<kWidth>([&](int i) { rows[i].store(target[i]); });
+  }
+
+  int64_t channels_;
+  bool by_pixels_;
+  Scratch scratch_;
+  Band<Real> band_{};
+  Method method_ = Method::pixels;
+};
+
+}  // namespace pyops::cpu::upsample

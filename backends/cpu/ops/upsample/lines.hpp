@@ -1,0 +1,26 @@
+// Rows in scratch memory, in the type of the sums, which the steps of a resize hand to each other.
+#pragma once
+
+#include "cpu/primitives/prefetch.hpp"
+#include "cpu/primitives/simd.hpp"
+
+namespace pyops::cpu::upsample {
+
+// Lines are aligned, and each is followed by kSlack vectors that may be read and written.
+template <class Real>
+struct Lines {
+  static constexpr int kSlack = 4;
+
+  Real* data;
+  int64_t pitch;
+
+  PYOPS_INLINE Real* operator[](int64_t line) const { return data + line * pitch; }
+
+  // An odd number of cache lines spreads a column over all the sets of a cache.
+  static int64_t pitch_for(int64_t elements) {
+    constexpr int64_t kUnit = kCacheLine / sizeof(Real);
+    return (divide_up(elements + kSlack * kLanes<Real>, kUnit) | 1) * kUnit;
+  }
+};
+
+}  // namespace pyops::cpu::upsample

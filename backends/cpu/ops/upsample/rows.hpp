@@ -1,0 +1,147 @@
+// Weighted sums of whole rows: the only code here that touches the images, and converts their type.
+#pragma once
+
+#include "cpu/ops/upsample/band.hpp"
+#include "cpu/ops/upsample/lines.hpp"
+#include "cpu/primitives/prefetch.hpp"
+#include "cpu/primitives/simd.hpp"
+#include "cpu/primitives/stream.hpp"
+
+namespace pyops::cpu::upsample {
+
+// A row of the source: one contiguous run, or one for each pixel if there are gaps between them.
+struct RowShape {
+  int64_t runs, run_length, run_stride;
+};
+
+// The rows of the source that make one line: those of a few y, in each of a few z.
+template <class T>
+struct SourceRows {
+  using Real = SumType<T>;
+  using V = Vec<Real>;
+  // More rows at a time would be more streams than the caches can keep apart.
+  static constexpr int64_t kMostRows = 8;
+  // Vectors that share a weight.
+  static constexpr int kUnroll = 4;
+
+  const T* first;
+  Terms<Real> y, z;
+  int64_t y_stride, z_stride;
+  int64_t ahead;  // to the rows of a later line, which are prefetched
+
+  PYOPS_INLINE void sum(const RowShape& shape, Real* line) const {
+    int64_t j = 0;
+    do {
+      SourceRows part = *this;
+      part.first += j * y_stride;
+      part.y = {0, std::min(kMostRows, y.count - j), y.weights + j};
+      if (y.count > kMostRows) part.ahead = kMostRows * y_stride;
+      part.add(shape, j > 0, line);
+    } while ((j += kMostRows) < y.count);
+  }
+
+  // Makes `count` lines from consecutive rows alone, in each of one or two z, and ignores `y`. That
+  // covers all enlarging, where a short line would spend more on the loops of sum() than on its
+  // elements.
+  PYOPS_INLINE void blend(int64_t length, int64_t count, Lines<Real> lines) const {
+    const bool two = z.count == 2;
+    const V near = z.weights[0], far = z.weights[two];
+    for (int64_t j = 0; j < count; ++j) {
+      const T* row = first + j * y_stride;
+      Real* line = lines[j];
+      const auto step = [&](int64_t x, auto... tail) __attribute__((always_inline)) {
+        prefetch(row + x, ahead + two * z_stride);  // The near slice was the far one before.
+        const V value = near * V::load(row + x, tail...);
+        (two ? fma(far, V::load(row + z_stride + x, tail...), value) : value).store(line + x);
+      };
+      for_each_vector<V::kSize>(length, step);
+    }
+  }
+
+ private:
+  // A run's last vector spills over into the next run, but leaves what that holds unchanged.
+  PYOPS_INLINE void add(const RowShape& shape, bool onto_line, Real* line) const {
+    const int64_t length = shape.run_length, bulk = length - length % (kUnroll * V::kSize);
+    for (int64_t run = 0; run < shape.runs; ++run, line += length) {
+      const T* source = first + run * shape.run_stride;
+      for (int64_t x = 0; x < bulk; x += kUnroll * V::kSize) {
+        add_vectors<kUnroll>(source + x, onto_line, line + x);
+      }
+      for_each_vector<V::kSize>(
+          length - bulk, [&](int64_t x, auto... tail) __attribute__((always_inline)) {
+            add_vectors<1>(source + bulk + x, onto_line, line + bulk + x, tail...);
+          });
+    }
+  }
+
+  template <int kVectors>
+  PYOPS_INLINE void add_vectors(const T* source, bool onto_line, Real* line, auto... tail) const {
+    V total[kVectors];
+    unroll<kVectors>([&](int i) { total[i] = onto_line ? V::load(line + i * V::kSize) : V(0); });
+    for (int64_t k = 0; k < z.count; ++k) {
+      for (int64_t j = 0; j < y.count; ++j) {
+        const T* row = source + k * z_stride + j * y_stride;
+        const V weight = z.weights[k] * y.weights[j];
+        unroll<kVectors>([&](int i) {
+          if (i * V::kSize * sizeof(T) % kCacheLine == 0) prefetch(row + i * V::kSize, ahead);
+          total[i] = fma(weight, V::load(row + i * V::kSize, tail...), total[i]);
+        });
+      }
+    }
+    unroll<kVectors>([&](int i) { total[i].store(line + i * V::kSize); });
+  }
+};
+
+// Writes the rows of the result.
+template <class T>
+class TargetRows {
+  using Real = SumType<T>;
+  using V = Vec<Real>;
+  // A shorter row that does not fill whole cache lines has too few of them to stream.
+  static constexpr int64_t kLongRowBytes = 1024;
+  static constexpr int64_t kPrefetchBytes = 4096;
+
+ public:
+  TargetRows(const Image& image, int64_t length) : length_(length), large_(is_streamed(image)) {
+    const int64_t bytes = length * sizeof(T);
+    const bool aligned = (reinterpret_cast<std::uintptr_t>(image.data) | bytes) % kCacheLine == 0;
+    streamed_ = large_ && (aligned || bytes >= kLongRowBytes);
+  }
+
+  // A row is made from at most two lines.
+  PYOPS_INLINE void blend(const Terms<Real>& terms, const Real* first, const Real* second,
+                          T* row) const {
+    if (terms.count == 2) {
+      const V a = terms.weights[0], b = terms.weights[1];
+      write(row, [&](int64_t x, auto...) {
+        return fma(b, V::load(second + x), a * V::load(first + x));
+      });
+    } else if (terms.count == 1) {
+      const V a = terms.weights[0];
+      write(row, [&](int64_t x, auto...) { return a * V::load(first + x); });
+    } else {
+      std::fill_n(row, length_, T{});
+    }
+  }
+
+ private:
+  // value(x) is the vector from x on. Unless it streams, the last vector overlaps the one before
+  // it, since masked stores are slow on many processors.
+  template <class Value>
+  PYOPS_INLINE void write(T* row, const Value& value) const {
+    if (streamed_) return stream_run<V>(row, length_, value);
+    const int64_t last = length_ - V::kSize;
+    if (last < 0) return value(0).store(row, static_cast<int>(length_));
+    for (int64_t x = 0; x < last; x += V::kSize) {
+      if (large_) prefetch(row + x, kPrefetchBytes / sizeof(T));
+      value(x).store(row + x);
+    }
+    if (large_) prefetch(row + last, kPrefetchBytes / sizeof(T));
+    value(last).store(row + last);
+  }
+
+  int64_t length_;
+  bool large_, streamed_;
+};
+
+}  // namespace pyops::cpu::upsample

@@ -1,0 +1,124 @@
+// For the direct kernels: where a tap of a point samples, and how that cell makes up the sample.
+#pragma once
+
+#include "cuda/primitives/element.cuh"
+#include "ops/deform_conv.hpp"
+
+namespace pyops::cuda::deform::direct {
+
+// The 2 x 2 (x 2) pixels around a position. Corner c is at first + (c & 1, c >> 1 & 1, c >> 2).
+template <class Real>
+struct Cell {
+  int64_t first[3];
+  Real fraction[3];  // NaN if the position is undefined
+  unsigned inside;   // bit c says that corner c is a pixel
+};
+
+template <class T, class Coordinate>
+__device__ __forceinline__ Cell<SumType<T>> locate_as(const DeformLayer& layer, int64_t first,
+                                                      int64_t points, const int64_t (&origin)[3]) {
+  const bool volume = layer.dims == 3;
+  Coordinate offset[3];
+  const auto read = [&](const auto* x) {
+    offset[0] = widen(fetch(x));
+    offset[1] = widen(fetch(x - points));
+    offset[2] = volume ? widen(fetch(x - points - points)) : 0;
+  };
+  const int64_t last = first + (layer.dims - 1) * points;
+  if (layer.offset.dtype == dtype_of<Coordinate>()) {
+    read(layer.offset.as<Coordinate>() + last);
+  } else {
+    read(layer.offset.as<T>() + last);
+  }
+
+  Cell<SumType<T>> cell{.inside = volume ? 0xffu : 0x0fu};
+  bool undefined = false;
+  const auto along = [&](int a, unsigned lower_corners) {
+    Taps<Mode::linear, Coordinate> taps;
+    taps.locate(make_axis<Coordinate>(layer.input.size[a]), offset[a], Coordinate(origin[a]));
+    cell.first[a] = taps.index[0];
+    cell.fraction[a] = taps.weight[1];
+    if (!taps.inside[0]) cell.inside &= ~lower_corners;
+    if (!taps.inside[1]) cell.inside &= lower_corners;
+    undefined |= taps.undefined;
+  };
+  along(0, 0x55);
+  along(1, 0x33);
+  if (volume) along(2, 0x0f);
+  if (undefined) cell.fraction[0] = cell.fraction[1] = NAN;
+  return cell;
+}
+
+// `first` is the index in layer.offset of the tap's first component, for an image of type T.
+template <class T>
+__device__ __forceinline__ Cell<SumType<T>> locate(const DeformLayer& layer, int64_t first,
+                                                   int64_t points, const int64_t (&origin)[3]) {
+  if constexpr (!std::is_same_v<T, double>) {
+    if (layer.coordinate == DType::f32) return locate_as<T, float>(layer, first, points, origin);
+  }
+  return locate_as<T, double>(layer, first, points, origin);
+}
+
+template <class T>
+__device__ __forceinline__ SumType<T> mask_at(const DeformLayer& layer, int64_t index) {
+  return layer.mask ? widen(fetch(layer.mask.as<T>() + index)) : 1;
+}
+
+// The weight of the lower (0) or the upper (1) side along one axis.
+template <class Real>
+__device__ __forceinline__ Real side_weight(Real fraction, int side) {
+  return side ? fraction : 1 - fraction;
+}
+
+// A sample and its derivatives, summed one plane of corners at a time.
+template <class Real>
+struct alignas(16) Slopes {
+  Real along[3] = {}, value = 0;
+
+  __device__ __forceinline__ void add_plane(int plane, const Real (&corner)[4], Real tx, Real ty,
+                                            Real tz) {
+    const Real ux = 1 - tx, uy = 1 - ty, share = side_weight(tz, plane);
+    const Real top = ux * corner[0] + tx * corner[1], bottom = ux * corner[2] + tx * corner[3];
+    const Real sample = uy * top + ty * bottom;
+    along[0] += share * (uy * (corner[1] - corner[0]) + ty * (corner[3] - corner[2]));
+    along[1] += share * (bottom - top);
+    along[2] += plane ? sample : -sample;
+    value += share * sample;
+  }
+};
+
+// Where the gradients of the offsets and of the mask go. Either may be null.
+struct TapGradients {
+  Array offset, mask;
+
+  __host__ __device__ explicit operator bool() const { return offset || mask; }
+
+  // `tap` counts through the batch and the offset groups. `slopes.along` includes the mask.
+  template <class T>
+  __device__ __forceinline__ void store(int64_t tap, int64_t point, int64_t points, int dims,
+                                        const Slopes<SumType<T>>& slopes) const {
+    const auto store_offset = [&]<class To>(To* x) {
+      x += (tap * dims + dims - 1) * points + point;
+      x[0] = narrow<To>(slopes.along[0]);
+      x[-points] = narrow<To>(slopes.along[1]);
+      if (dims == 3) x[-2 * points] = narrow<To>(slopes.along[2]);
+    };
+    if (offset) {
+      if (offset.dtype == dtype_of<T>()) {
+        store_offset(offset.as<T>());
+      } else if (offset.dtype == DType::f32) {
+        store_offset(offset.as<float>());
+      } else {
+        store_offset(offset.as<double>());
+      }
+    }
+    if (!mask) return;
+    if (mask.dtype == dtype_of<T>()) {
+      mask.as<T>()[tap * points + point] = narrow<T>(slopes.value);
+    } else {
+      mask.as<float>()[tap * points + point] = slopes.value;
+    }
+  }
+};
+
+}  // namespace pyops::cuda::deform::direct

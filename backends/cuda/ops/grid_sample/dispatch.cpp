@@ -1,0 +1,198 @@
+// Chooses grid_sample's kernels, and the layout in which they see the image.
+//
+// The host never reads the grid, so whether its points are scattered is judged by its shape.
+#include <algorithm>
+
+#include "cuda/ops/grid_sample/passes.hpp"
+#include "cuda/primitives/access.hpp"
+#include "cuda/runtime/operators.hpp"
+#include "runtime/loops.hpp"
+#include "runtime/workspace.hpp"
+
+namespace pyops::cuda {
+namespace {
+
+using namespace grid;
+
+constexpr int64_t kShortestSide = 24;  // of an output that counts as a picture
+constexpr int64_t kManyChannels = 8;   // a sector of floats
+
+int taps_per_point(const GridSampler& call) {
+  const int side = taps_of(call.mode);
+  return side * side * (call.dims == 3 ? side : 1);
+}
+
+double points_per_pixel(const GridSampler& call) {
+  const int64_t sharers = call.input.batch_stride == 0 ? call.input.batch : 1;
+  return double(call.points()) * sharers / call.input.pixels();
+}
+
+double taps_per_pixel(const GridSampler& call) {
+  return points_per_pixel(call) * taps_per_point(call);
+}
+
+// Whether the output is a picture, rather than lists of queries with a few points each.
+bool looks_like_warp(const GridSampler& call) {
+  return std::min(call.size[0], call.size[1]) >= kShortestSide;
+}
+
+bool suits_pixel_kernels(const GridSampler& call) {
+  const Image& input = call.input;
+  return call.coordinate == DType::f32 && is_floating(input.dtype) && call.mode != Mode::nearest &&
+         input.channels >= kManyChannels && input.channels * input.pixels() < kNarrowLimit;
+}
+
+// Two more passes over the image pay if it is read many times over. A scattered tap wastes most of
+// a sector in each channel, so a few such taps are enough. The rows of a warp are seldom straight
+// in a volume, which costs more than repacking it.
+bool repacking_pays(const GridSampler& call) {
+  if (!looks_like_warp(call) || call.input.channel_stride == 1) return taps_per_pixel(call) >= 0.5;
+  return points_per_pixel(call) >= (call.dims == 3 ? 0.5 : 2);
+}
+
+// A dense image in workspace, shaped as another.
+struct Scratch : Image {
+  Scratch() = default;
+
+  // If `pack` is not 0, it is channels-last, with channels padded to a multiple of that.
+  Scratch(const Context& context, const Image& like, DType type, int pack) : Image(like) {
+    const int64_t padded = pack ? round_up(channels, pack) : channels;
+    stride[0] = pack ? padded : 1, stride[1] = stride[0] * size[0], stride[2] = stride[1] * size[1];
+    channel_stride = pack ? 1 : pixels();
+    if (batch_stride != 0) batch_stride = padded * pixels();
+    bytes = (batch_stride ? batch : 1) * padded * pixels() * size_of(type);
+    memory = Workspace<char>(context, bytes);
+    data = memory.get(), dtype = type;
+  }
+
+  static Scratch repacked(const Context& context, const Image& image, int pack) {
+    Scratch scratch(context, image, image.dtype, pack);
+    if (image.channels % pack) run(context, Clear{scratch.data, scratch.bytes});
+    run(context, image_copy(image, scratch));
+    return scratch;
+  }
+
+  std::size_t bytes = 0;
+  Workspace<char> memory;
+};
+
+// The float32 kernels number a batch's points in 32 bits. A batch with too many goes in halves,
+// unless each image has too many by itself.
+template <class Request>
+bool ran_in_halves(const Context& context, const Request& call) {
+  const int64_t batch = call.input.batch, half = batch / 2;
+  if (call.coordinate != DType::f32 || batch * call.points() < kNarrowLimit ||
+      call.input.channels * call.points() >= kNarrowLimit) {
+    return false;
+  }
+  run(context, call.select(0, half));
+  run(context, call.select(half, batch - half));
+  return true;
+}
+
+template <class Request>
+Request countable(Request call) {
+  const int64_t widest = std::max(call.input.batch, call.input.channels);
+  if (widest * call.points() >= kNarrowLimit) call.coordinate = DType::f64;
+  return call;
+}
+
+bool by_pixels(const GridSampler& call, int pack) {
+  return suits_pixel_kernels(call) && (is_in_packs(call.input, pack) || repacking_pays(call));
+}
+
+// The grid's gradient, and the input's by floating atomics. `turned` is for differentiate_pixels.
+void differentiate(const Context& context, GridSampleBackward call, const Image& turned = {}) {
+  const Image result = call.grad_input;
+  const bool pixels = by_pixels(call, kQuad);
+  Scratch input, sums;
+  if (pixels && call.grad_grid && !is_in_packs(call.input, kQuad)) {
+    call.input = input = Scratch::repacked(context, call.input, kQuad);
+  }
+  if (result) {
+    std::size_t bytes = result.elements() * sizeof(float);
+    if (result.dtype != DType::f32 || (pixels && !is_in_packs(result, kQuad))) {
+      call.grad_input = sums =
+          Scratch(context, result, DType::f32, pixels ? kQuad : result.channels_last());
+      bytes = sums.bytes;
+    }
+    run(context, Clear{call.grad_input.data, bytes});
+  }
+  pixels ? differentiate_pixels(context, call, turned) : differentiate_planes(context, call);
+  if (sums) run(context, image_copy(sums, result));
+}
+
+// Points in one long list are likely to be scattered, and a tile would then read its upstream
+// gradients all over their planes. They are turned first, if that leaves room for a copy of the
+// input or its sums, and for the tiles' lists.
+bool turning_pays(const Context& context, const GridSampleBackward& call) {
+  const Image& upstream = call.grad_output;
+  const int64_t bytes = upstream.batch * round_up(upstream.channels, kQuad) * upstream.pixels() *
+                        size_of(upstream.dtype);
+  return upstream.channels >= kManyChannels && upstream.channel_stride != 1 &&
+         call.size[1] * call.size[2] < kShortestSide &&
+         bytes + call.grad_input.elements() * size_of(DType::f64) <= context.spare_bytes / 4 * 3;
+}
+
+// Global sums beat tiles while they stay in L2, unless many channels share the cost of a point's
+// place in a list, or so many points share a pixel that its atomics queue up.
+bool suits_nearest_sums(const Context& context, const GridSampleBackward& call) {
+  constexpr int kMostCrowd = 1024;
+  const int64_t room = std::min(device_of(context).l2_bytes / 2, context.spare_bytes / 2);
+  return call.mode == Mode::nearest && call.coordinate == DType::f32 &&
+         call.input.channels < kManyChannels && points_per_pixel(call) <= kMostCrowd &&
+         call.grad_input.elements() * kNearestSumBytes <= room;
+}
+
+// The upstream gradient is turned in passing if that is possible.
+void differentiate_exactly(const Context& context, GridSampleBackward call) {
+  if (suits_nearest_sums(context, call)) return sum_nearest(context, call);
+  const Image upstream = call.grad_output;
+  Scratch turned;
+  if (turning_pays(context, call)) {
+    Image shape = upstream;
+    shape.batch_stride = 1;  // not shared
+    turned = Scratch(context, shape, upstream.dtype, kQuad);
+  }
+  if (call.grad_grid) {
+    GridSampleBackward slopes = call;
+    slopes.grad_input = {};
+    differentiate(context, slopes, turned);
+  }
+  if (turned) {
+    if (!call.grad_grid || !by_pixels(call, kQuad)) run(context, image_copy(upstream, turned));
+    call.grad_output = turned;
+  }
+  sum_tiles(context, call);
+}
+
+}  // namespace
+
+void run(const Context& context, const GridSample& request) {
+  if (ran_in_halves(context, request)) return;
+  GridSample call = countable(request);
+  if (call.mode == Mode::nearest) return copy_nearest(context, call);
+  const int pack = kPackBytes / size_of(call.input.dtype);
+  if (!by_pixels(call, pack)) return sample_planes(context, call);
+  Scratch input;
+  if (!is_in_packs(call.input, pack))
+    call.input = input = Scratch::repacked(context, call.input, pack);
+  sample_pixels(context, call);
+}
+
+void run(const Context& context, const GridSampleBackward& request) {
+  const bool shared = request.grad_input && request.grad_input.batch < request.input.batch;
+  if (!shared && ran_in_halves(context, request)) return;
+  const GridSampleBackward call = countable(request);
+  if (!call.grad_input) return differentiate(context, call);
+  const bool single = call.coordinate == DType::f32;
+  const bool few_points = single && !shared && call.points() * taps_per_point(call) <= kFewTaps;
+  // Float sums for a half image cost five times its own traffic, even where no tap lands.
+  const bool sparse_half = is_half(call.input.dtype) && taps_per_pixel(call) < 0.25;
+  if (few_points && (call.deterministic || sparse_half))
+    return differentiate_few_points(context, call);
+  call.deterministic || !single ? differentiate_exactly(context, call)
+                                : differentiate(context, call);
+}
+
+}  // namespace pyops::cuda

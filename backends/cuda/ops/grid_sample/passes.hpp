@@ -1,0 +1,35 @@
+// The kernels of grid_sample, among which dispatch.cpp chooses.
+//
+// In a request that reaches them, `coordinate` is f32 only if 32-bit numbers count its points.
+// Where a backward kernel adds to grad_input, that is zeroed float sums.
+#pragma once
+
+#include "cuda/runtime/device.hpp"
+
+namespace pyops::cuda::grid {
+
+inline constexpr int kQuad = 4;  // the channels that a thread of a backward kernel takes at a time
+
+// A thread for each point. Any layout and type.
+void copy_nearest(const Context&, const GridSample&);
+void sample_planes(const Context&, const GridSample&);
+// The input's gradient needs f32 coordinates.
+void differentiate_planes(const Context&, const GridSampleBackward&);
+
+// Several threads for each point, and f32 coordinates. In the input and the sums, a pixel's
+// channels are consecutive and aligned, and padded with zeros to whole packs (forward) or quads.
+void sample_pixels(const Context&, const GridSample&);
+// `turned`, unless null, receives the upstream gradient in that form too.
+void differentiate_pixels(const Context&, const GridSampleBackward&, const Image& turned);
+
+// These overwrite the input's gradient, in its own type and with the same bits on every run. The
+// first two leave the grid's gradient alone.
+void sum_tiles(const Context&, const GridSampleBackward&);
+// For nearest sampling with f32 coordinates, and gradients whose elements 32 bits can count.
+void sum_nearest(const Context&, const GridSampleBackward&);
+inline constexpr int kNearestSumBytes = 12;  // of its workspace, for each element
+// For f32 coordinates, and images that are not shared and have at most kFewTaps taps each.
+void differentiate_few_points(const Context&, const GridSampleBackward&);
+inline constexpr int kFewTaps = 1024;
+
+}  // namespace pyops::cuda::grid

@@ -1,0 +1,59 @@
+// The grid's gradient for a thread that has a point to itself.
+#pragma once
+
+#include "cuda/ops/grid_sample/grid_gradient.cuh"
+
+namespace pyops::cuda::grid {
+
+// A thread's upstream gradients, in a run of channels.
+template <class T, class Real>
+struct Upstream {
+  using Index = IndexOf<Real>;
+  using Offset = std::make_unsigned_t<Index>;
+
+  // The block's run has `chunk` channels.
+  __device__ __forceinline__ Upstream(const Image& grad_output, const Spot<Real>& spot, Index chunk)
+      : picture(grad_output, spot.image),
+        place(spot.point * Offset(grad_output.stride[0])),
+        stride(grad_output.channel_stride),
+        first(blockIdx.y * chunk),
+        count(min(chunk, Index(grad_output.channels) - first)) {}
+
+  Picture<T, Real> picture;
+  Offset place, stride;  // of the point in channel 0, and from channel to channel
+  Index first, count;
+
+  __device__ __forceinline__ Real read(Offset channel, bool wanted = true) const {
+    return picture.read_if(wanted, place + channel * stride);
+  }
+};
+
+template <class T, class Real, class K>
+__device__ __forceinline__ void write_slopes(const Stencil<Real, K>& stencil,
+                                             const Upstream<T, Real>& upstream, const Image& input,
+                                             const Spot<Real>& spot,
+                                             const GridGradient& grad_grid) {
+  using Offset = std::make_unsigned_t<IndexOf<Real>>;
+  const Picture<T, Real> source(input, spot.image);
+  Real slopes[K::kDims] = {};
+  Offset channel = upstream.first;
+  with_access<T>(stencil, input, [&](auto inner) {
+    each_group<kTogether<T, Real, K>>(upstream.count, [&](auto count) {
+      Real grads[count], total = 0;
+      for (int c = 0; c < count; ++c) total += grads[c] = upstream.read(channel + c);
+      const auto product = [&](auto tap) {
+        Real dot = 0;
+        for (int c = 0; c < count; ++c) {
+          const Offset plane = (channel + c) * Offset(input.channel_stride);
+          dot = fma(grads[c], stencil.template read<inner>(tap, source, plane, input.stride), dot);
+        }
+        return dot;
+      };
+      stencil.add_slopes(total, product, slopes);
+      channel += count;
+    });
+  });
+  grad_grid.write<T>(spot, slopes);
+}
+
+}  // namespace pyops::cuda::grid

@@ -1,0 +1,107 @@
+// Sums over broadcast axes and of whole arrays, in an order that depends on the shape alone.
+//
+// When there are too few results to fill the card, each is split into interleaved parts, and the
+// parts are summed by the same kernel in turn. Floats are summed in double, unless they are a few
+// whole arrays.
+#include <algorithm>
+
+#include "cuda/primitives/element.cuh"
+#include "cuda/primitives/loops.cuh"
+#include "cuda/runtime/follow.cuh"
+#include "cuda/runtime/operators.hpp"
+#include "cuda/runtime/parts.hpp"
+
+namespace pyops::cuda {
+namespace {
+
+constexpr int64_t kEnoughThreads = 1 << 18;
+constexpr int64_t kFewestTerms = 64;  // that are worth a thread of their own
+
+// With several parts, the destination is dense: (parts, results).
+template <class T>
+__global__ void sum_parts(const T* source, T* destination, Divisor<int64_t> count, int64_t parts,
+                          const __grid_constant__ Nest results,
+                          const __grid_constant__ Nest terms) {
+  const auto [part, result] = count.divide(thread_index());
+  if (part >= parts) return;
+  const Nest::Offsets offsets = results.offsets(result);
+  std::conditional_t<std::is_integral_v<T>, T, double> sum = 0;
+#pragma unroll 2
+  for (int64_t term = part; term < terms.count; term += parts) {
+    sum += source[offsets.source + terms.offsets(term).source];
+  }
+  destination[parts > 1 ? thread_index() : offsets.destination] = sum;
+}
+
+template <class T>
+void sum(const Context& context, const T* source, T* destination, Loops loops, const Nest& terms) {
+  const int64_t count = loops.count();
+  const int64_t parts =
+      std::min(divide_up(terms.count, kFewestTerms), divide_up(kEnoughThreads, count));
+  const Workspace<T> partial(context, parts > 1 ? parts * count : 0);
+  launch(context, sum_parts<T>, cover(count * std::max<int64_t>(parts, 1)), source,
+         parts > 1 ? partial.get() : destination, count, std::max<int64_t>(parts, 1), Nest(loops),
+         terms);
+  if (parts <= 1) return;
+  for (int64_t a = 0, stride = 1; a < loops.rank; stride *= loops.size[a++]) {
+    loops.source_stride[a] = stride;
+  }
+  sum(context, partial.get(), destination, loops, Nest(Loops{1, {parts}, {count}, {0}}));
+}
+
+template <class Real, class To>
+__global__ void add_few_arrays(const Real* arrays, int parts, int64_t count, To* total) {
+  admit_follower();
+  await_leader();
+  const int64_t i = thread_index();
+  if (i >= count) return;
+  Real sum = 0;
+#pragma unroll 4
+  for (int part = 0; part < parts; ++part) sum += arrays[part * count + i];
+  total[i] = narrow<To>(sum);
+}
+
+Loops doubled_strides(Loops loops) {
+  for (int a = 0; a < loops.rank; ++a)
+    loops.source_stride[a] *= 2, loops.destination_stride[a] *= 2;
+  return loops;
+}
+
+}  // namespace
+
+void add_arrays(const Context& context, const Array& arrays, int64_t parts, int64_t count,
+                const Array& total) {
+  with_type<float, double>(arrays.dtype, [&]<class Real>(Real) {
+    const bool many = parts > kFewParts;
+    const Workspace<Real> merged(context, many ? count : 0);
+    if (many) {
+      sum(context, arrays.as<Real>(), merged.get(), Loops{1, {count}, {1}, {1}},
+          Nest(Loops{1, {parts}, {count}, {0}}));
+    }
+    with_floating_type(total.dtype, [&]<class To>(To) {
+      launch_follower(context, add_few_arrays<Real, To>, cover(count),
+                      many ? merged.get() : arrays.as<Real>(), many ? 1 : parts, count,
+                      total.as<To>());
+    });
+  });
+}
+
+void run(const Context& context, const Sum& request) {
+  const DType dtype = request.source.dtype;
+  if (is_complex(dtype)) {
+    with_type<Complex<float>, Complex<double>>(dtype, [&]<class Real>(Complex<Real>) {
+      for (const int part : {0, 1}) {
+        sum(context, request.source.as<Real>() + part, request.destination.as<Real>() + part,
+            doubled_strides(request.loops), Nest(doubled_strides(request.summed)));
+      }
+    });
+    return;
+  }
+  with_type<float, double, std::uint32_t, uint64_t>(
+      is_floating(dtype) ? dtype : bits_dtype(dtype), [&]<class T>(T) {
+        sum(context, request.source.as<T>(), request.destination.as<T>(), request.loops,
+            Nest(request.summed));
+      });
+}
+
+}  // namespace pyops::cuda

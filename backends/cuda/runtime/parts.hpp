@@ -1,0 +1,30 @@
+// Results to which several blocks contribute without atomics: each leaves a part, and the parts are
+// summed in a fixed order.
+#pragma once
+
+#include "cuda/runtime/device.hpp"
+#include "runtime/workspace.hpp"
+
+namespace pyops::cuda {
+
+// Up to so many are added in a single pass.
+inline constexpr int64_t kFewParts = 64;
+
+// `arrays` is (parts, count) floats or doubles, and `total` of any floating type.
+void add_arrays(const Context&, const Array& arrays, int64_t parts, int64_t count,
+                const Array& total);
+
+// queue(Array) writes (parts, count) elements, whose sum becomes `result`. If it `reads_back`
+// what it wrote, they are Real even if there is one part.
+template <class Real, class Queue>
+void sum_in_parts(const Context& context, const Array& result, int64_t parts, int64_t count,
+                  const Queue& queue, bool reads_back = false) {
+  const bool in_place = parts == 1 && (!reads_back || result.dtype == dtype_of<Real>());
+  if (!result || in_place) return queue(result);
+  const Workspace<Real> memory(context, parts * count);
+  const Array partial{memory.get(), dtype_of<Real>()};
+  queue(partial);
+  add_arrays(context, partial, parts, count, result);
+}
+
+}  // namespace pyops::cuda

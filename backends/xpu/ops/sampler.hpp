@@ -1,0 +1,76 @@
+// What grid_sample and deformable convolution do at one point, for a run of channels.
+//
+// The point's taps are worked out once, into local memory. Each then moves a run of at most kTile
+// channels by DMA, so neither a row, a plane nor a pixel has to fit in the core.
+#pragma once
+
+#include "ops/sampling.hpp"
+#include "xpu/operators.hpp"
+#include "xpu/ops/planes.hpp"
+
+namespace pyops::xpu {
+
+// Points whose coordinates are fetched together.
+inline constexpr int64_t kPoints = 32;
+
+struct SamplerOptions {
+  int dims;
+  Mode mode;
+  Axis<float> axis[3];
+  float fill, nan;
+};
+
+// The channels [first, first + count) of one image.
+struct Run {
+  int64_t image, first, count;
+};
+
+// A point's share of its gradients: the sum over channels of upstream * sample, and its slopes.
+struct Pullback {
+  float value = 0, slope[3] = {};
+};
+
+// A scatter has no atomics, so a core owns whole channels. Each owner goes through all points, and
+// so takes at least this many channels.
+inline constexpr int64_t kFewestOwned = 16;
+
+inline int64_t channels_to_own(const Card& card, int64_t planes) {
+  return std::clamp(divide_up(planes, card.model.cores()), kFewestOwned, kTile);
+}
+
+// `coordinate` is f64 for an image that float32 cannot index.
+void expect_float32_reach(DType coordinate);
+
+class Sampler {
+ public:
+  Sampler(Core& core, const SamplerOptions& options);
+
+  void locate(const float (&coordinate)[3], const Pixel& origin);
+  bool undefined() const { return undefined_; }
+  // The only tap under `nearest`, unless it lies outside.
+  const Pixel* nearest() const { return count_ ? &taps_[0].pixel : nullptr; }
+
+  void sample(const Planes<float>& input, const Run& run, Local<float> result);
+  void pull_back(const Planes<float>& input, const Run& run, Local<float> upstream, Pullback& sum);
+  // Adds upstream * weight to each tap. No other core may be writing these channels.
+  void scatter(const Planes<float>& grad, const Run& run, Local<float> upstream);
+
+ private:
+  struct Tap {
+    Pixel pixel;
+    float weight, slope[3];
+  };
+
+  template <int kDims, Mode kMode>
+  void locate_as(const float (&coordinate)[3], const Pixel& origin);
+
+  Core& core_;
+  const SamplerOptions& options_;
+  Local<Tap> taps_;  // those inside
+  Local<float> pixels_;
+  int count_ = 0;
+  bool undefined_ = false;
+  Pullback background_;
+};
+
+}  // namespace pyops::xpu

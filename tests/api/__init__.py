@@ -1,0 +1,1 @@
+"""The package as a whole: arguments, arrays, processes and the manual."""

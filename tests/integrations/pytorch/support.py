@@ -1,0 +1,73 @@
+"""Devices and seeded tensors. Importing this skips a test module if PyTorch is missing."""
+
+import importlib
+
+import pytest
+
+import pyops
+from tests.support.backends import peer
+
+torch = peer("torch")
+ops = importlib.import_module("pyops.torch")
+
+_HAS_CUDA = torch.cuda.is_available() and "cuda" in pyops.available_backends()
+needs_cuda = pytest.mark.skipif(not _HAS_CUDA, reason="no GPU")
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+
+
+class Draw:
+    """Draws the same tensors on any device."""
+
+    def __init__(self, device="cpu", dtype=torch.float64, channels_last=False):
+        self.device, self.dtype, self.channels_last = device, dtype, channels_last
+        self.generator = torch.Generator().manual_seed(0)
+
+    def _arrange(self, tensor):
+        if self.channels_last:
+            tensor = tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+        return tensor.to(self.device)
+
+    def uniform(self, *shape, scale=1.2):
+        """A differentiable tensor with values from -scale to scale."""
+        values = torch.rand(shape, generator=self.generator, dtype=torch.float64)
+        return (scale * (2 * values - 1)).to(self.device, self.dtype).requires_grad_()
+
+    def image(self, *shape):
+        return self._arrange(self.uniform(*shape).detach()).requires_grad_()
+
+    def indices(self, *shape, dims=2, among):
+        """Distinct indices within each plane."""
+        order = torch.rand(*shape[:-dims], among, generator=self.generator).argsort(-1)
+        return self._arrange(order[..., : torch.Size(shape[-dims:]).numel()].reshape(shape))
+
+
+def differentiable(tensors):
+    return [tensor for tensor in tensors if tensor.requires_grad]
+
+
+def upstream_for(result):
+    ramp = torch.arange(result.numel(), device=result.device).view(result.shape)
+    return torch.empty_like(result).copy_(ramp.double().cos())
+
+
+def gradients(result, tensors, **options):
+    return torch.autograd.grad(result, differentiable(tensors), upstream_for(result), **options)
+
+
+class Spy:
+    """Records the keyword arguments of each call of some plain pyops functions."""
+
+    def __init__(self, monkeypatch, *names):
+        self.calls = []
+        for name in names:
+            monkeypatch.setattr(pyops, name, self._recording(name, getattr(pyops, name)))
+
+    def _recording(self, name, function):
+        def call(*args, **options):
+            self.calls.append((name, args, options))
+            return function(*args, **options)
+
+        return call
+
+    def option(self, key):
+        return [options[key] for _, _, options in self.calls]

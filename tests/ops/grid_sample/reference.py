@@ -1,0 +1,196 @@
+"""Grid sampling: each point is a weighted sum of taps, and a tap is a product over the axes."""
+
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from tests.support.reference import is_integer, sum_to_shape, widen
+
+KEYS_A = -0.75
+# This many pixels outside the image, no tap of any mode is inside any more.
+OUT_OF_REACH = 4
+
+
+class AxisTap(NamedTuple):
+    """One of the 1, 2 or 4 taps that every point has along one axis."""
+
+    index: np.ndarray
+    weight: np.ndarray
+    slope: np.ndarray  # of the weight, with respect to the position
+
+
+class Tap(NamedTuple):
+    """One tap of every point."""
+
+    pixel: np.ndarray  # flat within a plane; 0 where the tap is outside
+    inside: np.ndarray
+    weight: np.ndarray
+    slopes: np.ndarray  # x, y, z in the last axis
+
+
+def own_positions(shape):
+    """Return the x, y, z position of each element of an array of `shape`."""
+    return np.stack(np.indices(shape)[::-1], axis=-1)
+
+
+def pixel_positions(grid, size, align_corners, coords):
+    """Return the grid in pixels, and the number of pixels in one of its units."""
+    grid = np.asarray(grid).astype(np.float64)
+    if coords == "pixel":
+        return grid, 1.0
+    if coords == "displacement":
+        return grid + own_positions(grid.shape[1:-1]), 1.0
+    extent = np.array(size[::-1])
+    unit = (extent - 1) / 2 if align_corners else extent / 2
+    with np.errstate(invalid="ignore"):
+        return np.where(np.isinf(grid), grid, grid * unit + (extent - 1) / 2), unit
+
+
+def _mirror(x, n, align_corners):
+    low, span = (0.0, n - 1) if align_corners else (-0.5, n)
+    if span == 0:
+        return np.zeros_like(x), np.zeros_like(x)
+    phase = np.mod(x - low, 2 * span)
+    back = phase > span
+    return low + np.where(back, 2 * span - phase, phase), np.where(back, -1.0, 1.0)
+
+
+def _keys(distance):
+    a, d = KEYS_A, np.abs(distance)
+    weight = np.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4))
+    slope = np.where(d <= 1, (3 * (a + 2) * d - 2 * (a + 3)) * d, a * ((3 * d - 10) * d + 8))
+    return weight, slope * np.sign(distance)
+
+
+def _axis_taps(x, n, mode, padding_mode, align_corners):
+    cubic = mode in ("bicubic", "cubic")
+    sign = np.ones_like(x)
+    if padding_mode not in ("reflection", "wrap"):
+        x = np.clip(x, -OUT_OF_REACH, n - 1 + OUT_OF_REACH)
+    if not cubic and padding_mode == "reflection":
+        x, sign = _mirror(x, n, align_corners)
+    if not cubic and padding_mode in ("border", "reflection"):
+        sign = np.where((x <= 0) | (x >= n - 1), 0.0, sign)
+        x = np.clip(x, 0, n - 1)
+
+    left = np.floor(x)
+    t = x - left
+    if cubic:
+        taps = [(left + k, *_keys(t - k)) for k in (-1, 0, 1, 2)]
+    elif mode == "nearest":
+        taps = [(np.rint(x), np.ones_like(x), np.zeros_like(x))]
+    else:
+        taps = [(left, 1 - t, -sign), (left + 1, t, sign)]
+
+    for index, weight, slope in taps:
+        if padding_mode == "wrap":
+            index = np.mod(index, n)
+        elif cubic and padding_mode == "reflection":
+            index = _mirror(index, n, align_corners)[0]
+        elif cubic and padding_mode == "border":
+            index = np.clip(index, 0, n - 1)
+        yield AxisTap(index.astype(np.int64), weight, slope)
+
+
+def _taps(position, size, *options):
+    extent = size[::-1]
+    steps = [math.prod(extent[:axis]) for axis in range(len(size))]
+    axes = [_axis_taps(position[..., axis], n, *options) for axis, n in enumerate(extent)]
+    for taps in itertools.product(*axes):
+        index, weight, slope = (np.array(field) for field in zip(*taps, strict=True))
+        inside = np.all([(i >= 0) & (i < n) for i, n in zip(index, extent, strict=True)], axis=0)
+        pixel = sum(i * step for i, step in zip(index, steps, strict=True))
+        slopes = [s * math.prod([*weight[:a], *weight[a + 1 :]]) for a, s in enumerate(slope)]
+        yield Tap(pixel * inside, inside, weight.prod(axis=0), np.stack(slopes, axis=-1))
+
+
+class _Sampling:
+    """The image as (batch, pixel, channel) and the grid as (batch, point, axis)."""
+
+    def __init__(self, input, grid, mode, padding_mode, align_corners, coords):
+        size = input.shape[2:]
+        (batch,) = np.broadcast_shapes(input.shape[:1], grid.shape[:1])
+        position, self.unit = pixel_positions(grid, size, align_corners, coords)
+        position = position.reshape(len(grid), math.prod(grid.shape[1:-1]), len(size))
+        position = np.broadcast_to(position, (batch, *position.shape[1:]))
+        periodic = padding_mode in ("reflection", "wrap")
+        self.undefined = (~np.isfinite(position) if periodic else np.isnan(position)).any(axis=-1)
+        position = np.where(self.undefined[..., None], 0.0, position)
+        self.taps = _taps(position, size, mode, padding_mode, align_corners)
+        planes = input.reshape(*input.shape[:2], math.prod(size))
+        self.pixels = np.ascontiguousarray(planes.swapaxes(1, 2))
+        self.image = np.broadcast_to(np.arange(len(input)), batch)[:, None]
+
+    def read(self, tap, outside):
+        values = self.pixels[self.image, tap.pixel]
+        values[~tap.inside] = outside
+        return values
+
+
+def grid_sample(
+    input,
+    grid,
+    mode="bilinear",
+    padding_mode="zeros",
+    align_corners=False,
+    *,
+    coords="normalized",
+    fill_value=0,
+):
+    input = widen(input)
+    integer = is_integer(input.dtype)
+    fill = fill_value if padding_mode == "constant" else 0
+    image = input if mode == "nearest" else input.astype(np.float64)
+    sampling = _Sampling(image, grid, mode, padding_mode, align_corners, coords)
+
+    if mode == "nearest":
+        result = sampling.read(next(sampling.taps), fill)
+    else:
+        result = outside = 0.0
+        with np.errstate(invalid="ignore"):
+            for tap in sampling.taps:
+                result += sampling.read(tap, 0) * tap.weight[..., None]
+                outside += tap.weight * ~tap.inside
+            result += np.where(outside != 0, fill * outside, 0)[..., None]
+        if integer:
+            limits = np.iinfo(input.dtype)
+            result = np.clip(np.rint(result), limits.min, limits.max).astype(input.dtype)
+    result[sampling.undefined] = fill_value if integer else np.nan
+    return result.swapaxes(1, 2).reshape(len(result), input.shape[1], *grid.shape[1:-1])
+
+
+def grid_sample_backward(
+    grad_output,
+    input,
+    grid,
+    mode="bilinear",
+    padding_mode="zeros",
+    align_corners=False,
+    *,
+    coords="normalized",
+    fill_value=0,
+):
+    fill = fill_value if padding_mode == "constant" else 0
+    sampling = _Sampling(widen(input), grid, mode, padding_mode, align_corners, coords)
+    batch, points = sampling.undefined.shape
+    _, plane, channels = sampling.pixels.shape
+    upstream = widen(grad_output).reshape(batch, channels, points).swapaxes(1, 2).copy()
+    upstream[sampling.undefined] = 0
+
+    grad_pixels = np.zeros(sampling.pixels.size)
+    grad_grid = np.zeros((batch, points, grid.shape[-1]))
+    for tap in sampling.taps:
+        target = (sampling.image * plane + tap.pixel)[..., None] * channels + np.arange(channels)
+        share = np.where(tap.inside[..., None], upstream, 0) * tap.weight[..., None]
+        np.add.at(grad_pixels, target.ravel(), share.ravel())
+        if mode != "nearest":
+            along = np.einsum("npc,npc->np", upstream, sampling.read(tap, fill))
+            grad_grid += along[..., None] * tap.slopes * sampling.unit
+    if mode != "nearest":
+        grad_grid[sampling.undefined] = np.nan
+    return {
+        "input": grad_pixels.reshape(sampling.pixels.shape).swapaxes(1, 2).reshape(input.shape),
+        "grid": sum_to_shape(grad_grid.reshape(batch, *grid.shape[1:]), grid.shape),
+    }

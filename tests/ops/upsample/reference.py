@@ -1,0 +1,56 @@
+"""Linear resizing: one (output, input) matrix of weights per axis."""
+
+import math
+
+import numpy as np
+
+from tests.support.reference import per_axis, widen
+
+
+def _output_size(input_size, size, scale_factor, scales):
+    rank = len(input_size)
+    if size is not None:
+        return per_axis(size, rank)
+    if scales is not None:
+        return [int(np.float32(n) * np.float32(s)) for n, s in zip(input_size, scales, strict=True)]
+    factors = per_axis(scale_factor, rank)
+    return [math.floor(n * s) for n, s in zip(input_size, factors, strict=True)]
+
+
+def _matrix(n, m, scale, align_corners):
+    if n == m:
+        return np.eye(n)
+    if align_corners:
+        position = np.arange(m) * ((n - 1) / (m - 1) if m > 1 else 0)
+    else:
+        position = (np.arange(m) + 0.5) * (n / m if scale is None else 1 / scale) - 0.5
+    return np.maximum(0, 1 - np.abs(np.clip(position, 0, n - 1)[:, None] - np.arange(n)))
+
+
+def _matrices(input_size, output_size, scale_factor, align_corners, scales):
+    rank = len(input_size)
+    given = scale_factor if scales is None else scales
+    given = [None] * rank if given is None else per_axis(given, rank)
+    axes = zip(input_size, output_size, given, strict=True)
+    return [_matrix(n, m, scale, align_corners) for n, m, scale in axes]
+
+
+def _apply(matrices, array):
+    # Each product moves its axis to the end, so that the axes end in their old order.
+    for matrix in matrices:
+        array = np.tensordot(array, matrix, axes=(2, 1))
+    return array
+
+
+def upsample(input, size=None, scale_factor=None, align_corners=True, *, scales=None):
+    size = _output_size(input.shape[2:], size, scale_factor, scales)
+    matrices = _matrices(input.shape[2:], size, scale_factor, align_corners, scales)
+    return _apply(matrices, widen(input))
+
+
+def upsample_backward(
+    grad_output, input_shape, *, scale_factor=None, align_corners=True, scales=None
+):
+    size = grad_output.shape[2:]
+    matrices = _matrices(input_shape[2:], size, scale_factor, align_corners, scales)
+    return _apply([matrix.T for matrix in matrices], widen(grad_output))
