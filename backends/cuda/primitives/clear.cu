@@ -1,8 +1,8 @@
-// Fills memory with zeros. Unlike cudaMemsetAsync, a kernel can have a follower.
+// Fills memory with zeros. Unlike cudaMemsetAsync, a kernel can have a dependent.
 //
-// It is no follower itself, so one that follows it needs to wait only before it uses the zeros.
+// It is no dependent itself, so its own dependent needs to wait only before it uses the zeros.
 #include "cuda/primitives/element.cuh"
-#include "cuda/runtime/follow.cuh"
+#include "cuda/runtime/dependent_launch.cuh"
 #include "cuda/runtime/operators.hpp"
 
 namespace pyops::cuda {
@@ -11,7 +11,7 @@ namespace {
 constexpr int kClearedPacks = 4;  // by one thread
 
 __global__ void clear_packs(char* memory, int64_t bytes) {
-  admit_follower();
+  allow_dependent_launch();
   int64_t at = (block_from_end() * kClearedPacks * blockDim.x + threadIdx.x) * kPackBytes;
   for (int i = 0; i < kClearedPacks; ++i, at += blockDim.x * kPackBytes) {
     if (at + kPackBytes <= bytes) {

@@ -10,7 +10,7 @@
 
 #include "cuda/primitives/element.cuh"
 #include "cuda/primitives/loops.cuh"
-#include "cuda/runtime/follow.cuh"
+#include "cuda/runtime/dependent_launch.cuh"
 #include "cuda/runtime/operators.hpp"
 
 namespace pyops::cuda {
@@ -26,7 +26,7 @@ constexpr int kConverted = kPackCount<Half>;  // by one thread
 
 template <class From, class To>
 __global__ void convert_packs(const From* source, To* destination, int64_t count) {
-  await_leader();
+  wait_for_primary();
   const int64_t first = thread_from_end() * kConverted;
   if (first + kConverted <= count) {
     emit_pack(destination + first, narrow<To>(widen(fetch_pack<kConverted>(source + first))));
@@ -56,8 +56,8 @@ template <class From, class To>
 __global__ void transpose_squares(const From* source, To* destination, Squares squares,
                                   const __grid_constant__ Matrices m) {
   constexpr int kCount = kSide<From, To>;
-  admit_follower();
-  await_leader();
+  allow_dependent_launch();
+  wait_for_primary();
   const auto [line, row_in_band] = squares.band_rows.divide(thread_from_end());
   const auto [stacked_band, square_column] = squares.columns.divide(line);
   const auto [matrix, band] = squares.bands.divide(stacked_band);
@@ -90,8 +90,8 @@ __global__ void __launch_bounds__(kTileThreads)
                     const __grid_constant__ Matrices m) {
   __shared__ To tile[kTile + kTile / kWarp];
   const auto place = [](unsigned i) { return i + i / kWarp; };  // spreads the banks
-  admit_follower();
-  await_leader();
+  allow_dependent_launch();
+  wait_for_primary();
   const int row_bits = tiles.row_bits, column_bits = kTileBits - row_bits;
   const auto [stacked, across] = tiles.across.divide(block_from_end());
   const auto [matrix, down] = tiles.down.divide(stacked);
@@ -150,17 +150,18 @@ void launch_transpose(const Context& context, const Copy& copy) {
     const int64_t rows = m.rows / kCount, columns = m.columns / kCount;
     const int64_t band_rows = std::min<int64_t>(rows, kBandRows<From>);
     const int64_t bands = divide_up(rows, band_rows);
-    launch_follower(context, transpose_squares<From, To>,
-                    cover(band_rows * columns * bands * m.outer.count), source, destination,
-                    {band_rows, columns, bands}, m);
+    launch_as_dependent(context, transpose_squares<From, To>,
+                        cover(band_rows * columns * bands * m.outer.count), source, destination,
+                        {band_rows, columns, bands}, m);
     return;
   }
   const auto bits = [](uint64_t size) { return static_cast<int>(std::bit_width(size - 1)); };
   const int row_bits = std::min(bits(m.rows), std::max(kTileBits / 2, kTileBits - bits(m.columns)));
   const int64_t across = divide_up(m.columns, kTile >> row_bits);
   const int64_t down = divide_up(m.rows, 1 << row_bits);
-  launch_follower(context, transpose_tiles<From, To>, {across * down * m.outer.count, kTileThreads},
-                  source, destination, {row_bits, across, down}, m);
+  launch_as_dependent(context, transpose_tiles<From, To>,
+                      {across * down * m.outer.count, kTileThreads}, source, destination,
+                      {row_bits, across, down}, m);
 }
 
 // ---- Everything else ----
@@ -289,8 +290,9 @@ void run(const Context& context, const Copy& copy) {
     launch_transpose<From, To>(context, copy);
   };
   const auto convert = [&]<class From, class To>(From, To) {
-    launch_follower(context, convert_packs<From, To>, cover(divide_up(loops.size[0], kConverted)),
-                    copy.source.as<From>(), copy.destination.as<To>(), loops.size[0]);
+    launch_as_dependent(context, convert_packs<From, To>,
+                        cover(divide_up(loops.size[0], kConverted)), copy.source.as<From>(),
+                        copy.destination.as<To>(), loops.size[0]);
   };
 
   if (converts) {

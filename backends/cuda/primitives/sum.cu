@@ -7,7 +7,7 @@
 
 #include "cuda/primitives/element.cuh"
 #include "cuda/primitives/loops.cuh"
-#include "cuda/runtime/follow.cuh"
+#include "cuda/runtime/dependent_launch.cuh"
 #include "cuda/runtime/operators.hpp"
 #include "cuda/runtime/parts.hpp"
 
@@ -51,8 +51,8 @@ void sum(const Context& context, const T* source, T* destination, Loops loops, c
 
 template <class Real, class To>
 __global__ void add_few_arrays(const Real* arrays, int parts, int64_t count, To* total) {
-  admit_follower();
-  await_leader();
+  allow_dependent_launch();
+  wait_for_primary();
   const int64_t i = thread_index();
   if (i >= count) return;
   Real sum = 0;
@@ -79,9 +79,9 @@ void add_arrays(const Context& context, const Array& arrays, int64_t parts, int6
           Nest(Loops{1, {parts}, {count}, {0}}));
     }
     with_floating_type(total.dtype, [&]<class To>(To) {
-      launch_follower(context, add_few_arrays<Real, To>, cover(count),
-                      many ? merged.get() : arrays.as<Real>(), many ? 1 : parts, count,
-                      total.as<To>());
+      launch_as_dependent(context, add_few_arrays<Real, To>, cover(count),
+                          many ? merged.get() : arrays.as<Real>(), many ? 1 : parts, count,
+                          total.as<To>());
     });
   });
 }

@@ -183,7 +183,7 @@ void launch_untyped(const Context& context, const void* kernel, const Grid& grid
                                   .dynamicSmemBytes = static_cast<std::size_t>(grid.shared_bytes),
                                   .stream = stream_of(context),
                                   .attrs = &early,
-                                  .numAttrs = grid.follows && device_of(context).hopper};
+                                  .numAttrs = grid.dependent && device_of(context).hopper};
   check(cudaLaunchKernelExC(&config, kernel, arguments), "launch a kernel");
 }
 

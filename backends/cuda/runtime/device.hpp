@@ -54,7 +54,7 @@ struct Grid {
   int threads;
   int64_t shared_bytes = 0;  // dynamic, up to Device::shared_bytes
   int64_t blocks_y = 1, blocks_z = 1;
-  bool follows = false;  // see follow.cuh
+  bool dependent = false;  // see dependent_launch.cuh
 };
 
 // Use `launch`, which checks the arguments' types.

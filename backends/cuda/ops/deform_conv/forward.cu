@@ -9,7 +9,7 @@
 #include "cuda/ops/deform_conv/bands.cuh"
 #include "cuda/ops/deform_conv/ring.cuh"
 #include "cuda/ops/deform_conv/sampler.cuh"
-#include "cuda/runtime/follow.cuh"
+#include "cuda/runtime/dependent_launch.cuh"
 
 namespace pyops::cuda::deform {
 namespace {
@@ -104,8 +104,8 @@ __global__ void __launch_bounds__(kMostTileThreads, 1)
     constexpr int kStage = kSides * kOperandPieces<T>, kOctets = kSides * kSide / kOctet;
     using Weights = WeightRing<T, kHopper, kSides>;
     __shared__ Piece stages[Weights::kBytes / kPackBytes];
-    admit_follower();
-    await_leader();
+    allow_dependent_launch();
+    wait_for_primary();
     const Plan& plan = source.plan;
     const Task task(source, op);
     const int first = plan.steps * task.level / unsigned(plan.step_parts);
@@ -155,7 +155,7 @@ __global__ void __launch_bounds__(kMostTileThreads, 1)
 template <class T>
 __global__ void add_parts(const __grid_constant__ Source source,
                           const __grid_constant__ Forward op) {
-  await_leader();
+  wait_for_primary();
   const Task task(source, op);
   const int octet = task.level;
   if (task.filter_block * source.plan.filter_sides * kSide + octet * kOctet >=
@@ -199,7 +199,7 @@ template <class T, Variant kVariant, bool kListed>
 __global__ void __launch_bounds__(kMostTileThreads, 1)
     convolve_bands(const __grid_constant__ Source source, const __grid_constant__ Forward op) {
   if constexpr (kCompiled<kVariant>) {
-    await_leader();
+    wait_for_primary();
     const Plan& plan = source.plan;
     const Task task(source, op);
     const int start = task.group * plan.steps;
@@ -237,14 +237,14 @@ void convolve(const Context& context, const DeformConv& op, const Source& source
   const int slots = op.taps() * plan.octets;
   const Forward forward{op.output, op.bias, slots, blocks, plan.filter_blocks, op.groups};
   if (plan.band) {
-    return launch_follower(context, convolve_bands<T, kVariant, kListed>,
-                           {blocks, plan.tile_threads()}, source, forward);
+    return launch_as_dependent(context, convolve_bands<T, kVariant, kListed>,
+                               {blocks, plan.tile_threads()}, source, forward);
   }
-  launch_follower(context, convolve_tiles<T, kVariant, kSides, kListed>,
-                  {blocks * plan.step_parts, plan.tile_threads()}, source, forward);
+  launch_as_dependent(context, convolve_tiles<T, kVariant, kSides, kListed>,
+                      {blocks * plan.step_parts, plan.tile_threads()}, source, forward);
   if (plan.step_parts == 1) return;
-  launch_follower(context, add_parts<T>, {blocks * kSides * kSide / kOctet, plan.tile_threads()},
-                  source, forward);
+  launch_as_dependent(context, add_parts<T>,
+                      {blocks * kSides * kSide / kOctet, plan.tile_threads()}, source, forward);
 }
 
 }  // namespace

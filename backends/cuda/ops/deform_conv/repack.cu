@@ -7,7 +7,7 @@
 #include "cuda/ops/deform_conv/sampler.cuh"
 #include "cuda/ops/deform_conv/tiling.cuh"
 #include "cuda/ops/deform_conv/totals.cuh"
-#include "cuda/runtime/follow.cuh"
+#include "cuda/runtime/dependent_launch.cuh"
 
 namespace pyops::cuda::deform {
 namespace {
@@ -172,7 +172,7 @@ __global__ void pack_arguments(const __grid_constant__ Tiling tiling,
                                const __grid_constant__ Source source,
                                const __grid_constant__ Packing op,
                                const __grid_constant__ Jobs<8> jobs) {
-  admit_follower();
+  allow_dependent_launch();
   const Buffers& buffers = op.buffers;
   jobs.run([&](int i) { find_peak<T>(tiling, buffers.peaks, i); },
            [&](int i) {

@@ -6,7 +6,7 @@
 
 #include "cuda/ops/grid_sample/locator.cuh"
 #include "cuda/ops/grid_sample/passes.hpp"
-#include "cuda/runtime/follow.cuh"
+#include "cuda/runtime/dependent_launch.cuh"
 #include "cuda/runtime/operators.hpp"
 #include "cuda/runtime/parts.hpp"
 #include "runtime/workspace.hpp"
@@ -115,8 +115,8 @@ __global__ void __launch_bounds__(kPointThreads)
     list_points(const __grid_constant__ Locator<Real> locator,
                 const __grid_constant__ Bins<Real> bins, bool again) {
   using Index = IndexOf<Real>;
-  admit_follower();
-  await_leader();
+  allow_dependent_launch();
+  wait_for_primary();
   if (again && !bins.state->overflowed) return;
   const bool one_owner = bins.owners.value == 1;
   const int lane = threadIdx.x % kWarp;
@@ -175,8 +175,8 @@ __global__ void __launch_bounds__(kPointThreads)
 // Lists may lie in any order, so a warp takes their room from a counter and needs no scan.
 template <class Real>
 __global__ void place_lists(const __grid_constant__ Bins<Real> bins) {
-  admit_follower();
-  await_leader();
+  allow_dependent_launch();
+  wait_for_primary();
   if (!bins.state->overflowed) return;
   const int64_t bin = thread_index();
   const unsigned size = bin < bins.count ? bins.size(bin) : 0;
@@ -206,9 +206,9 @@ auto fill_bins(const Context& context, const Locator<Real>& locator, Bins<Real>&
   const auto threads = [&](int waves) {
     return cover(std::min(bins.points, waves * device_of(context).resident_threads));
   };
-  launch_follower(context, list_points<Real, K>, threads(2), locator, bins, false);
-  launch_follower(context, place_lists<Real>, cover(bins.count), bins);
-  launch_follower(context, list_points<Real, K>, threads(1), locator, bins, true);
+  launch_as_dependent(context, list_points<Real, K>, threads(2), locator, bins, false);
+  launch_as_dependent(context, place_lists<Real>, cover(bins.count), bins);
+  launch_as_dependent(context, list_points<Real, K>, threads(1), locator, bins, true);
   return memory;
 }
 

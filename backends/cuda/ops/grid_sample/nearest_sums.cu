@@ -8,7 +8,7 @@
 #include "cuda/ops/grid_sample/passes.hpp"
 #include "cuda/ops/grid_sample/runs.cuh"
 #include "cuda/ops/grid_sample/slopes.cuh"
-#include "cuda/runtime/follow.cuh"
+#include "cuda/runtime/dependent_launch.cuh"
 #include "cuda/runtime/operators.hpp"
 
 namespace pyops::cuda::grid {
@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kPointThreads)
     visit_terms(const __grid_constant__ Locator<float> locator,
                 const __grid_constant__ Tiling<float> tiling, Image grad_output, Image result,
                 Sums sums, int chunk) {
-  admit_follower();
+  allow_dependent_launch();
   const auto spot = tiling.first<K::kDims>();
   const auto stencil = locator.locate<T, K>(spot);
   const Upstream<T, float> upstream(grad_output, spot, chunk);
@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kPointThreads)
   each_group<kBatch>(upstream.count, [&](auto count) {
     float grads[count];
     for (float& grad : grads) grad = upstream.read(channel++, inside);
-    await_leader();
+    wait_for_primary();
     if constexpr (kMeasures) {
       int bounds[count];
       for (int c = 0; c < count; ++c) bounds[c] = Word::of(fabsf(grads[c]));
@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kPointThreads)
 
 template <class T>
 __global__ void write_totals(Sums sums, T* result, int count) {
-  await_leader();
+  wait_for_primary();
   const int at = thread_index();
   if (at >= count) return;
   const int exponent = exponent_of(sums.bounds[at]);
@@ -103,11 +103,12 @@ void sum_nearest(const Context& context, const GridSampleBackward& call) {
     with_type<float, Half, BFloat16>(call.input.dtype, [&]<class T>(T) {
       const Tiling<float> tiling(call, kPointThreads, kWarp);
       for (auto* kernel : {visit_terms<T, K, true>, visit_terms<T, K, false>}) {
-        launch_follower(context, kernel, tiling.grid(call.input.channels, chunk),
-                        Locator<float>(call), tiling, call.grad_output, call.grad_input, sums,
-                        chunk);
+        launch_as_dependent(context, kernel, tiling.grid(call.input.channels, chunk),
+                            Locator<float>(call), tiling, call.grad_output, call.grad_input, sums,
+                            chunk);
       }
-      launch_follower(context, write_totals<T>, cover(count), sums, call.grad_input.as<T>(), count);
+      launch_as_dependent(context, write_totals<T>, cover(count), sums, call.grad_input.as<T>(),
+                          count);
     });
   });
 }

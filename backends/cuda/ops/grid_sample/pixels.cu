@@ -8,7 +8,7 @@
 #include "cuda/ops/grid_sample/grid_gradient.cuh"
 #include "cuda/ops/grid_sample/locator.cuh"
 #include "cuda/ops/grid_sample/passes.hpp"
-#include "cuda/runtime/follow.cuh"
+#include "cuda/runtime/dependent_launch.cuh"
 
 namespace pyops::cuda::grid {
 namespace {
@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(kThreads, K::kTaps <= 8 ? 8 : 4)
   __shared__ Turned<T> tiles[kThreads / kWarp];
   auto& tile = tiles[threadIdx.x / kWarp];
   const Member<kCount> member{bits};
-  await_leader();
+  wait_for_primary();
   const auto spot = tiling.first<K::kDims>();
   const auto own = locator.locate<T, K>(spot);
   const int end = min(int(input.channels), (blockIdx.y + 1) * chunk);
@@ -129,8 +129,8 @@ __global__ void __launch_bounds__(kThreads)
   __shared__ Turned<T> tiles[kThreads / kWarp];
   auto& tile = tiles[threadIdx.x / kWarp];
   const Member<kQuad> member{bits};
-  admit_follower();
-  await_leader();
+  allow_dependent_launch();
+  wait_for_primary();
   const auto spot = tiling.first<K::kDims>();
   const auto own = locator.locate<T, K>(spot);
   const int end = min(int(input.channels), (blockIdx.y + 1) * chunk);
@@ -226,8 +226,9 @@ void sample_pixels(const Context& context, const GridSample& call) {
   const int64_t channels = call.input.channels;
   const int64_t chunk = channel_chunk(call, 2 * device_of(context).resident_threads, kRun);
   with_kernel_types(call, [&]<class T, class K>(T, K) {
-    launch_follower(context, sample_teams<T, K>, tiling.grid(channels, chunk), Locator<float>(call),
-                    tiling, call.input, call.output, Teams(call.output, chunk, kPackCount<T>));
+    launch_as_dependent(context, sample_teams<T, K>, tiling.grid(channels, chunk),
+                        Locator<float>(call), tiling, call.input, call.output,
+                        Teams(call.output, chunk, kPackCount<T>));
   });
 }
 
@@ -238,10 +239,10 @@ void differentiate_pixels(const Context& context, const GridSampleBackward& call
   const int64_t chunk = channel_chunk(call, device_of(context).resident_threads / 2, kRun);
   with_grid_gradient<float>(context, call, chunk, [&](const GridGradient& grad_grid) {
     with_kernel_types(call, [&]<class T, class K>(T, K) {
-      launch_follower(context, differentiate_teams<T, K>, tiling.grid(channels, chunk),
-                      Locator<float>(call), tiling, call.input, call.grad_output,
-                      {call.grad_input, turned, grad_grid}, Teams(call.grad_output, chunk, kQuad),
-                      device_of(context).hopper);
+      launch_as_dependent(context, differentiate_teams<T, K>, tiling.grid(channels, chunk),
+                          Locator<float>(call), tiling, call.input, call.grad_output,
+                          {call.grad_input, turned, grad_grid},
+                          Teams(call.grad_output, chunk, kQuad), device_of(context).hopper);
     });
   });
 }

@@ -7,7 +7,7 @@
 #include "cuda/ops/grid_sample/runs.cuh"
 #include "cuda/ops/grid_sample/slopes.cuh"
 #include "cuda/ops/grid_sample/window.cuh"
-#include "cuda/runtime/follow.cuh"
+#include "cuda/runtime/dependent_launch.cuh"
 
 namespace pyops::cuda::grid {
 namespace {
@@ -41,7 +41,7 @@ __device__ __forceinline__ void scatter_in_pairs(const Stencil<float, K>& stenci
   });
 }
 
-// If it has a leader, that only clears the sums, so only the additions wait for it.
+// As a dependent, its primary only clears the sums, so only the additions wait for it.
 template <class T, class K>
 __global__ void __launch_bounds__(kPointThreads, resident_sum_blocks<float, K>())
     scatter_points(const __grid_constant__ Locator<float> locator,
@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kPointThreads, resident_sum_blocks<float, K>()
                    Image sums, GridGradient grad_grid, int chunk) {
   constexpr bool kInterpolates = K::kMode != Mode::nearest;
   constexpr int kMost = kTogether<T, float, K>;
-  admit_follower();
+  allow_dependent_launch();
   const auto spot = tiling.first<K::kDims>();
   const Upstream<T, float> upstream(grad_output, spot, chunk);
 
@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kPointThreads, resident_sum_blocks<float, K>()
   if constexpr (kInterpolates) {
     if (grad_grid && spot.live) write_slopes(stencil, upstream, input, spot, grad_grid);
     load_ahead();
-    await_leader();
+    wait_for_primary();
     using Sums = Window<K, kPointThreads, kMost>;
     __shared__ __align__(16) typename Sums::Memory memory;
     if (tiling.images == 1) {
@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(kPointThreads, resident_sum_blocks<float, K>()
     load_ahead();
     float* const pixel = shifted(totals, stencil.offset({}, sums.stride));
     const Runs runs(stencil.inside({}) ? pixel : nullptr);
-    await_leader();
+    wait_for_primary();
     each_gradient([&](auto& grads, unsigned plane) {
       runs.gather(grads);
       for (const float grad : grads)
@@ -114,7 +114,7 @@ __global__ void __launch_bounds__(kPointThreads, resident_slope_blocks<Real, K>(
     slope_points(const __grid_constant__ Locator<Real> locator,
                  const __grid_constant__ Tiling<Real> tiling, Image input, Image grad_output,
                  GridGradient grad_grid, IndexOf<Real> chunk) {
-  admit_follower();
+  allow_dependent_launch();
   each_point<T, K>(locator, tiling, tiling.template first<K::kDims>(),
                    [&](const auto& spot, const auto& stencil) {
                      write_slopes(stencil, Upstream<T, Real>(grad_output, spot, chunk), input, spot,
@@ -133,7 +133,7 @@ void launch_points(const Context& context, const GridSampleBackward& call) {
       if (call.grad_input) {
         const Tiling<float> tiling(call, kPointThreads, K::kTileWidth);
         Grid grid = tiling.grid(channels, chunk);
-        grid.follows = chunk >= channels;  // or the parts' allocator may have queued other work
+        grid.dependent = chunk >= channels;  // or the parts' allocator may have queued other work
         return launch(context, scatter_points<T, K>, grid, locator, tiling, call.input,
                       call.grad_output, call.grad_input, grad_grid, chunk);
       }

@@ -172,7 +172,7 @@ __global__ void __launch_bounds__(kPointThreads, resident_sum_blocks<Real, K>())
   using Offset = std::make_unsigned_t<Index>;
   const Tile<Real> tile(bins);
   const ExactSums<Real> sums(shared_memory<char>(), kSlots);
-  await_leader();
+  wait_for_primary();
   const unsigned size = bins.size(blockIdx.x);
   const unsigned* list = bins.list(blockIdx.x);
   const Index first_point = Index(bins.first) + tile.owner * bins.numbering.points.value;
@@ -263,7 +263,8 @@ void launch_tiles(const Context& context, const GridSampleBackward& call) {
     for (; bins.first < points; bins.first += bins.points) {
       bins.points = std::min(bins.points, points - bins.first);
       const auto lists = fill_bins<K>(context, locator, bins);
-      launch_follower(context, sum_tile<Real, K>, grid, locator, bins, call.grad_output, result);
+      launch_as_dependent(context, sum_tile<Real, K>, grid, locator, bins, call.grad_output,
+                          result);
     }
   };
   sum_in_parts<Real>(context, call.grad_input, bins.slices, result.elements(), queue,

@@ -5,7 +5,7 @@
 // for each input that it could not place, and a second kernel scatters those: usually none.
 #include "cuda/ops/max_unpool/boxes.cuh"
 #include "cuda/ops/max_unpool/scatter.cuh"
-#include "cuda/runtime/follow.cuh"
+#include "cuda/runtime/dependent_launch.cuh"
 #include "cuda/runtime/operators.hpp"
 
 namespace pyops::cuda {
@@ -107,7 +107,7 @@ __device__ __forceinline__ void find_cells(const Boxes& boxes, const Box& box,
 template <class T>
 __global__ void __launch_bounds__(kBoxThreads, sizeof(T) < 8 ? kResidentThreads / kBoxThreads : 1)
     fill_boxes(Operands operands, Boxes boxes, BoxTile layout, Strays strays) {
-  admit_follower();
+  allow_dependent_launch();
   const Box box = boxes.box(blockIdx.x);
   const int own_inputs = box.inputs - threadIdx.x;  // has those of the rounds that begin below it
   T values[kBoxRounds];
@@ -172,8 +172,8 @@ constexpr int kStrayBoxes = 16;
 // boxes at any time, so that scattered writes meet in L2.
 __global__ void place_strays(Operands operands, Boxes boxes, Strays strays,
                              IndexCheck::Reporter reporter) {
-  admit_follower();
-  await_leader();
+  allow_dependent_launch();
+  wait_for_primary();
   const auto box_number = [](int k) { return int64_t{k} * gridDim.x + blockIdx.x; };
   const int lane = threadIdx.x % kWarp;
   const bool any = box_number(lane) < boxes.count &&
@@ -227,8 +227,8 @@ bool try_boxes(const Context& context, const MaxUnpool& r, const IndexCheck& che
   const Strays strays{reinterpret_cast<Findings*>(marks.get()), warps,
                       warps + boxes->count * kBoxWarps};
   launch(context, fill_boxes<T>, grid, operands, *boxes, layout, strays);
-  launch_follower(context, place_strays, {divide_up(boxes->count, kStrayBoxes), kBoxThreads},
-                  operands, *boxes, strays, check.reporter());
+  launch_as_dependent(context, place_strays, {divide_up(boxes->count, kStrayBoxes), kBoxThreads},
+                      operands, *boxes, strays, check.reporter());
   if (r.deterministic) launch_scatter(context, r, strays.findings, check);
   return true;
 }

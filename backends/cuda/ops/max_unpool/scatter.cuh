@@ -8,7 +8,7 @@
 #include <algorithm>
 
 #include "cuda/primitives/planes.cuh"
-#include "cuda/runtime/follow.cuh"
+#include "cuda/runtime/dependent_launch.cuh"
 
 namespace pyops::cuda {
 
@@ -45,8 +45,8 @@ struct Scatter {
 };
 
 static __global__ void scatter(Scatter s, Step step) {
-  admit_follower();
-  await_leader();
+  allow_dependent_launch();
+  wait_for_primary();
   if (s.findings && !(step == Step::compare ? s.findings->strays : s.findings->conflicts)) return;
   const bool reads = step != Step::open_bids && step != Step::bid;
   bool conflict = false;
@@ -78,7 +78,7 @@ static __global__ void scatter(Scatter s, Step step) {
   if (conflict) s.findings->conflicts = 1;
 }
 
-// With `findings`, this follows place_strays.
+// With `findings`, this is a dependent of place_strays.
 inline void launch_scatter(const Context& context, const MaxUnpool& r, Findings* findings,
                            const IndexCheck& check) {
   Scatter s{r.input,  r.indices,       r.output, {r.input, r.input.channels_last()},
@@ -86,13 +86,13 @@ inline void launch_scatter(const Context& context, const MaxUnpool& r, Findings*
   // One wave of blocks, which is quick to leave when there is nothing to do.
   const Grid grid = cover(std::min(r.input.elements(), device_of(context).resident_threads));
   if (!r.deterministic) return launch(context, scatter, grid, s, Step::write);
-  if (findings) launch_follower(context, scatter, grid, s, Step::compare);
+  if (findings) launch_as_dependent(context, scatter, grid, s, Step::compare);
 
   s.bid_count = items_at_once(r.output.elements(), sizeof *s.bids, context.spare_bytes);
   const Workspace<unsigned long long> bids(context, s.bid_count);
   for (s.bids = bids.get(); s.first_bid < r.output.elements(); s.first_bid += s.bid_count) {
     for (const Step step : {Step::open_bids, Step::bid, Step::write_winners}) {
-      launch_follower(context, scatter, grid, s, step);
+      launch_as_dependent(context, scatter, grid, s, step);
     }
   }
 }

@@ -8,7 +8,7 @@
 
 #include "cuda/ops/upsample/tiles.cuh"
 #include "cuda/primitives/planes.cuh"
-#include "cuda/runtime/follow.cuh"
+#include "cuda/runtime/dependent_launch.cuh"
 #include "cuda/runtime/operators.hpp"
 #include "runtime/loops.hpp"
 #include "runtime/workspace.hpp"
@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kThreads)
   const bool exists = outer < p.outer;
 
   Real sums[kColumns] = {};
-  await_leader();
+  wait_for_primary();
   const int64_t end = exists ? p.axis.begin(i + 1) : 0;
 #pragma unroll 1
   for (int64_t o = p.axis.begin(i - 1) + split; o < end;) {
@@ -83,9 +83,9 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// It `follows` if the last thing on the stream is the kernel that writes `source`.
+// It is `dependent` if the last thing on the stream is the kernel that writes `source`.
 void launch_reduction(const Context& context, const Array& source, const Array& result,
-                      int64_t outer, const Segments& axis, int64_t inner, bool follows = false) {
+                      int64_t outer, const Segments& axis, int64_t inner, bool dependent = false) {
   // Split the sums while the card is not full, and each thread still has a few terms.
   const int64_t groups = divide_up(inner, kColumns);
   const int64_t items = outer * axis.input * groups, terms = axis.most_outputs(2);
@@ -96,7 +96,7 @@ void launch_reduction(const Context& context, const Array& source, const Array& 
     ++bits;
   }
   Grid grid = cover(items << bits, kThreads);
-  grid.follows = follows;
+  grid.dependent = dependent;
   with_floating_type(source.dtype, [&]<class T>(T) {
     launch(context, reduce_axis<T>, grid, source.as<T>(), result,
            {axis, outer, inner, groups, axis.input, bits});

@@ -9,7 +9,7 @@
 
 #include "cuda/ops/upsample/tile_plan.cuh"
 #include "cuda/primitives/streaming.cuh"
-#include "cuda/runtime/follow.cuh"
+#include "cuda/runtime/dependent_launch.cuh"
 
 namespace pyops::cuda::upsampling {
 
@@ -128,7 +128,7 @@ __global__ void __maxnreg__(Tiles::kRegisters)
   constexpr int kRoundRows = Tiles::kRoundRows, kLoads = kPacked ? 1 : kColumns;
   // As many as fit in registers. With halves that is a whole round, up to a scale of 2.5.
   constexpr int kBatch = !kPacked ? 5 : kIsHalf<T> ? Tiles::kMostBatch : 4;
-  admit_follower();
+  allow_dependent_launch();
   const TileTables tables(t);
   const Tiling::Place place = t.tiling.place(blockIdx.x);
   const int first_row = place.band * t.band_rows, rows = min(t.y.input - first_row, t.band_rows);

@@ -1,0 +1,33 @@
+// Programmatic dependent launch: a kernel, the dependent, starts while the one before it on the
+// stream, its primary, still runs. That hides the time to launch it.
+//
+// Cards before sm_90 run the two one after the other.
+#pragma once
+
+#include "cuda/runtime/launch.cuh"
+
+namespace pyops::cuda {
+
+// Once every block has called this, a dependent may start.
+__device__ __forceinline__ void allow_dependent_launch() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Returns when the primary has finished. Every thread of a dependent calls this, and before it
+// touches memory, unless it knows what the primary does.
+__device__ __forceinline__ void wait_for_primary() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+template <class... Parameters>
+void launch_as_dependent(const Context& context, void (*kernel)(Parameters...), Grid grid,
+                         std::type_identity_t<Parameters>... arguments) {
+  grid.dependent = true;
+  launch(context, kernel, grid, arguments...);
+}
+
+}  // namespace pyops::cuda
