@@ -86,7 +86,7 @@ void run(Card& card, const ReadCard& request) {
 }
 
 struct Run {
-  void operator()(const Context&, const Turn& request) const {
+  void operator()(const Context&, const Boundary& request) const {
     request.begins ? take_turn() : end_turn();
   }
 

@@ -128,6 +128,9 @@ pyops_status pyops_describe_backend(const pyops_context* context, pyops_backend_
 pyops_status pyops_malloc(const pyops_context* context, size_t bytes, void** memory);
 pyops_status pyops_free(const pyops_context* context, void* memory);
 
+/* Gives the system the memory that pyops keeps for later calls, on the host and on every device. */
+pyops_status pyops_release_memory(void);
+
 /* Waits for the work queued on the context's stream. */
 pyops_status pyops_synchronize(const pyops_context* context);
 

@@ -123,7 +123,9 @@ int64_t images_at_once(const Call& call, const GridSampleBackward& request) {
 }
 
 // The gradient so far joins each group's shares as one more.
-void sum_groups(Call& call, const GridSampleBackward& whole, int64_t group, const Tensor& total) {
+void sum_groups(Call& call, const GridSampleBackward& whole, int64_t group,
+                const Tensor& grad_grid) {
+  const Tensor total = call.result(grad_grid, whole.coordinate);
   Tensor shares = call.allocate(total.name, total.dtype, Dims{group + 1} + total.shape.from(1),
                                 Order::channels_first);
   for (int64_t first = 0; first < whole.input.batch; first += group) {
@@ -138,26 +140,6 @@ void sum_groups(Call& call, const GridSampleBackward& whole, int64_t group, cons
     }
     shares.shape[0] = count + (first > 0);
     call.assign(shares, total);
-  }
-}
-
-// For when even one share may not fit, because the grid and `total` are both copies in float64.
-void add_images(Call& call, const GridSampleBackward& whole, const Tensor& total) {
-  for (int64_t image = 0; image < whole.input.batch; ++image) {
-    GridSampleBackward part = whole.select(image, 1);
-    part.grad_grid = {total.data, total.dtype};
-    part.adds_to_grid = image > 0;
-    call.run_part(part);
-  }
-}
-
-void run_in_groups(Call& call, const GridSampleBackward& whole, int64_t group,
-                   const Tensor& grad_grid) {
-  const Tensor total = call.result(grad_grid, whole.coordinate);
-  if (group == 1 && total.dtype == DType::f64) {
-    add_images(call, whole, total);
-  } else {
-    sum_groups(call, whole, group, total);
   }
   call.deliver();
 }
@@ -222,7 +204,7 @@ pyops_status pyops_grid_sample_backward(const pyops_context* context, const Opti
     if (request.grad_input.batch != given.batch()) request.grad_input.batch_stride = 0;
     if (grad_grid && grad_grid.shape[0] < given.batch()) {
       const int64_t group = images_at_once(call, request);
-      if (group < given.batch()) return run_in_groups(call, request, group, grad_grid);
+      if (group < given.batch()) return sum_groups(call, request, group, grad_grid);
     }
     const Dims shape = Dims{given.batch()} + given.grid.shape.from(1);
     const DType dtype = shape == given.grid.shape ? request.grid.dtype : request.coordinate;

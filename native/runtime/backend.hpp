@@ -40,6 +40,8 @@ struct Transfer {
   bool to_device;
 };
 struct Synchronize {};
+// Optional: gives back the memory that the backend keeps for later calls, on all of its devices.
+struct Trim {};
 // Optional: fails if the device lacks the type of one of the caller's tensors. It comes before any
 // conversion. Values that are not `computed` with are only moved or compared.
 struct Admit {
@@ -48,7 +50,7 @@ struct Admit {
   bool computed;
 };
 // Optional, and never fails: a call begins or ends.
-struct Turn {
+struct Boundary {
   bool begins;
 };
 
@@ -62,8 +64,8 @@ struct Context {
   void* (*allocate)(void*, std::size_t);
   void (*release)(void*, void*);
   void* allocator;
-  // What is left of the workspace that the call may hold at once. Workspace keeps the count, and
-  // whatever could need more than this goes in pieces.
+  // A guide to how much more workspace the call should hold at once, which Workspace counts down.
+  // It decides how many images go at a time, and never which kernel runs. It may be negative.
   mutable int64_t spare_bytes;
 };
 
@@ -92,10 +94,11 @@ struct Table : Entry<Requests>... {
   }
 };
 
-struct Backend : Table<Describe, Allocate, Release, Transfer, Synchronize, Admit, Turn, OpenCard,
-                       CloseCard, ReadCard, Copy, Sum, Clear, GridSample, GridSampleBackward,
-                       DeformConv, DeformConvBackward, Upsample, UpsampleBackward, MaxPool,
-                       MaxPoolBackward, MaxUnpool, MaxUnpoolBackward, Cross, CrossBackward> {};
+struct Backend
+    : Table<Describe, Allocate, Release, Transfer, Synchronize, Trim, Admit, Boundary, OpenCard,
+            CloseCard, ReadCard, Copy, Sum, Clear, GridSample, GridSampleBackward, DeformConv,
+            DeformConvBackward, Upsample, UpsampleBackward, MaxPool, MaxPoolBackward, MaxUnpool,
+            MaxUnpoolBackward, Cross, CrossBackward> {};
 
 // Has the context's backend serve a request.
 template <class Request>
@@ -108,7 +111,7 @@ void submit(const Context& context, const Request& request) {
 }
 
 // Raise this when a request changes, so that a stale module is refused.
-inline constexpr int kBackendVersion = 3;
+inline constexpr int kBackendVersion = 4;
 
 // The body of a module's pyops_backend().
 template <class Run>

@@ -52,6 +52,14 @@ pyops_status pyops_free(const pyops_context* context, void* memory) {
   });
 }
 
+pyops_status pyops_release_memory() {
+  return guarded("release_memory", [] {
+    for (const Backend* backend : loaded_backends()) {
+      if (backend && backend->Entry<Trim>::serve) submit(Session({backend}), Trim{});
+    }
+  });
+}
+
 pyops_status pyops_synchronize(const pyops_context* context) {
   return guarded("synchronize", [&] { send(context, Synchronize{}); });
 }

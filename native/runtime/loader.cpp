@@ -94,6 +94,11 @@ const char* backend_name(int backend) {
   return backend == PYOPS_BACKEND_CPU ? "cpu" : backend == PYOPS_BACKEND_CUDA ? "cuda" : "xpu";
 }
 
+std::array<const Backend*, kModules> loaded_backends() {
+  return {cpu_modules[0].backend, cpu_modules[1].backend, cpu_modules[2].backend,
+          cuda_module.backend, xpu_module.backend};
+}
+
 const Backend& load_backend(int backend, const char* cpu_isa) {
   Module& module = backend == PYOPS_BACKEND_CPU    ? cpu_module(cpu_isa)
                    : backend == PYOPS_BACKEND_CUDA ? cuda_module

@@ -8,14 +8,14 @@ namespace pyops {
 // Every request is made within one of these, so that a backend can have whole calls take turns.
 class Session : public Context {
  public:
-  explicit Session(const Context& context) : Context(context) { turn(true); }
+  explicit Session(const Context& context) : Context(context) { mark(true); }
   Session(const Session&) = delete;
-  ~Session() { turn(false); }
+  ~Session() { mark(false); }
 
  private:
-  void turn(bool begins) const {
+  void mark(bool begins) const {
     Failure none;
-    if (const auto serve = backend->Entry<Turn>::serve) serve(*this, Turn{begins}, none);
+    if (const auto serve = backend->Entry<Boundary>::serve) serve(*this, Boundary{begins}, none);
   }
 };
 
