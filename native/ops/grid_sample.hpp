@@ -34,7 +34,9 @@ struct GridSampler {
 
   template <class Real>
   PYOPS_INLINE Axis<Real> axis(int a) const {
-    return make_axis<Real>(input.size[a], padding, normalized, align_corners);
+    const Coords in_pixels = displacement ? Coords::displacement : Coords::pixel;
+    return make_axis<Real>(input.size[a], padding, normalized ? Coords::normalized : in_pixels,
+                           align_corners);
   }
 
   void keep_images(int64_t first, int64_t count) {

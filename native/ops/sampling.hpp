@@ -22,6 +22,9 @@ enum class Mode {
 };
 // `zeros` is `constant` with a fill of 0.
 enum class Padding { constant, border, reflection, wrap };
+// A displacement is in pixels from an origin, which is a whole pixel. A convolution's offset is
+// one.
+enum class Coords { normalized, pixel, displacement };
 
 PYOPS_INLINE constexpr int taps_of(Mode mode) {
   return mode == Mode::nearest ? 1 : mode == Mode::linear ? 2 : 4;
@@ -69,6 +72,12 @@ using std::floor;
 using std::rint;
 using std::trunc;
 
+// One term of a sum over taps, where a weight of 0 adds nothing. See Point for when to use it.
+template <class V>
+PYOPS_INLINE V weighted(V weight, V value) {
+  return select(weight != V(0), weight * value, V(0));
+}
+
 // ---- One axis ----
 
 template <class Real>
@@ -78,12 +87,15 @@ struct Axis {
   Real mirror;                // the lower mirror of `reflection`: 0 or -0.5
   Real period, frequency;     // of `reflection` or `wrap`, and its inverse
   Padding padding;
+  bool displaced;  // coordinates are displacements
 };
 
-// The defaults describe pixel coordinates with nothing outside.
+// The defaults describe a convolution's offsets.
 template <class Real>
 PYOPS_INLINE Axis<Real> make_axis(int64_t length, Padding padding = Padding::constant,
-                                  bool normalized = false, bool align_corners = false) {
+                                  Coords coords = Coords::displacement,
+                                  bool align_corners = false) {
+  const bool normalized = coords == Coords::normalized;
   const Real size = static_cast<Real>(length), span = align_corners ? size - 1 : size;
   const Real mirror = align_corners ? Real(0) : Real(-0.5);
   const Real period = padding == Padding::wrap ? size : 2 * span;
@@ -94,8 +106,31 @@ PYOPS_INLINE Axis<Real> make_axis(int64_t length, Padding padding = Padding::con
           mirror,
           period,
           period > 0 ? 1 / period : 0,
-          padding};
+          padding,
+          coords == Coords::displacement};
 }
+
+// A displacement in whole pixels and a fraction. Adding the origin to `whole` alone is exact, where
+// adding it to the displacement would round the fraction away: floats near 4096 are 5e-4 apart.
+template <class V>
+struct Displacement {
+  V whole;  // the floor
+  // The distances from the pixels on the left and on the right. Each is rounded on its own, so that
+  // -1e-10 has a `u` of 1e-10 although its `t` is 1. They are finite if the displacement is.
+  V t, u;
+
+  explicit PYOPS_INLINE Displacement(V displacement)
+      : whole(floor(displacement)), t(displacement - whole), u((whole + V(1)) - displacement) {}
+
+  // The fraction as 0, 1/4, 1/2 or 3/4, on the same side of every whole and half pixel as `t`.
+  PYOPS_INLINE V quarter() const {
+    return select(t > V(0), select(t < u, V(0.25), select(u < t, V(0.75), V(0.5))), V(0));
+  }
+
+  // A position that needs no rounding, and that is floored, rounded to even, clipped and mirrored
+  // to the same pixel as the true one.
+  PYOPS_INLINE V coarse_position(V origin) const { return (whole + origin) + quarter(); }
+};
 
 // The pixels that a position reads along one axis, from left to right.
 template <Mode kMode, class V>
@@ -110,16 +145,21 @@ struct Taps {
   V slope[kCount];  // of the weight, by the coordinate
   Mask undefined;   // the coordinate names no position; no tap is inside
 
-  // Before padding. `origin` is a whole number of pixels that is added to it.
+  // Before padding, for a coordinate that is no displacement.
   template <class Real>
-  static PYOPS_INLINE V position_of(const Axis<Real>& axis, V coordinate, V origin) {
-    return unfused_product(coordinate + V(axis.before), V(axis.scale)) + (origin + V(axis.after));
+  static PYOPS_INLINE V position_of(const Axis<Real>& axis, V coordinate) {
+    return unfused_product(coordinate + V(axis.before), V(axis.scale)) + V(axis.after);
   }
 
+  // `origin` is read only if the axis is `displaced`.
   template <class Real>
   PYOPS_INLINE void locate(const Axis<Real>& axis, V coordinate, V origin) {
+    if (kMode != Mode::nearest && axis.displaced && axis.padding == Padding::constant) {
+      return locate_unpadded(axis, coordinate, origin);
+    }
     const V infinity = V(Real(INFINITY)), last = V(axis.size - 1);
-    V position = position_of(axis, coordinate, origin);
+    V position = axis.displaced ? Displacement<V>(coordinate).coarse_position(origin)
+                                : position_of(axis, coordinate);
     if (axis.scale == 0) position = select(fabs(coordinate) == infinity, coordinate, position);
     V rate = V(axis.scale);
 
@@ -127,8 +167,7 @@ struct Taps {
       undefined = coordinate != coordinate;
     } else {
       undefined = !(fabs(coordinate) < infinity);
-      const V far = V(sizeof(Real) == 4 ? Real(0x1p24) : Real(0x1p52));
-      position = clip(position, -far, far);
+      position = clip(position, V(-far<Real>()), V(far<Real>()));
       if (axis.padding == Padding::reflection) {
         // The second fold removes what the first one's quotient lost to rounding.
         position = fold(axis, fold(axis, position));
@@ -154,7 +193,15 @@ struct Taps {
     }
 
     V first = kMode == Mode::nearest ? rint(position) : floor(position);
-    weigh(position - first, rate);
+    V t = position - first, u = V(1) - t;
+    if (kMode != Mode::nearest && axis.displaced) {
+      // The padding has kept the coarse fraction, mirrored it, or clipped it away.
+      const Displacement<V> split(coordinate);
+      const auto whole = t == V(0), kept = t == split.quarter();
+      u = select(whole, u, select(kept, split.u, split.t));
+      t = select(whole, t, select(kept, split.t, split.u));
+    }
+    weigh(t, u, rate);
     if (axis.padding == Padding::wrap) {
       first = first - trunc(first * V(axis.frequency)) * V(axis.period);
     }
@@ -172,9 +219,9 @@ struct Taps {
     }
   }
 
-  // `t` is the distance from the pixel on the left, and `rate` its slope by the coordinate.
-  PYOPS_INLINE void weigh(V t, V rate) {
-    const V u = V(1) - t;
+  // `t` and `u` are the distances from the pixels on the left and on the right, and `rate` is the
+  // slope of `t` by the coordinate. Each weight has one of them as a factor, and is 0 only with it.
+  PYOPS_INLINE void weigh(V t, V u, V rate) {
     if constexpr (kMode == Mode::nearest) {
       weight[0] = V(1), slope[0] = V(0);
     } else if constexpr (kMode == Mode::linear) {
@@ -183,8 +230,8 @@ struct Taps {
     } else {  // Keys' kernel with a = -0.75
       const V outer = V(-0.75) * t * u;
       weight[0] = outer * u;
-      weight[1] = (V(1.25) * t - V(2.25)) * t * t + V(1);
-      weight[2] = (V(1.25) * u - V(2.25)) * u * u + V(1);
+      weight[1] = ((V(1) - V(1.25) * t) * t + V(1)) * u;
+      weight[2] = ((V(1) - V(1.25) * u) * u + V(1)) * t;
       weight[3] = outer * t;
       slope[0] = (V(2.25) * t - V(0.75)) * u * rate;
       slope[1] = (V(3.75) * t - V(4.5)) * t * rate;
@@ -201,6 +248,28 @@ struct Taps {
   }
 
  private:
+  // From here on, every number is whole.
+  template <class Real>
+  static PYOPS_INLINE constexpr Real far() {
+    return sizeof(Real) == 4 ? Real(0x1p24) : Real(0x1p52);
+  }
+
+  // A displacement under `constant`, which moves no tap and so needs no coarse position.
+  template <class Real>
+  PYOPS_INLINE void locate_unpadded(const Axis<Real>& axis, V displacement, V origin) {
+    const V last = V(axis.size - 1);
+    const Displacement<V> split(clip(displacement, V(-far<Real>()), V(far<Real>())));
+    const V first = clip(split.whole + origin, V(-3), last + V(3));
+    undefined = displacement != displacement;
+    weigh(split.t, split.u, V(1));
+    for (int k = 0; k < kCount; ++k) {
+      const int step = k - (kMode == Mode::cubic);
+      const V pixel = step == 0 ? first : first + V(Real(step));
+      inside[k] = (pixel >= V(0)) & (pixel <= last);  // NaN has been clipped to far below
+      index[k] = to_index(pixel);
+    }
+  }
+
   // Moves a position by whole periods, to within half a period of the lower mirror.
   template <class Real>
   static PYOPS_INLINE V fold(const Axis<Real>& axis, V position) {
@@ -224,6 +293,17 @@ struct Taps {
 //
 // where `slope` takes the place of axis a's weight. A tap outside must not be read, not even to be
 // multiplied by 0.
+//
+// A tap whose weight is exactly 0 adds nothing, even if its pixel is NaN or infinite:
+//
+// - The same holds for `slope` in the second sum. At a whole position, the slope along x needs the
+//   next pixel of the row and nothing of the next row. One that needs such a pixel is not finite.
+// - Backward, such a tap adds nothing to its pixel's gradient, even if the upstream value is not
+//   finite. The gradient of that point's own coordinates may then be NaN.
+// - Only these weights count. A mask, a filter or an upstream value of 0 is an ordinary factor.
+//
+// 0 times such a value is NaN, so a kernel may use plain products, and repeat a sum with `weighted`
+// only if it came out NaN. A scatter looks at the upstream value instead.
 template <int kDims, Mode kMode, class V>
 struct Point {
   Taps<kMode, V> axis[kDims];  // x, y, z
@@ -238,14 +318,14 @@ struct Point {
   template <class Real>
   PYOPS_INLINE V background(Real fill, Real nan) const {
     V outside = V(0);
-    if (fill != 0) outside = weighted(fill, V(1) - inside_product(-1));
+    if (fill != 0) outside = weighted(V(1) - inside_product(-1), V(fill));
     return select(undefined(), V(nan), outside);
   }
 
   template <class Real>
   PYOPS_INLINE V background_slope(int a, Real fill) const {
     V outside = V(0);
-    if (fill != 0) outside = weighted(fill, -inside_product(a));
+    if (fill != 0) outside = weighted(-inside_product(a), V(fill));
     return select(undefined(), V(Real(NAN)), outside);
   }
 
@@ -258,12 +338,6 @@ struct Point {
                                        : axis[a].sum_inside(axis[a].weight, V(1)));
     }
     return product;
-  }
-
-  // A NaN or infinite fill stays out of the points that give it no weight.
-  template <class Real>
-  static PYOPS_INLINE V weighted(Real fill, V weight) {
-    return select(weight != V(0), V(fill) * weight, V(0));
   }
 };
 

@@ -3,6 +3,7 @@
 
 #include <cstring>
 
+#include "runtime/float_mode.hpp"
 #include "runtime/session.hpp"
 
 namespace pyops {
@@ -13,6 +14,7 @@ pyops_status report(const char* name, const Failure& failure) noexcept;
 // Runs the body of a C function, and turns whatever it throws into a status.
 template <class Body>
 pyops_status guarded(const char* name, Body&& body) noexcept {
+  const DefaultFloatMode mode;
   Failure failure;
   failure.capture(body);
   return failure.status == PYOPS_OK ? PYOPS_OK : report(name, failure);

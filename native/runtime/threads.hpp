@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "runtime/float_mode.hpp"
 #include "runtime/portable.hpp"
 
 namespace pyops {
@@ -23,7 +24,8 @@ inline int team_size(int64_t tasks, int64_t work) {
 }
 
 // Calls body(task, thread) once for each task, with thread < team. `body` must not throw, and its
-// results must not depend on `thread`, which only selects scratch space.
+// results must not depend on `thread`, which only selects scratch space. Workers take the default
+// floating-point mode, which the calling thread has from the library's entry.
 //
 // Threads claim runs of consecutive tasks that shrink as the work runs out. Neighbouring tasks thus
 // share a cache and a freshly mapped page, and a stalled core holds up little.
@@ -39,7 +41,10 @@ void parallel_for(int team, int64_t tasks, const Body& body) {
   };
   if (team == 1) return work(0);
 #pragma omp parallel num_threads(team)
-  work(omp_get_thread_num());
+  {
+    const DefaultFloatMode mode;
+    work(omp_get_thread_num());
+  }
 }
 
 }  // namespace pyops

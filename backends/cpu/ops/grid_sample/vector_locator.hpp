@@ -59,7 +59,7 @@ class VectorLocator {
     unroll<3>([&](auto a) __attribute__((always_inline)) {
       if (a == 2 && (kUsual || dims_ == 2)) return;
       Axis<Coord> plain = axes_[a];
-      if (kUsual && plain.scale == 0) __builtin_unreachable();
+      if (kUsual && (plain.scale == 0 || plain.displaced)) __builtin_unreachable();
       plain.padding = Padding::constant;
       AxisTaps taps;
       taps.locate(plain, input.coordinate[a], input.origin[a]);

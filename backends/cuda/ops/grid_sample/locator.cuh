@@ -64,9 +64,18 @@ class Locator {
     bool inner = true;
     for (int a = 0; a < kDims; ++a) {
       coordinate[a] = decode<T>(loaded.at[a]);
-      const Real position = point.axis[a].position_of(axis_[a], coordinate[a], spot.origin[a]);
-      const Index pixel = whole<K::kMode>(position);
-      point.axis[a].weigh(position - Real(pixel), axis_[a].scale);
+      Index pixel;
+      if (axis_[a].displaced) {
+        const Displacement<Real> split(coordinate[a]);
+        pixel = whole<K::kMode>(K::kMode == Mode::nearest ? split.coarse_position(spot.origin[a])
+                                                          : split.whole + spot.origin[a]);
+        point.axis[a].weigh(split.t, split.u, Real(1));
+      } else {
+        const Real position = point.axis[a].position_of(axis_[a], coordinate[a]);
+        pixel = whole<K::kMode>(position);
+        const Real t = position - Real(pixel);
+        point.axis[a].weigh(t, 1 - t, axis_[a].scale);
+      }
       inner &= std::make_unsigned_t<Index>(pixel) - kBefore - 1 < inner_places_[a];
       for (int k = 0; k < K::kSide; ++k) {
         stencil.index[a][k] = (spot.live ? pixel : -K::kSide) + (k - kBefore);
