@@ -72,6 +72,7 @@ common = {
 build_facts = configuration_data()
 build_facts.set_quoted('PYOPS_VERSION', meson.project_version())
 build_facts.set_quoted('PYOPS_MODULES', ' '.join(modules.keys()))
+build_facts.set_quoted('PYOPS_WHY_NO_CUDA', why_no_cuda)
 
 libpyops = shared_library(
   'pyops',

@@ -1,4 +1,26 @@
-if not add_languages('cuda', required: get_option('cuda'), native: false)
+oldest_nvcc = '12.4'
+advice = f'; install pyops again with nvcc @oldest_nvcc@ or later on the PATH'
+
+# The version comes first, since add_languages stops the whole build at an nvcc without C++20.
+# The name 'cuda' finds a compiler that CUDACXX or a machine file gives.
+nvcc = find_program('nvcc', 'cuda', required: false)
+why_no_cuda = ''
+if get_option('cuda').disabled()
+  why_no_cuda = 'it was built with -Dcuda=disabled'
+elif not nvcc.found()
+  why_no_cuda = 'nvcc was not found' + advice
+else
+  banner = run_command(nvcc, '--version', check: false).stdout()
+  release = banner.split('release ')[-1].split(',')[0]
+  if banner.contains('release ') and release.version_compare('<' + oldest_nvcc)
+    why_no_cuda = f'nvcc @release@ is too old' + advice
+  elif not add_languages('cuda', required: get_option('cuda'), native: false)
+    why_no_cuda = 'nvcc could not compile a test program; -Dcuda=enabled shows its error'
+  endif
+endif
+get_option('cuda').require(why_no_cuda == '', error_message: why_no_cuda)
+if why_no_cuda != ''
+  message('Building without CUDA:', why_no_cuda)
   subdir_done()
 endif
 

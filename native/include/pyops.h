@@ -131,8 +131,9 @@ pyops_status pyops_free(const pyops_context* context, void* memory);
 /* Gives the system the memory that pyops keeps for later calls, on the host and on every device. */
 pyops_status pyops_release_memory(void);
 
-/* Waits for the work queued on the context's stream. */
+/* Wait for the work queued on the context's stream, or on every stream of its device. */
 pyops_status pyops_synchronize(const pyops_context* context);
+pyops_status pyops_synchronize_device(const pyops_context* context);
 
 /* Copies between two tensors of one shape and dtype, with any strides. Either may be on the host.
  */

@@ -39,7 +39,9 @@ struct Transfer {
   std::size_t bytes;
   bool to_device;
 };
-struct Synchronize {};
+struct Synchronize {
+  bool every_stream = false;
+};
 // Optional: gives back the memory that the backend keeps for later calls, on all of its devices.
 struct Trim {};
 // Optional: fails if the device lacks the type of one of the caller's tensors. It comes before any

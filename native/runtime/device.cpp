@@ -64,6 +64,10 @@ pyops_status pyops_synchronize(const pyops_context* context) {
   return guarded("synchronize", [&] { send(context, Synchronize{}); });
 }
 
+pyops_status pyops_synchronize_device(const pyops_context* context) {
+  return guarded("synchronize", [&] { send(context, Synchronize{.every_stream = true}); });
+}
+
 pyops_status pyops_xpu_open(const pyops_xpu_options* options, int32_t* device) {
   return guarded("xpu", [&] {
     require(device, "device must not be null");

@@ -72,7 +72,7 @@ Module& cpu_module(const char* cap) {
 const Backend* open(const Module& module) {
   if (!module.built) {
     fail(PYOPS_ERROR_BACKEND, "this build of pyops has no ", module.name, " module",
-         &module == &cuda_module ? "; install pyops again with nvcc on the PATH" : "");
+         &module == &cuda_module ? ": " PYOPS_WHY_NO_CUDA : "");
   }
   const std::string path = kFolder / text("libpyops_", module.name, ".so").c_str();
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);

@@ -1,15 +1,18 @@
-// Host memory.
+// Host memory, for workspace and for results.
 //
 // The first touch of a page costs more than most kernels spend on its contents. So large blocks ask
-// for huge pages, and a few blocks of workspace are kept for the next call. The cache is a table of
-// atomic pointers: with no lock to inherit, it is as safe across a fork as across threads.
+// for huge pages, and released ones are kept as spares for later calls. All spares share one small
+// budget, and are given up as soon as an allocation fails.
+#include <pthread.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
-#include <atomic>
 #include <bit>
+#include <cstdint>
 #include <cstdlib>
 #include <cstring>
-#include <span>
+#include <mutex>
+#include <utility>
 
 #include "cpu/primitives/prefetch.hpp"
 #include "cpu/runtime/operators.hpp"
@@ -18,54 +21,117 @@ namespace pyops::cpu {
 namespace {
 
 constexpr std::size_t kHugePage = std::size_t{2} << 20;
-constexpr std::size_t kLargestBlock = std::size_t{1} << 60;
 
-// Cached blocks have 2^order bytes. malloc reuses smaller ones by itself, and larger ones would
-// hold on to too much: these come to less than 128 MB, as from kLentOrder on the system may take
-// the pages back.
-constexpr int kFirstOrder = 17, kLentOrder = 26, kLastOrder = 27, kSlotsPerOrder = 2;
+constexpr std::size_t kMostSpareBytes = std::size_t{256} << 20;
+constexpr int kMostSpares = 32;                                // keeps the search short
+constexpr std::size_t kSmallestSpare = std::size_t{64} << 10;  // malloc reuses the smaller ones
 
 // Stands in front of the memory that is handed out, and keeps it aligned to a cache line.
-struct alignas(kCacheLine) Header {
-  int order;  // 0 if the block is not for the cache
+struct alignas(kCacheLine) Block {
+  std::size_t capacity;
+  Block* older = nullptr;  // the next in a list of spares
 };
 
-using Slot = std::atomic<Header*>;
-constinit Slot cache[kLastOrder - kFirstOrder + 1][kSlotsPerOrder];
-
-std::span<Slot> slots_of(int order) {
-  return order ? cache[order - kFirstOrder] : std::span<Slot>();
+std::size_t rounded_up(std::size_t bytes, std::size_t unit) {
+  return (bytes + unit - 1) / unit * unit;
 }
 
-int cached_order(std::size_t bytes) {
-  const int order = static_cast<int>(std::bit_width(bytes - 1));
-  return order >= kFirstOrder && order <= kLastOrder ? order : 0;
+// Large blocks go around malloc, which would not always return them to the system.
+bool is_mapped(std::size_t capacity) { return capacity >= kHugePage; }
+
+// Maps a little more than is needed, and cuts out the part that starts at a huge page.
+void* map_huge_pages(std::size_t bytes) {
+  const std::size_t length = rounded_up(bytes, getpagesize());
+  void* mapping =
+      mmap(nullptr, length + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapping == MAP_FAILED) return nullptr;
+  const std::size_t before = -reinterpret_cast<std::uintptr_t>(mapping) % kHugePage;
+  char* start = static_cast<char*>(mapping) + before;
+  if (before > 0) munmap(mapping, before);
+  munmap(start + length, kHugePage - before);
+  madvise(start, length, MADV_HUGEPAGE);  // A refusal only costs time.
+  return start;
 }
 
-Header* new_block(std::size_t bytes, int order) {
-  const bool huge = bytes >= kHugePage;
-  void* block;
-  if (posix_memalign(&block, huge ? kHugePage : alignof(Header), bytes) != 0) return nullptr;
-#ifdef MADV_HUGEPAGE
-  if (huge) madvise(block, bytes, MADV_HUGEPAGE);  // A refusal only costs time.
-#endif
-  return new (block) Header{order};
-}
-
-Header* take_block(std::size_t bytes, bool workspace) {
-  const int order = workspace ? cached_order(bytes) : 0;
-  for (Slot& slot : slots_of(order)) {
-    if (Header* block = slot.exchange(nullptr)) return block;
+Block* new_block(std::size_t capacity) {
+  void* memory = nullptr;
+  if (is_mapped(capacity)) {
+    memory = map_huge_pages(sizeof(Block) + capacity);
+  } else if (posix_memalign(&memory, alignof(Block), sizeof(Block) + capacity) != 0) {
+    return nullptr;
   }
-  return new_block(order ? std::size_t{1} << order : bytes, order);
+  return memory ? new (memory) Block{capacity} : nullptr;
+}
+
+void delete_blocks(Block* list) {
+  while (list) {
+    Block* block = std::exchange(list, list->older);
+    if (is_mapped(block->capacity)) {
+      munmap(block, sizeof(Block) + block->capacity);
+    } else {
+      std::free(block);
+    }
+  }
+}
+
+constinit std::mutex spares_mutex;
+constinit Block* spares = nullptr;  // the newest first
+
+[[gnu::constructor]] void hold_spares_across_fork() {
+  const auto unlock = [] { spares_mutex.unlock(); };
+  pthread_atfork([] { spares_mutex.lock(); }, unlock, unlock);
+}
+
+// The smallest spare whose capacity lies in [least, most], or null.
+Block* take_spare(std::size_t least, std::size_t most) {
+  if (least < kSmallestSpare) return nullptr;
+  const std::lock_guard lock(spares_mutex);
+  Block** best = nullptr;
+  for (Block** link = &spares; *link; link = &(*link)->older) {
+    const std::size_t capacity = (*link)->capacity;
+    if (capacity >= least && capacity <= most) best = link, most = capacity - 1;
+  }
+  if (!best) return nullptr;
+  Block* block = *best;
+  *best = std::exchange(block->older, nullptr);
+  return block;
+}
+
+// Returns the list of blocks that the budget has no room for: the oldest, or this one.
+Block* add_spare(Block* block) {
+  if (block->capacity < kSmallestSpare || block->capacity > kMostSpareBytes) return block;
+  const std::lock_guard lock(spares_mutex);
+  block->older = std::exchange(spares, block);
+  Block** link = &spares;
+  std::size_t total = 0;
+  for (int count = 0; *link && count < kMostSpares; ++count, link = &(*link)->older) {
+    total += (*link)->capacity;
+    if (total > kMostSpareBytes) break;
+  }
+  return std::exchange(*link, nullptr);
+}
+
+Block* take_all_spares() {
+  const std::lock_guard lock(spares_mutex);
+  return std::exchange(spares, nullptr);
+}
+
+// A result may live long, so its block fits closely. Workspace comes back within the call, and is
+// rounded up so that calls of similar sizes share a block.
+Block* take_block(std::size_t bytes, bool workspace) {
+  if (Block* spare = take_spare(bytes, workspace ? 2 * bytes : bytes + bytes / 12)) return spare;
+  const bool shared = workspace && bytes >= kSmallestSpare;
+  if (Block* block = new_block(shared ? rounded_up(bytes, std::bit_floor(bytes) / 8) : bytes)) {
+    return block;
+  }
+  delete_blocks(take_all_spares());
+  return new_block(bytes);
 }
 
 }  // namespace
 
 void run(const Context&, const Allocate& request) {
-  Header* block = request.bytes < kLargestBlock
-                      ? take_block(sizeof(Header) + request.bytes, request.workspace)
-                      : nullptr;
+  Block* block = take_block(request.bytes, request.workspace);
   if (!block) {
     fail(PYOPS_ERROR_MEMORY, "could not allocate ", request.bytes, " bytes of host memory");
   }
@@ -73,20 +139,10 @@ void run(const Context&, const Allocate& request) {
 }
 
 void run(const Context&, const Release& request) {
-  if (!request.memory) return;
-  Header* block = static_cast<Header*>(request.memory) - 1;
-#ifdef MADV_FREE
-  if (block->order >= kLentOrder) {  // The page with the header stays.
-    madvise(reinterpret_cast<char*>(block) + kHugePage,
-            (std::size_t{1} << block->order) - kHugePage, MADV_FREE);
-  }
-#endif
-  for (Slot& slot : slots_of(block->order)) {
-    Header* empty = nullptr;
-    if (slot.compare_exchange_strong(empty, block)) return;
-  }
-  std::free(block);
+  if (request.memory) delete_blocks(add_spare(static_cast<Block*>(request.memory) - 1));
 }
+
+void run(const Context&, const Trim&) { delete_blocks(take_all_spares()); }
 
 void run(const Context&, const Transfer& request) {
   std::memcpy(request.destination, request.source, request.bytes);

@@ -10,6 +10,7 @@ void run(const Context&, const Synchronize&);
 
 void run(const Context&, const Allocate&);
 void run(const Context&, const Release&);
+void run(const Context&, const Trim&);
 void run(const Context&, const Transfer&);
 
 void run(const Context&, const DeformConv&);

@@ -32,7 +32,8 @@ void run(const Context& context, const Transfer& request) {
   run(context, Synchronize{});
 }
 
-void run(const Context& context, const Synchronize&) {
+void run(const Context& context, const Synchronize& request) {
+  if (request.every_stream) return check(cudaDeviceSynchronize(), "finish the work on the device");
   check(cudaStreamSynchronize(stream_of(context)), "finish the work on the stream");
 }
 
