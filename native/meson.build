@@ -13,7 +13,10 @@ native_sources = files(
   'runtime/device.cpp',
   'runtime/entry.cpp',
   'runtime/loader.cpp',
+  'runtime/options.cpp',
   'runtime/overlap.cpp',
+  'runtime/pass.cpp',
+  'runtime/plan.cpp',
   'runtime/tensor.cpp',
 )
 

@@ -7,30 +7,30 @@ PyTorch, CuPy and other DLPack arrays. Results come back in the library of the f
 from pyops import xpu
 from pyops._arrays.device import DeviceArray
 from pyops._backends import BackendInfo, available_backends, backend_info, get_backend, use_backend
-from pyops._cross import CrossGrads, cross, cross_backward
-from pyops._deform_conv import (
+from pyops._library import VERSION, BackendError
+from pyops._ops.cross import CrossGrads, cross, cross_backward
+from pyops._ops.deform_conv import (
     DeformConvGrads,
     deform_conv2d,
     deform_conv2d_backward,
     deform_conv3d,
     deform_conv3d_backward,
 )
-from pyops._grid_sample import GridSampleGrads, grid_sample, grid_sample_backward
-from pyops._library import VERSION, BackendError
-from pyops._max_pool import max_pool2d, max_pool2d_backward, max_pool3d, max_pool3d_backward
-from pyops._max_unpool import (
+from pyops._ops.grid_sample import GridSampleGrads, grid_sample, grid_sample_backward
+from pyops._ops.max_pool import max_pool2d, max_pool2d_backward, max_pool3d, max_pool3d_backward
+from pyops._ops.max_unpool import (
     max_unpool2d,
     max_unpool2d_backward,
     max_unpool3d,
     max_unpool3d_backward,
 )
-from pyops._to_device import to_device
-from pyops._upsample import (
+from pyops._ops.upsample import (
     upsample_bilinear,
     upsample_bilinear_backward,
     upsample_trilinear,
     upsample_trilinear_backward,
 )
+from pyops._to_device import to_device
 
 __version__ = VERSION
 

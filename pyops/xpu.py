@@ -9,10 +9,11 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
+from pyops._core.options import checked, choice, integer
 from pyops._library import check, ffi, lib, new_sized, text
-from pyops._options import choice, integer
 from pyops._xpu_report import Event, Report
 
 __all__ = ["Card", "Event", "Report", "device"]
@@ -57,9 +58,13 @@ _own_card: ContextVar[Card | None] = ContextVar("pyops_xpu_card", default=None)
 _open_cards: list[Card] = []
 
 
+def _code(name: str, word: str, codes: dict[str, int]) -> int:
+    return codes[checked("xpu", name, partial(choice, codes), word)]
+
+
 def _positive(name: str, value: int | None) -> int:
     """Return 0, which stands for the default in C, for None."""
-    if value is not None and integer("xpu", name, value) < 1:
+    if value is not None and checked("xpu", name, integer, value) < 1:
         raise ValueError(f"xpu: {name} must be a positive integer, got {value}")
     return int(value or 0)
 
@@ -95,8 +100,8 @@ def device(
     [('cross', 36000)]
     """
     card = Card(
-        choice("xpu", "model", model, _MODELS),
-        choice("xpu", "gemm", gemm, _GEMMS),
+        _code("model", model, _MODELS),
+        _code("gemm", gemm, _GEMMS),
         True,
         _positive("memory", memory),
         _positive("fail_allocation", fail_allocation),
@@ -118,8 +123,8 @@ def _card_from_variables(model: str, gemm: str, memory: str) -> Card:
             f"xpu: PYOPS_XPU_MEMORY must be a positive integer, in bytes, got {memory!r}"
         )
     return Card(
-        choice("xpu", "PYOPS_XPU_MODEL", model or "kunlun1", _MODELS),
-        choice("xpu", "PYOPS_XPU_GEMM", gemm or "int31", _GEMMS),
+        _code("PYOPS_XPU_MODEL", model or "kunlun1", _MODELS),
+        _code("PYOPS_XPU_GEMM", gemm or "int31", _GEMMS),
         False,
         _positive("PYOPS_XPU_MEMORY", int(memory) if memory else None),
     )

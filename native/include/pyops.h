@@ -8,7 +8,8 @@
  * status, and a failure leaves a message for pyops_last_error(). Work on a CUDA device is queued on
  * the context's stream, and the call returns without waiting unless it says otherwise.
  *
- * Structs that begin with `size` may grow: zero them, then set `size` to their sizeof.
+ * Structs that begin with `size` may grow: zero them, then set `size` to their sizeof. A struct of
+ * an earlier size is accepted, and the fields that it lacks count as zero.
  */
 #ifndef PYOPS_H
 #define PYOPS_H
@@ -301,6 +302,87 @@ pyops_status pyops_cross_backward(const pyops_context* context, const pyops_cros
                                   const pyops_tensor* grad_output, const pyops_tensor* x,
                                   const pyops_tensor* y, const pyops_tensor* grad_x,
                                   const pyops_tensor* grad_y);
+
+/* ---- Any operator, by name ------------------------------------------------------------------- */
+
+/* For bindings, and for programs that repeat a call. A pass is named as its function above, such as
+ * "grid_sample" or "grid_sample_backward". Its tensors and options are named as in the manual. */
+
+enum { PYOPS_MAX_OPERANDS = 8, PYOPS_MAX_PARAMETERS = 16 };
+
+typedef struct pyops_operand {
+  const char* name; /* a gradient has its argument's */
+  int32_t optional; /* it may be null */
+} pyops_operand;
+
+enum {
+  PYOPS_KIND_FLAG = 0,          /* 0 or 1 */
+  PYOPS_KIND_INTEGER = 1,       /* one integer */
+  PYOPS_KIND_NUMBER = 2,        /* one real number; an integer keeps all its digits */
+  PYOPS_KIND_CHOICE = 3,        /* one of some words */
+  PYOPS_KIND_INTEGERS = 4,      /* a list of integers */
+  PYOPS_KIND_AXIS_INTEGERS = 5, /* one integer for all spatial axes, or a list with one for each */
+  PYOPS_KIND_AXIS_REALS = 6     /* the same for real numbers */
+};
+
+typedef struct pyops_choice {
+  const char* word;
+  int32_t value;
+} pyops_choice;
+
+typedef struct pyops_parameter {
+  const char* name;
+  int32_t kind;
+  int32_t nullable; /* leaving it out means Python's None; other options then take their default */
+  int32_t choice_count;
+  const pyops_choice* choices;
+} pyops_parameter;
+
+/* Everything that this points to lasts as long as the process. */
+typedef struct pyops_pass_info {
+  uint32_t size;
+  int32_t argument_count, result_count, parameter_count;
+  pyops_operand arguments[PYOPS_MAX_OPERANDS];
+  pyops_operand results[PYOPS_MAX_OPERANDS];
+  pyops_parameter parameters[PYOPS_MAX_PARAMETERS];
+} pyops_pass_info;
+
+pyops_status pyops_describe_pass(const char* pass, pyops_pass_info* info);
+
+enum { PYOPS_WORD = 100, PYOPS_SCALAR = -1 };
+
+/* The value of an option. It is read only while the plan is made. */
+typedef struct pyops_option {
+  const char* name;
+  int32_t type;     /* PYOPS_INT, PYOPS_UINT or PYOPS_FLOAT, all of 64 bits, or PYOPS_WORD */
+  int32_t count;    /* the length of a list, or PYOPS_SCALAR */
+  const void* data; /* the numbers, or a string that ends in a null */
+} pyops_option;
+
+/* A pass whose options and arguments have been checked. One thread may use it at a time. */
+typedef struct pyops_plan pyops_plan;
+
+/* `arguments` and `layouts` have the order and the counts of pyops_pass_info. The arguments' data
+ * is not looked at. `layouts`, which may be null, receives what each result must look like. That of
+ * a missing argument's gradient gets an `ndim` of -1. */
+pyops_status pyops_plan_create(const char* pass, const pyops_option* options, int32_t option_count,
+                               const pyops_tensor* const* arguments, pyops_layout* layouts,
+                               pyops_plan** plan);
+
+/* Runs on arguments with the planned devices, dtypes, shapes and strides: `data` has the address of
+ * each one's first element. A null result is one that is not wanted.
+ *
+ * A context that has `allocate` may come with a block of workspace from the same source, which is
+ * free again on return, in the stream's order. `allocate` is called only for what does not fit. */
+pyops_status pyops_plan_run(pyops_plan* plan, const pyops_context* context, void* const* data,
+                            const pyops_tensor* const* results, void* workspace,
+                            size_t workspace_bytes);
+
+/* The size of a block that would have served each run so far with no call of `allocate`. */
+size_t pyops_plan_workspace(const pyops_plan* plan);
+
+/* Null is ignored. */
+void pyops_plan_destroy(pyops_plan* plan);
 
 /* ---- The emulated XPU ------------------------------------------------------------------------ */
 

@@ -18,6 +18,8 @@ void check_range(const char* name, const int64_t* values, int dims, int64_t leas
 
 }  // namespace
 
+void expect_dims(int dims) { require(dims == 2 || dims == 3, "dims must be 2 or 3, got ", dims); }
+
 void read_windows(std::span<Window, 3> windows, int dims, const int64_t* kernel,
                   const int64_t* stride, const int64_t* padding, const int64_t* dilation) {
   check_range("kernel_size", kernel, dims, 1);

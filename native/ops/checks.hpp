@@ -4,9 +4,11 @@
 #include <span>
 
 #include "ops/window.hpp"
-#include "runtime/tensor.hpp"
+#include "runtime/options.hpp"
 
 namespace pyops {
+
+void expect_dims(int dims);
 
 // Turns options, which are in the order of the shape, into checked windows for x, y and z.
 // A null `dilation` means 1.
@@ -21,6 +23,17 @@ DType coordinate_dtype(const Image& input, DType coordinates, int64_t longest);
 // allowed.
 inline DType storage_dtype(DType given, DType input, DType coordinate) {
   return given == input ? given : coordinate;
+}
+
+// The options of pooling's windows, which by default lie side by side.
+template <class Options>
+void read_pooling(NamedOptions& named, Options& options) {
+  const int dims = options.dims = named.dims("kernel_size");
+  named.per_axis("kernel_size", dims, options.kernel_size, 0);
+  if (!named.optional_per_axis("stride", dims, options.stride)) {
+    std::ranges::copy(options.kernel_size, options.stride);
+  }
+  named.per_axis("padding", dims, options.padding, 0);
 }
 
 // For the pooling operators, whose batch axis may be missing.

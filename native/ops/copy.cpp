@@ -8,6 +8,6 @@ pyops_status pyops_copy(const pyops_context* context, const pyops_tensor* source
     const Tensor source = Tensor::required("source", source_in);
     const Tensor destination = Tensor::required("destination", destination_in);
     destination.expect_like(source);
-    Call(context, {&source}, {&destination}, Use::stores).assign(source, destination);
+    Call(context, {&source, 1}, {&destination, 1}, Use::stores).assign(source, destination);
   });
 }

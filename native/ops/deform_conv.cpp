@@ -1,5 +1,5 @@
 #include "ops/checks.hpp"
-#include "runtime/call.hpp"
+#include "ops/operators.hpp"
 
 using namespace pyops;
 
@@ -7,46 +7,63 @@ namespace {
 
 using Options = pyops_deform_conv_options;
 
-// The checked arguments of either pass.
-struct Arguments {
-  Tensor input, offset, weight, bias, mask, expected;
+// What the two passes share.
+struct Convolution : Pass {
+  Tensor& input = argument("input");
+  Tensor& offset = argument("offset");
+  Tensor& weight = argument("weight");
+  Tensor& bias = argument("bias", Need::optional);
+  Tensor& mask = argument("mask", Need::optional);
+  Options options{};
+  Tensor expected;  // the forward pass's result
   DeformLayer geometry{};
 
-  Arguments(const Options* options_in, const pyops_tensor* input_in, const pyops_tensor* offset_in,
-            const pyops_tensor* weight_in, const pyops_tensor* bias_in, const pyops_tensor* mask_in)
-      : input(Tensor::required("input", input_in)),
-        offset(Tensor::required("offset", offset_in)),
-        weight(Tensor::required("weight", weight_in)),
-        bias(Tensor::optional("bias", bias_in)),
-        mask(Tensor::optional("mask", mask_in)) {
-    const Options& options = spatial(options_in);
+  const char* forward_name() const override {
+    return options.dims == 3 ? "deform_conv3d" : "deform_conv2d";
+  }
+
+  void read(NamedOptions& named) override {
+    const int dims = options.dims = named.dims("stride");
+    named.per_axis("stride", dims, options.stride, 1);
+    named.per_axis("padding", dims, options.padding, 0);
+    named.per_axis("dilation", dims, options.dilation, 1);
+    options.allow_tf32 = named.flag("allow_tf32");
+    if (const std::optional<int64_t> step = named.optional_integer("im2col_step")) {
+      require(*step > 0, "im2col_step must be positive or None, got ", *step);
+      options.im2col_step = *step;
+    }
+  }
+
+  void check() override {
+    expect_dims(options.dims);
     require(options.im2col_step >= 0, "im2col_step must be positive, got ", options.im2col_step);
     geometry.dims = options.dims;
     geometry.im2col_step = options.im2col_step;
     geometry.allow_tf32 = options.allow_tf32;
-    check_weight(options);
+    check_weight();
     check_offset();
     if (bias) bias.expect_shape({geometry.filters});
     for (const Tensor* tensor : {&input, &offset, &weight, &bias, &mask}) tensor->expect_floating();
   }
 
-  DeformLayer layer(Call& call) const {
+  // `dtype` is the one in which the kernels take the input, the weight and the mask.
+  DeformLayer layer(Call& call, DType dtype) const {
     DeformLayer layer = geometry;
-    layer.input = call.image(input, input.dtype, Form::linear);
+    layer.input = call.image(input, dtype, Form::linear);
     int64_t longest = 0;
     for (int a = 0; a < layer.dims; ++a) {
       longest = std::max(longest, layer.input.size[a] + layer.window[a].padding);
     }
     layer.coordinate = coordinate_dtype(layer.input, offset.dtype, longest);
-    layer.offset = call.array(offset, storage_dtype(offset.dtype, input.dtype, layer.coordinate));
-    layer.mask = call.array(mask, input.dtype);
-    layer.weight = call.array(weight, input.dtype);
+    layer.offset = call.array(offset, storage_dtype(offset.dtype, dtype, layer.coordinate));
+    layer.mask = call.array(mask, dtype);
+    layer.weight = call.array(weight, dtype);
     return layer;
   }
 
  private:
   // Works out the groups, the windows and the result.
-  void check_weight(const Options& options) {
+  void check_weight() {
     const int dims = options.dims;
     input.expect_images(dims);
     const int64_t channels = input.shape[1];
@@ -92,75 +109,81 @@ struct Arguments {
   }
 };
 
-const char* forward_name(const Options* options) {
-  return name_by_dims(options, "deform_conv2d", "deform_conv3d");
-}
+struct Forward : Convolution {
+  Tensor& output = result();
 
-}  // namespace
+  void check() override {
+    Convolution::check();
+    output = expected;
+  }
 
-pyops_status pyops_deform_conv_layout(const Options* options, const pyops_tensor* input,
-                                      const pyops_tensor* offset, const pyops_tensor* weight,
-                                      const pyops_tensor* bias, const pyops_tensor* mask,
-                                      pyops_layout* output) {
-  return guarded(forward_name(options), [&] {
-    Arguments(options, input, offset, weight, bias, mask).expected.describe(output);
-  });
-}
-
-pyops_status pyops_deform_conv(const pyops_context* context, const Options* options,
-                               const pyops_tensor* input, const pyops_tensor* offset,
-                               const pyops_tensor* weight, const pyops_tensor* bias,
-                               const pyops_tensor* mask, const pyops_tensor* output_in) {
-  return guarded(forward_name(options), [&] {
-    const Arguments given(options, input, offset, weight, bias, mask);
-    const Tensor output = Tensor::required("out", output_in);
-    output.expect_like(given.expected);
-    Call call(context, {&given.input, &given.offset, &given.weight, &given.bias, &given.mask},
-              {&output});
+  void compute(Call& call) override {
     if (output.empty()) return;
-    call.run(DeformConv{given.layer(call), call.array(given.bias, output.dtype),
-                        call.result_image(output, given.input.order())});
-  });
-}
+    const DType dtype = input.dtype;
+    call.run(DeformConv{layer(call, dtype), call.array(bias, dtype),
+                        call.result_image(output, dtype, input.order())});
+  }
+};
 
-pyops_status pyops_deform_conv_backward(
-    const pyops_context* context, const Options* options, const pyops_tensor* grad_output_in,
-    const pyops_tensor* input, const pyops_tensor* offset, const pyops_tensor* weight,
-    const pyops_tensor* bias, const pyops_tensor* mask, const pyops_tensor* grad_input_in,
-    const pyops_tensor* grad_offset_in, const pyops_tensor* grad_weight_in,
-    const pyops_tensor* grad_bias_in, const pyops_tensor* grad_mask_in) {
-  return guarded(name_by_dims(options, "deform_conv2d_backward", "deform_conv3d_backward"), [&] {
-    const Arguments given(options, input, offset, weight, bias, mask);
-    const Tensor grad_output = Tensor::required("grad_output", grad_output_in);
-    const Tensor grad_input = Tensor::optional("out['input']", grad_input_in);
-    const Tensor grad_offset = Tensor::optional("out['offset']", grad_offset_in);
-    const Tensor grad_weight = Tensor::optional("out['weight']", grad_weight_in);
-    const Tensor grad_bias = Tensor::optional("out['bias']", grad_bias_in);
-    const Tensor grad_mask = Tensor::optional("out['mask']", grad_mask_in);
-    grad_output.expect_shape(given.expected.shape);
+struct Backward : Convolution {
+  Tensor& grad_output = upstream();
+  Tensor& grad_input = gradient(input, Layout::like_argument);
+  Tensor& grad_offset = gradient(offset, Layout::contiguous);
+  Tensor& grad_weight = gradient(weight, Layout::contiguous);
+  Tensor& grad_bias = gradient(bias, Layout::contiguous);
+  Tensor& grad_mask = gradient(mask, Layout::contiguous);
+
+  void read(NamedOptions& named) override {
+    Convolution::read(named);
+    options.deterministic = named.flag("deterministic");
+  }
+
+  void check() override {
+    Convolution::check();
+    grad_output.expect_shape(expected.shape);
     grad_output.expect_floating();
-    grad_input.expect_like(given.input);
-    grad_offset.expect_like(given.offset);
-    grad_weight.expect_like(given.weight);
-    grad_bias.expect_like(given.bias);
-    grad_mask.expect_like(given.mask);
-    const Call::Tensors grads = {&grad_input, &grad_offset, &grad_weight, &grad_bias, &grad_mask};
-    Call call(context,
-              {&given.input, &given.offset, &given.weight, &given.bias, &given.mask, &grad_output},
-              grads);
-    if (grad_output.empty()) return call.clear(grads);
-    if (std::ranges::none_of(grads, &Tensor::present)) return;
+  }
 
-    const DType dtype = given.input.dtype;
-    DeformConvBackward request{given.layer(call)};
-    request.deterministic = options->deterministic;
+  void compute(Call& call) override {
+    if (grad_output.empty()) return call.clear(results());
+    const DType dtype = backward_dtype(input.dtype);
+    DeformConvBackward request{layer(call, dtype)};
+    request.deterministic = options.deterministic;
     request.grad_output = call.image(grad_output, dtype, Form::flat);
-    request.grad_input = call.result_image(grad_input, given.input.order());
+    request.grad_input = call.result_image(grad_input, dtype, input.order());
     request.grad_offset = call.result_array(grad_offset, request.offset.dtype);
     request.grad_mask =
         call.result_array(grad_mask, grad_mask.dtype == dtype ? dtype : sum_dtype(dtype));
     request.grad_weight = call.result_array(grad_weight, sum_dtype(dtype));
     request.grad_bias = call.result_array(grad_bias, sum_dtype(dtype));
     call.run(request);
-  });
+  }
+};
+
+}  // namespace
+
+constinit const Operator pyops::kDeformConv = make_operator<Forward, Backward>("deform_conv");
+
+pyops_status pyops_deform_conv_layout(const Options* options, const pyops_tensor* input,
+                                      const pyops_tensor* offset, const pyops_tensor* weight,
+                                      const pyops_tensor* bias, const pyops_tensor* mask,
+                                      pyops_layout* output) {
+  return query_layout<Forward>(options, {input, offset, weight, bias, mask}, output);
+}
+
+pyops_status pyops_deform_conv(const pyops_context* context, const Options* options,
+                               const pyops_tensor* input, const pyops_tensor* offset,
+                               const pyops_tensor* weight, const pyops_tensor* bias,
+                               const pyops_tensor* mask, const pyops_tensor* output) {
+  return run_once<Forward>(context, options, {input, offset, weight, bias, mask}, {output});
+}
+
+pyops_status pyops_deform_conv_backward(
+    const pyops_context* context, const Options* options, const pyops_tensor* grad_output,
+    const pyops_tensor* input, const pyops_tensor* offset, const pyops_tensor* weight,
+    const pyops_tensor* bias, const pyops_tensor* mask, const pyops_tensor* grad_input,
+    const pyops_tensor* grad_offset, const pyops_tensor* grad_weight, const pyops_tensor* grad_bias,
+    const pyops_tensor* grad_mask) {
+  return run_once<Backward>(context, options, {grad_output, input, offset, weight, bias, mask},
+                            {grad_input, grad_offset, grad_weight, grad_bias, grad_mask});
 }

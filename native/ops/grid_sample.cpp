@@ -1,5 +1,5 @@
 #include "ops/checks.hpp"
-#include "runtime/call.hpp"
+#include "ops/operators.hpp"
 #include "runtime/half.hpp"
 
 using namespace pyops;
@@ -7,6 +7,19 @@ using namespace pyops;
 namespace {
 
 using Options = pyops_grid_sample_options;
+
+constexpr pyops_choice kModes[] = {
+    {"bilinear", PYOPS_MODE_LINEAR},  {"linear", PYOPS_MODE_LINEAR},
+    {"trilinear", PYOPS_MODE_LINEAR}, {"nearest", PYOPS_MODE_NEAREST},
+    {"bicubic", PYOPS_MODE_CUBIC},    {"cubic", PYOPS_MODE_CUBIC}};
+constexpr pyops_choice kPaddingModes[] = {{"zeros", PYOPS_PADDING_ZEROS},
+                                          {"border", PYOPS_PADDING_BORDER},
+                                          {"reflection", PYOPS_PADDING_REFLECTION},
+                                          {"constant", PYOPS_PADDING_CONSTANT},
+                                          {"wrap", PYOPS_PADDING_WRAP}};
+constexpr pyops_choice kCoords[] = {{"normalized", PYOPS_COORDS_NORMALIZED},
+                                    {"pixel", PYOPS_COORDS_PIXEL},
+                                    {"displacement", PYOPS_COORDS_DISPLACEMENT}};
 
 void check_options(const Options& options) {
   require(options.mode >= 0 && options.mode <= PYOPS_MODE_CUBIC,
@@ -54,15 +67,25 @@ uint64_t floating_bits(double value, DType dtype) {
   }
 }
 
-// The checked arguments of either pass.
-struct Arguments {
-  const Options& options;
-  Tensor input, grid, expected;
+// What the two passes share.
+struct Sampling : Pass {
+  Tensor& input = argument("input");
+  Tensor& grid = argument("grid");
+  Options options{};
+  Tensor expected;  // the forward pass's result
 
-  Arguments(const Options* options_in, const pyops_tensor* input_in, const pyops_tensor* grid_in)
-      : options(sized("options", options_in)),
-        input(Tensor::required("input", input_in)),
-        grid(Tensor::required("grid", grid_in)) {
+  const char* forward_name() const override { return "grid_sample"; }
+
+  void read(NamedOptions& named) override {
+    options.mode = named.choice("mode", kModes);
+    options.padding_mode = named.choice("padding_mode", kPaddingModes);
+    options.align_corners = named.flag("align_corners");
+    options.coords = named.choice("coords", kCoords);
+    const auto [value, remainder] = named.number("fill_value");
+    options.fill_value = value, options.fill_remainder = remainder;
+  }
+
+  void check() override {
     check_options(options);
     require(input.rank() == 4 || input.rank() == 5,
             "input must have shape (N, C, H, W) or (N, C, D, H, W), got ", input.shape);
@@ -84,10 +107,11 @@ struct Arguments {
   int dims() const { return input.rank() - 2; }
   int64_t batch() const { return expected.shape[0]; }
 
-  GridSampler sampler(Call& call) const {
+  // `dtype` is the one in which the kernels take the input.
+  GridSampler sampler(Call& call, DType dtype) const {
     constexpr Padding kPaddings[] = {Padding::constant, Padding::border, Padding::reflection,
                                      Padding::constant, Padding::wrap};
-    GridSampler sampler{dims(), call.image(input, input.dtype, Form::any)};
+    GridSampler sampler{dims(), call.image(input, dtype, Form::any)};
     if (input.shape[0] != batch()) sampler.input.batch = batch(), sampler.input.batch_stride = 0;
     std::ranges::copy(expected.image().size, sampler.size);
     sampler.mode = static_cast<Mode>(options.mode);
@@ -100,7 +124,7 @@ struct Arguments {
     sampler.coordinate = coordinate_dtype(
         sampler.input, grid.dtype, sampler.displacement ? std::ranges::max(sampler.size) : 0);
 
-    const DType stored = storage_dtype(grid.dtype, input.dtype, sampler.coordinate);
+    const DType stored = storage_dtype(grid.dtype, dtype, sampler.coordinate);
     const bool usable =
         call.is_resident(grid) && grid.dtype == stored && grid.is_dense(Order::channels_first, 1);
     const Tensor points = usable ? grid : call.copy(grid, stored, Order::channels_first);
@@ -144,72 +168,94 @@ void sum_groups(Call& call, const GridSampleBackward& whole, int64_t group,
   call.deliver();
 }
 
+struct Forward : Sampling {
+  Tensor& output = result();
+
+  void check() override {
+    Sampling::check();
+    output = expected;
+  }
+
+  Use use() const override {
+    return options.mode == PYOPS_MODE_NEAREST ? Use::moves : Use::computes;
+  }
+
+  void compute(Call& call) override {
+    if (output.empty()) return;
+    const DType dtype = input.dtype;
+    GridSample request{sampler(call, dtype), call.result_image(output, dtype, input.order())};
+    if (is_floating(dtype)) {
+      request.fill_bits = floating_bits(request.fill, dtype);
+      request.nan_bits = floating_bits(request.nan, dtype);
+    } else {
+      request.nan_bits = integer_fill(options, dtype);
+      request.fill_bits = options.padding_mode == PYOPS_PADDING_CONSTANT ? request.nan_bits : 0;
+    }
+    call.run(request);
+  }
+};
+
+struct Backward : Sampling {
+  Tensor& grad_output = upstream();
+  Tensor& grad_input = gradient(input, Layout::like_argument);
+  Tensor& grad_grid = gradient(grid, Layout::contiguous);
+
+  void read(NamedOptions& named) override {
+    Sampling::read(named);
+    options.deterministic = named.flag("deterministic");
+  }
+
+  void check() override {
+    Sampling::check();
+    input.expect_floating();
+    grad_output.expect_shape(expected.shape);
+    grad_output.expect_floating();
+  }
+
+  void compute(Call& call) override {
+    if (grad_output.empty()) return call.clear(results());
+    if (options.mode == PYOPS_MODE_NEAREST) {
+      call.clear({&grad_grid, 1});
+      grad_grid = {};
+      if (!grad_input) return;
+    }
+
+    const DType dtype = backward_dtype(input.dtype);
+    GridSampleBackward request{sampler(call, dtype)};
+    request.deterministic = options.deterministic;
+    request.grad_output = call.image(grad_output, dtype, Form::flat);
+    request.grad_input = call.result_image(grad_input, dtype, input.order());
+    if (request.grad_input.batch != batch()) request.grad_input.batch_stride = 0;
+    if (grad_grid && grad_grid.shape[0] < batch()) {
+      const int64_t group = images_at_once(call, request);
+      if (group < batch()) return sum_groups(call, request, group, grad_grid);
+    }
+    const Dims shape = Dims{batch()} + grid.shape.from(1);
+    const DType slopes = shape == grid.shape ? request.grid.dtype : request.coordinate;
+    request.grad_grid = {call.result_summed(grad_grid, slopes, shape, Order::channels_first).data,
+                         slopes};
+    call.run(request);
+  }
+};
+
 }  // namespace
+
+constinit const Operator pyops::kGridSample = make_operator<Forward, Backward>("grid_sample");
 
 pyops_status pyops_grid_sample_layout(const Options* options, const pyops_tensor* input,
                                       const pyops_tensor* grid, pyops_layout* output) {
-  return guarded("grid_sample", [&] { Arguments(options, input, grid).expected.describe(output); });
+  return query_layout<Forward>(options, {input, grid}, output);
 }
 
 pyops_status pyops_grid_sample(const pyops_context* context, const Options* options,
                                const pyops_tensor* input, const pyops_tensor* grid,
-                               const pyops_tensor* output_in) {
-  return guarded("grid_sample", [&] {
-    const Arguments given(options, input, grid);
-    const Tensor output = Tensor::required("out", output_in);
-    output.expect_like(given.expected);
-    Call call(context, {&given.input, &given.grid}, {&output},
-              options->mode == PYOPS_MODE_NEAREST ? Use::moves : Use::computes);
-    if (output.empty()) return;
-
-    GridSample request{given.sampler(call), call.result_image(output, given.input.order())};
-    if (is_floating(output.dtype)) {
-      request.fill_bits = floating_bits(request.fill, output.dtype);
-      request.nan_bits = floating_bits(request.nan, output.dtype);
-    } else {
-      request.nan_bits = integer_fill(*options, output.dtype);
-      request.fill_bits = options->padding_mode == PYOPS_PADDING_CONSTANT ? request.nan_bits : 0;
-    }
-    call.run(request);
-  });
+                               const pyops_tensor* output) {
+  return run_once<Forward>(context, options, {input, grid}, {output});
 }
 
 pyops_status pyops_grid_sample_backward(const pyops_context* context, const Options* options,
-                                        const pyops_tensor* grad_output_in,
-                                        const pyops_tensor* input, const pyops_tensor* grid,
-                                        const pyops_tensor* grad_input_in,
-                                        const pyops_tensor* grad_grid_in) {
-  return guarded("grid_sample_backward", [&] {
-    const Arguments given(options, input, grid);
-    const Tensor grad_output = Tensor::required("grad_output", grad_output_in);
-    const Tensor grad_input = Tensor::optional("out['input']", grad_input_in);
-    Tensor grad_grid = Tensor::optional("out['grid']", grad_grid_in);
-    given.input.expect_floating();
-    grad_output.expect_shape(given.expected.shape);
-    grad_output.expect_floating();
-    grad_input.expect_like(given.input);
-    grad_grid.expect_like(given.grid);
-    Call call(context, {&given.input, &given.grid, &grad_output}, {&grad_input, &grad_grid});
-    if (grad_output.empty()) return call.clear({&grad_input, &grad_grid});
-    if (options->mode == PYOPS_MODE_NEAREST) {
-      call.clear({&grad_grid});
-      grad_grid = {};
-    }
-    if (!grad_input && !grad_grid) return;
-
-    GridSampleBackward request{given.sampler(call)};
-    request.deterministic = options->deterministic;
-    request.grad_output = call.image(grad_output, given.input.dtype, Form::flat);
-    request.grad_input = call.result_image(grad_input, given.input.order());
-    if (request.grad_input.batch != given.batch()) request.grad_input.batch_stride = 0;
-    if (grad_grid && grad_grid.shape[0] < given.batch()) {
-      const int64_t group = images_at_once(call, request);
-      if (group < given.batch()) return sum_groups(call, request, group, grad_grid);
-    }
-    const Dims shape = Dims{given.batch()} + given.grid.shape.from(1);
-    const DType dtype = shape == given.grid.shape ? request.grid.dtype : request.coordinate;
-    request.grad_grid = {call.result_summed(grad_grid, dtype, shape, Order::channels_first).data,
-                         dtype};
-    call.run(request);
-  });
+                                        const pyops_tensor* grad_output, const pyops_tensor* input,
+                                        const pyops_tensor* grid, const pyops_tensor* grad_input,
+                                        const pyops_tensor* grad_grid) {
+  return run_once<Backward>(context, options, {grad_output, input, grid}, {grad_input, grad_grid});
 }

@@ -1,5 +1,5 @@
 #include "ops/checks.hpp"
-#include "runtime/call.hpp"
+#include "ops/operators.hpp"
 
 using namespace pyops;
 
@@ -50,71 +50,103 @@ Tensor pooled(const Options& options, const Tensor& input, std::span<Window, 3> 
   return planes_like(input, size);
 }
 
-const char* forward_name(const Options* options) {
-  return name_by_dims(options, "max_pool2d", "max_pool3d");
-}
+// What the two passes share.
+struct Pooling : Pass {
+  Options options{};
+  Window windows[3];
+
+  const char* forward_name() const override {
+    return options.dims == 3 ? "max_pool3d" : "max_pool2d";
+  }
+
+  void read(NamedOptions& named) override {
+    read_pooling(named, options);
+    named.per_axis("dilation", options.dims, options.dilation, 1);
+    options.ceil_mode = named.flag("ceil_mode");
+  }
+};
+
+struct Forward : Pooling {
+  Tensor& input = argument("input");
+  Tensor& output = result();
+  Tensor& indices = result("indices", "out[1]", Need::optional);
+
+  void check() override {
+    expect_dims(options.dims);
+    expect_poolable(input);
+    indices = output = pooled(options, input, windows);
+    indices.dtype = DType::i64;
+  }
+
+  void compute(Call& call) override {
+    if (output.empty()) return;
+    const int dims = options.dims;
+    const Order order = batched(input, dims).order();
+    MaxPool request;
+    std::ranges::copy(windows, request.window);
+    request.input = call.image(batched(input, dims), input.dtype, Form::flat, order);
+    request.output = call.result_image(batched(output, dims), output.dtype, order);
+    request.indices = call.result_image(batched(indices, dims), indices.dtype, order);
+    call.run(request);
+  }
+};
+
+struct Backward : Pooling {
+  Tensor& grad_output = upstream();
+  Tensor& indices = argument("indices");
+  Tensor& grad_input = result("input");
+  Dims input_shape;
+
+  void read(NamedOptions& named) override {
+    Pooling::read(named);
+    input_shape = named.integers("input_shape");
+    options.skip_bad_indices = !named.flag("check_indices", true);
+  }
+
+  void check() override {
+    expect_dims(options.dims);
+    expect_poolable(grad_output);
+    expect_indices(indices);
+    const Tensor input = Tensor::dense("input_shape", grad_output.dtype, input_shape);
+    const Dims shape = pooled(options, input, windows).shape;
+    require(grad_output.shape == shape, "grad_output must have shape ", shape, " for input_shape ",
+            input_shape, ", got ", grad_output.shape);
+    indices.expect_shape(shape);
+    grad_input = planes_like(grad_output, input_shape.from(input.rank() - options.dims));
+  }
+
+  void compute(Call& call) override {
+    if (grad_input.empty()) return;
+    const int dims = options.dims;
+    const DType dtype = grad_output.dtype;
+    const Order order = batched(grad_output, dims).order();
+    MaxPoolBackward request;
+    std::ranges::copy(windows, request.window);
+    request.grad_output = call.image(batched(grad_output, dims), dtype, Form::flat, order);
+    request.indices = call.image(batched(indices, dims), indices.dtype, Form::flat, order);
+    request.grad_input = call.result_image(batched(grad_input, dims), dtype, order);
+    request.check_indices = !options.skip_bad_indices;
+    call.run(request);
+  }
+};
 
 }  // namespace
 
-pyops_status pyops_max_pool_layout(const Options* options, const pyops_tensor* input_in,
+constinit const Operator pyops::kMaxPool = make_operator<Forward, Backward>("max_pool");
+
+pyops_status pyops_max_pool_layout(const Options* options, const pyops_tensor* input,
                                    pyops_layout* output) {
-  return guarded(forward_name(options), [&] {
-    const Tensor input = Tensor::required("input", input_in);
-    expect_poolable(input);
-    Window windows[3];
-    pooled(spatial(options), input, windows).describe(output);
-  });
+  return query_layout<Forward>(options, {input}, output);
 }
 
 pyops_status pyops_max_pool(const pyops_context* context, const Options* options,
-                            const pyops_tensor* input_in, const pyops_tensor* output_in,
-                            const pyops_tensor* indices_in) {
-  return guarded(forward_name(options), [&] {
-    const int dims = spatial(options).dims;
-    const Tensor input = Tensor::required("input", input_in);
-    const Tensor output = Tensor::required("out", output_in);
-    const Tensor indices = Tensor::optional("out[1]", indices_in);
-    expect_poolable(input);
-    MaxPool request;
-    output.expect_like(pooled(*options, input, request.window));
-    indices.expect_like(Tensor::dense("indices", DType::i64, output.shape));
-    Call call(context, {&input}, {&output, &indices});
-    if (output.empty()) return;
-
-    const Order order = batched(input, dims).order();
-    request.input = call.image(batched(input, dims), input.dtype, Form::flat, order);
-    request.output = call.result_image(batched(output, dims), order);
-    request.indices = call.result_image(batched(indices, dims), order);
-    call.run(request);
-  });
+                            const pyops_tensor* input, const pyops_tensor* output,
+                            const pyops_tensor* indices) {
+  return run_once<Forward>(context, options, {input}, {output, indices});
 }
 
 pyops_status pyops_max_pool_backward(const pyops_context* context, const Options* options,
-                                     const pyops_tensor* grad_output_in,
-                                     const pyops_tensor* indices_in,
-                                     const pyops_tensor* grad_input_in) {
-  return guarded(name_by_dims(options, "max_pool2d_backward", "max_pool3d_backward"), [&] {
-    const int dims = spatial(options).dims;
-    const Tensor grad_output = Tensor::required("grad_output", grad_output_in);
-    const Tensor indices = Tensor::required("indices", indices_in);
-    const Tensor grad_input = Tensor::required("out", grad_input_in);
-    expect_poolable(grad_output);
-    expect_indices(indices);
-    const Tensor input = Tensor::dense("input_shape", grad_output.dtype, grad_input.shape);
-    MaxPoolBackward request;
-    const Dims shape = pooled(*options, input, request.window).shape;
-    require(grad_output.shape == shape, "grad_output must have shape ", shape, " for input_shape ",
-            input.shape, ", got ", grad_output.shape);
-    indices.expect_shape(shape);
-    grad_input.expect_like(input);
-    Call call(context, {&grad_output, &indices}, {&grad_input});
-    if (grad_input.empty()) return;
-
-    const Order order = batched(grad_output, dims).order();
-    request.grad_output = call.image(batched(grad_output, dims), input.dtype, Form::flat, order);
-    request.indices = call.image(batched(indices, dims), indices.dtype, Form::flat, order);
-    request.grad_input = call.result_image(batched(grad_input, dims), order);
-    request.check_indices = !options->skip_bad_indices;
-    call.run(request);
-  });
+                                     const pyops_tensor* grad_output, const pyops_tensor* indices,
+                                     const pyops_tensor* grad_input) {
+  return run_once<Backward>(context, options, {grad_output, indices}, {grad_input});
 }

@@ -1,5 +1,5 @@
 #include "ops/checks.hpp"
-#include "runtime/call.hpp"
+#include "ops/operators.hpp"
 
 using namespace pyops;
 
@@ -34,85 +34,114 @@ Dims implied_size(int dims, const Tensor& input, std::span<const Window, 3> wind
   return size;
 }
 
-// Checks the arguments, fills in the windows, and returns the result's description.
-Tensor unpooled(const Options& options, const Tensor& input, const Tensor& indices,
-                std::span<Window, 3> windows) {
-  expect_planes(input, options.dims);
-  indices.expect_shape(input.shape);
-  expect_poolable(input);
-  expect_indices(indices);
-  read_windows(windows, options.dims, options.kernel_size, options.stride, options.padding,
-               nullptr);
-  return planes_like(input, options.output_size_length != 0
-                                ? requested_size(options, input)
-                                : implied_size(options.dims, input, windows));
-}
+// What the two passes share.
+struct Unpooling : Pass {
+  Options options{};
 
-const char* forward_name(const Options* options) {
-  return name_by_dims(options, "max_unpool2d", "max_unpool3d");
-}
+  const char* forward_name() const override {
+    return options.dims == 3 ? "max_unpool3d" : "max_unpool2d";
+  }
+};
 
-}  // namespace
+struct Forward : Unpooling {
+  Tensor& input = argument("input");
+  Tensor& indices = argument("indices");
+  Tensor& output = result();
+  Window windows[3];
 
-pyops_status pyops_max_unpool_layout(const Options* options, const pyops_tensor* input,
-                                     const pyops_tensor* indices, pyops_layout* output) {
-  return guarded(forward_name(options), [&] {
-    Window windows[3];
-    unpooled(spatial(options), Tensor::required("input", input),
-             Tensor::required("indices", indices), windows)
-        .describe(output);
-  });
-}
+  void read(NamedOptions& named) override {
+    read_pooling(named, options);
+    options.skip_bad_indices = !named.flag("check_indices", true);
+    options.deterministic = named.flag("deterministic");
+    if (const std::optional<Dims> size = named.optional_integers("output_size")) {
+      require(size->rank >= options.dims && size->rank <= options.dims + 2,
+              "output_size must be the spatial size or the whole shape, got ", *size);
+      std::ranges::copy(*size, options.output_size);
+      options.output_size_length = size->rank;
+    }
+  }
 
-pyops_status pyops_max_unpool(const pyops_context* context, const Options* options,
-                              const pyops_tensor* input_in, const pyops_tensor* indices_in,
-                              const pyops_tensor* output_in) {
-  return guarded(forward_name(options), [&] {
-    const int dims = spatial(options).dims;
-    const Tensor input = Tensor::required("input", input_in);
-    const Tensor indices = Tensor::required("indices", indices_in);
-    const Tensor output = Tensor::required("out", output_in);
-    MaxUnpool request;
-    output.expect_like(unpooled(*options, input, indices, request.window));
-    Call call(context, {&input, &indices}, {&output});
-    if (input.empty()) return call.clear({&output});
+  void check() override {
+    expect_dims(options.dims);
+    expect_planes(input, options.dims);
+    indices.expect_shape(input.shape);
+    expect_poolable(input);
+    expect_indices(indices);
+    read_windows(windows, options.dims, options.kernel_size, options.stride, options.padding,
+                 nullptr);
+    output = planes_like(input, options.output_size_length != 0
+                                    ? requested_size(options, input)
+                                    : implied_size(options.dims, input, windows));
+  }
 
+  void compute(Call& call) override {
+    if (input.empty()) return call.clear(results());
+    const int dims = options.dims;
     const Order order = batched(input, dims).order();
+    MaxUnpool request;
+    std::ranges::copy(windows, request.window);
     request.input = call.image(batched(input, dims), input.dtype, Form::flat, order);
     request.indices = call.image(batched(indices, dims), indices.dtype, Form::flat, order);
-    request.output = call.result_image(batched(output, dims), order);
-    request.check_indices = !options->skip_bad_indices;
-    request.deterministic = options->deterministic;
+    request.output = call.result_image(batched(output, dims), input.dtype, order);
+    request.check_indices = !options.skip_bad_indices;
+    request.deterministic = options.deterministic;
     call.run(request);
-  });
-}
+  }
+};
 
-pyops_status pyops_max_unpool_backward(const pyops_context* context, const Options* options,
-                                       const pyops_tensor* grad_output_in,
-                                       const pyops_tensor* indices_in,
-                                       const pyops_tensor* grad_input_in) {
-  return guarded(name_by_dims(options, "max_unpool2d_backward", "max_unpool3d_backward"), [&] {
-    const int dims = spatial(options).dims;
-    const Tensor grad_output = Tensor::required("grad_output", grad_output_in);
-    const Tensor indices = Tensor::required("indices", indices_in);
-    const Tensor grad_input = Tensor::required("out", grad_input_in);
+struct Backward : Unpooling {
+  Tensor& grad_output = upstream();
+  Tensor& indices = argument("indices");
+  Tensor& grad_input = result("input");
+
+  void read(NamedOptions& named) override {
+    options.dims = named.dims("kernel_size");
+    options.skip_bad_indices = !named.flag("check_indices", true);
+  }
+
+  void check() override {
+    const int dims = options.dims;
+    expect_dims(dims);
     expect_planes(grad_output, dims);
-    const Tensor planes = batched(grad_output, dims);
-    planes.expect_images(dims);
+    batched(grad_output, dims).expect_images(dims);
     const Dims leading = grad_output.shape.slice(0, grad_output.rank() - dims);
     require(indices.rank() == grad_output.rank() && indices.shape.slice(0, leading.rank) == leading,
             "indices must have grad_output's leading axes ", leading, " and ", dims,
             " more, got shape ", indices.shape);
     expect_poolable(grad_output);
     expect_indices(indices);
-    grad_input.expect_like(Tensor::dense("the result", grad_output.dtype, indices.shape));
-    Call call(context, {&grad_output, &indices}, {&grad_input});
-    if (grad_input.empty()) return;
+    grad_input = planes_like(grad_output, indices.shape.from(leading.rank));
+  }
 
+  void compute(Call& call) override {
+    if (grad_input.empty()) return;
+    const int dims = options.dims;
+    const Tensor planes = batched(grad_output, dims);
     const Order order = planes.order();
     call.run(MaxUnpoolBackward{call.image(planes, planes.dtype, Form::flat, order),
                                call.image(batched(indices, dims), indices.dtype, Form::flat, order),
-                               call.result_image(batched(grad_input, dims), order),
-                               !options->skip_bad_indices});
-  });
+                               call.result_image(batched(grad_input, dims), planes.dtype, order),
+                               !options.skip_bad_indices});
+  }
+};
+
+}  // namespace
+
+constinit const Operator pyops::kMaxUnpool = make_operator<Forward, Backward>("max_unpool");
+
+pyops_status pyops_max_unpool_layout(const Options* options, const pyops_tensor* input,
+                                     const pyops_tensor* indices, pyops_layout* output) {
+  return query_layout<Forward>(options, {input, indices}, output);
+}
+
+pyops_status pyops_max_unpool(const pyops_context* context, const Options* options,
+                              const pyops_tensor* input, const pyops_tensor* indices,
+                              const pyops_tensor* output) {
+  return run_once<Forward>(context, options, {input, indices}, {output});
+}
+
+pyops_status pyops_max_unpool_backward(const pyops_context* context, const Options* options,
+                                       const pyops_tensor* grad_output, const pyops_tensor* indices,
+                                       const pyops_tensor* grad_input) {
+  return run_once<Backward>(context, options, {grad_output, indices}, {grad_input});
 }

@@ -1,19 +1,13 @@
 #include <cmath>
 
-#include "runtime/call.hpp"
+#include "ops/checks.hpp"
+#include "ops/operators.hpp"
 
 using namespace pyops;
 
 namespace {
 
 using Options = pyops_upsample_options;
-
-const Options& checked(const Options* options) {
-  const int resize = spatial(options).resize;
-  require(resize >= 0 && resize <= PYOPS_RESIZE_SCALES,
-          "resize must be a PYOPS_RESIZE_* value, got ", resize);
-  return *options;
-}
 
 // The output's spatial size. `size` is used unless the options give a scale.
 Dims resized(const Options& options, const Tensor& input, Dims size) {
@@ -53,66 +47,115 @@ Request make_request(const Options& options, const Tensor& input, const Tensor& 
   return request;
 }
 
-Tensor forward_result(const Options& options, const Tensor& input) {
-  input.expect_images(options.dims);
-  input.expect_floating();
-  const Dims size = resized(options, input, Dims(options.output_size, options.dims));
-  return Tensor::dense("the result", input.dtype, input.shape.slice(0, 2) + size, input.order());
-}
+// What the two passes share.
+struct Resizing : Pass {
+  Options options{};
 
-const char* forward_name(const Options* options) {
-  return name_by_dims(options, "upsample_bilinear", "upsample_trilinear");
-}
+  const char* forward_name() const override {
+    return options.dims == 3 ? "upsample_trilinear" : "upsample_bilinear";
+  }
+
+  void check() override {
+    expect_dims(options.dims);
+    require(options.resize >= 0 && options.resize <= PYOPS_RESIZE_SCALES,
+            "resize must be a PYOPS_RESIZE_* value, got ", options.resize);
+  }
+
+  // A backward pass has no `size`: without a scale, it takes that of grad_output.
+  void read_size_rule(NamedOptions& named, bool takes_size) {
+    const int dims = options.dims = named.dims("size");
+    options.align_corners = named.flag("align_corners", true);
+    constexpr const char* kNames[] = {"size", "scale_factor", "scales"};  // as PYOPS_RESIZE_*
+    const bool given[] = {
+        takes_size && named.optional_per_axis(kNames[0], dims, options.output_size),
+        named.optional_per_axis(kNames[1], dims, options.scale),
+        named.optional_per_axis(kNames[2], dims, options.scale)};
+    int count = 0;
+    Text names;
+    for (int rule = 0; rule <= PYOPS_RESIZE_SCALES; ++rule) {
+      if (!given[rule]) continue;
+      names << (count++ ? " and " : "") << kNames[rule];
+      options.resize = rule;
+    }
+    require(count == 1 || (count == 0 && !takes_size),
+            "exactly one of size, scale_factor and scales must set the size, got ",
+            count ? names.c_str() : "none");
+  }
+};
+
+struct Forward : Resizing {
+  Tensor& input = argument("input");
+  Tensor& output = result();
+
+  void read(NamedOptions& named) override { read_size_rule(named, true); }
+
+  void check() override {
+    Resizing::check();
+    input.expect_images(options.dims);
+    input.expect_floating();
+    const Dims size = resized(options, input, Dims(options.output_size, options.dims));
+    output =
+        Tensor::dense("the result", input.dtype, input.shape.slice(0, 2) + size, input.order());
+  }
+
+  void compute(Call& call) override {
+    if (output.empty() || output.shape == input.shape) return call.run_copy(input, output);
+    auto request = make_request<Upsample>(options, input, output);
+    request.input = call.image(input, input.dtype, Form::linear);
+    request.output = call.result_image(output, input.dtype, input.order());
+    call.run(request);
+  }
+};
+
+struct Backward : Resizing {
+  Tensor& grad_output = upstream();
+  Tensor& grad_input = result("input");
+  Dims input_shape;
+
+  void read(NamedOptions& named) override {
+    read_size_rule(named, false);
+    input_shape = named.integers("input_shape");
+  }
+
+  void check() override {
+    Resizing::check();
+    grad_output.expect_images(options.dims);
+    grad_output.expect_floating();
+    const Tensor input = Tensor::dense("input_shape", grad_output.dtype, input_shape);
+    input.expect_images(options.dims);
+    const Dims shape = input_shape.slice(0, 2) + resized(options, input, grad_output.shape.from(2));
+    require(grad_output.shape == shape, "grad_output must have shape ", shape, " for input_shape ",
+            input_shape, ", got ", grad_output.shape);
+    grad_input = Tensor::dense(input.name, input.dtype, input_shape, grad_output.order());
+  }
+
+  void compute(Call& call) override {
+    if (grad_input.empty() || input_shape == grad_output.shape) {
+      return call.run_copy(grad_output, grad_input);
+    }
+    auto request = make_request<UpsampleBackward>(options, grad_input, grad_output);
+    request.grad_output = call.image(grad_output, grad_output.dtype, Form::linear);
+    request.grad_input = call.result_image(grad_input, grad_output.dtype, grad_output.order());
+    call.run(request);
+  }
+};
 
 }  // namespace
 
+constinit const Operator pyops::kUpsample = make_operator<Forward, Backward>("upsample");
+
 pyops_status pyops_upsample_layout(const Options* options, const pyops_tensor* input,
                                    pyops_layout* output) {
-  return guarded(forward_name(options), [&] {
-    forward_result(checked(options), Tensor::required("input", input)).describe(output);
-  });
+  return query_layout<Forward>(options, {input}, output);
 }
 
 pyops_status pyops_upsample(const pyops_context* context, const Options* options,
-                            const pyops_tensor* input_in, const pyops_tensor* output_in) {
-  return guarded(forward_name(options), [&] {
-    const Tensor input = Tensor::required("input", input_in);
-    const Tensor output = Tensor::required("out", output_in);
-    output.expect_like(forward_result(checked(options), input));
-    Call call(context, {&input}, {&output});
-    if (output.empty() || output.shape == input.shape) return call.run_copy(input, output);
-
-    auto request = make_request<Upsample>(*options, input, output);
-    request.input = call.image(input, input.dtype, Form::linear);
-    request.output = call.result_image(output, input.order());
-    call.run(request);
-  });
+                            const pyops_tensor* input, const pyops_tensor* output) {
+  return run_once<Forward>(context, options, {input}, {output});
 }
 
 pyops_status pyops_upsample_backward(const pyops_context* context, const Options* options,
-                                     const pyops_tensor* grad_output_in,
-                                     const pyops_tensor* grad_input_in) {
-  const char* name =
-      name_by_dims(options, "upsample_bilinear_backward", "upsample_trilinear_backward");
-  return guarded(name, [&] {
-    const int dims = checked(options).dims;
-    const Tensor grad_output = Tensor::required("grad_output", grad_output_in);
-    const Tensor grad_input = Tensor::required("out", grad_input_in);
-    grad_output.expect_images(dims);
-    grad_output.expect_floating();
-    const Tensor input = Tensor::dense("input_shape", grad_output.dtype, grad_input.shape);
-    input.expect_images(dims);
-    const Dims shape =
-        input.shape.slice(0, 2) + resized(*options, input, grad_output.shape.from(2));
-    require(grad_output.shape == shape, "grad_output must have shape ", shape, " for input_shape ",
-            input.shape, ", got ", grad_output.shape);
-    grad_input.expect_like(input);
-    Call call(context, {&grad_output}, {&grad_input});
-    if (input.empty() || input.shape == shape) return call.run_copy(grad_output, grad_input);
-
-    auto request = make_request<UpsampleBackward>(*options, input, grad_output);
-    request.grad_output = call.image(grad_output, grad_output.dtype, Form::linear);
-    request.grad_input = call.result_image(grad_input, grad_output.order());
-    call.run(request);
-  });
+                                     const pyops_tensor* grad_output,
+                                     const pyops_tensor* grad_input) {
+  return run_once<Backward>(context, options, {grad_output}, {grad_input});
 }

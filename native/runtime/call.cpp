@@ -20,7 +20,19 @@ void check_placement(const Tensor& tensor, const pyops_context& context) {
           " must be aligned to ", alignment, " bytes");
 }
 
-bool has_elements(const Tensor* tensor) { return *tensor && !tensor->empty(); }
+bool has_elements(const Tensor& tensor) { return tensor && !tensor.empty(); }
+
+void check_overlap(const Tensor& result, Call::Tensors arguments, Call::Tensors results) {
+  require(!overlaps_itself(result), result.name, " must not overlap itself, got strides ",
+          result.strides, " for shape ", result.shape);
+  for (Call::Tensors tensors : {arguments, results}) {
+    for (const Tensor& other : tensors) {
+      if (&other == &result || !has_elements(other) || other.device.type != result.device.type)
+        continue;
+      require(!overlap(result, other), result.name, " must not overlap ", other.name);
+    }
+  }
+}
 
 // Copies, or sums over the axes on which the destination is shorter, within one device.
 void assign_on(const Context& context, const Tensor& source, const Tensor& destination) {
@@ -43,12 +55,15 @@ void assign_on(const Context& context, const Tensor& source, const Tensor& desti
 // The first device among the tensors that is not the host.
 pyops_device home_of(Call::Tensors arguments, Call::Tensors results) {
   for (Call::Tensors tensors : {arguments, results}) {
-    for (const Tensor* tensor : tensors) {
-      if (*tensor && tensor->device.type != PYOPS_DEVICE_CPU) return tensor->device;
+    for (const Tensor& tensor : tensors) {
+      if (tensor && tensor.device.type != PYOPS_DEVICE_CPU) return tensor.device;
     }
   }
   return {PYOPS_DEVICE_CPU, 0};
 }
+
+// A call aims to hold no more workspace than this, and the allowance of each of its tensors.
+constexpr int64_t kBaseAllowance = 56'000'000;
 
 // Twice the tensor's size in float32, and its own size again if it must first reach the device.
 int64_t allowance(const Tensor& tensor, bool resident) {
@@ -73,34 +88,24 @@ Call::Call(const pyops_context* given, Tensors arguments, Tensors results, Use u
   const pyops_context context = resolve(given, home_of(arguments, results));
   device_ = device_of(context);
   cpu_isa_ = context.cpu_isa;
-  // The bound adds 64 MB. The rest of that is for workspace that is small in any call.
-  int64_t allowed = 56'000'000;
+  int64_t allowed = kBaseAllowance;
   for (Tensors tensors : {arguments, results}) {
-    for (const Tensor* tensor : tensors) {
-      if (!*tensor) continue;
-      check_placement(*tensor, context);
-      visiting_ |= !is_resident(*tensor);
-      allowed += allowance(*tensor, is_resident(*tensor));
+    for (const Tensor& tensor : tensors) {
+      if (!tensor) continue;
+      check_placement(tensor, context);
+      visiting_ |= !is_resident(tensor);
+      allowed += allowance(tensor, is_resident(tensor));
     }
   }
-  for (const Tensor* result : results) {
-    if (!has_elements(result)) continue;
-    require(!overlaps_itself(*result), result->name, " must not overlap itself, got strides ",
-            result->strides, " for shape ", result->shape);
-    for (Tensors tensors : {arguments, results}) {
-      for (const Tensor* other : tensors) {
-        if (other == result || !has_elements(other) || other->device.type != result->device.type)
-          continue;
-        require(!overlap(*result, *other), result->name, " must not overlap ", other->name);
-      }
-    }
+  for (const Tensor& result : results) {
+    if (has_elements(result)) check_overlap(result, arguments, results);
   }
   context_.emplace(open_context(context));
   context_->spare_bytes = allowed;
   if (use == Use::stores || !context_->backend->Entry<Admit>::serve) return;
   for (Tensors tensors : {arguments, results}) {
-    for (const Tensor* tensor : tensors) {
-      if (*tensor) submit(*context_, Admit{tensor->name, tensor->dtype, use == Use::computes});
+    for (const Tensor& tensor : tensors) {
+      if (tensor) submit(*context_, Admit{tensor.name, tensor.dtype, use == Use::computes});
     }
   }
 }
@@ -141,8 +146,8 @@ Array Call::result_array(const Tensor& tensor, DType dtype) {
   return {result(tensor, dtype).data, dtype};
 }
 
-Image Call::result_image(const Tensor& tensor, Order order) {
-  return tensor ? result(tensor, tensor.dtype, order).image() : Image{};
+Image Call::result_image(const Tensor& tensor, DType dtype, Order order) {
+  return tensor ? result(tensor, dtype, order).image() : Image{};
 }
 
 Tensor Call::result_summed(const Tensor& tensor, DType dtype, const Dims& shape, Order order) {
@@ -153,10 +158,10 @@ Tensor Call::result_summed(const Tensor& tensor, DType dtype, const Dims& shape,
 }
 
 void Call::clear(Tensors results) {
-  for (const Tensor* tensor : results) {
+  for (const Tensor& tensor : results) {
     if (!has_elements(tensor)) continue;
-    run(Clear{result(*tensor, tensor->dtype, tensor->order()).data,
-              static_cast<std::size_t>(tensor->bytes())});
+    run(Clear{result(tensor, tensor.dtype, tensor.order()).data,
+              static_cast<std::size_t>(tensor.bytes())});
   }
 }
 
@@ -176,7 +181,7 @@ void Call::run_copy(const Tensor& argument, const Tensor& tensor) {
 }
 
 // Only dense blocks travel between host and device. Gaps are closed and dtypes converted on the
-// host. The order is changed on the device, in as many pieces as the workspace calls for.
+// host. The order is changed on the device.
 void Call::cross_over(const Tensor& source, const Tensor& destination) {
   const bool upload = !is_resident(source);
   const Tensor& host = upload ? source : destination;
@@ -197,17 +202,11 @@ void Call::cross_over(const Tensor& source, const Tensor& destination) {
   } else if (is_resident(other) && other.is_dense(order)) {
     submit(*context_,
            Transfer{source.data, destination.data, static_cast<std::size_t>(host.bytes()), upload});
-  } else if (host.bytes() <= std::max(spare_bytes(), kSmallWorkspace)) {
-    with_temporaries([&] {
-      const Tensor twin = allocate(host.name, host.dtype, host.shape, order);
-      assign(source, twin);
-      assign(twin, destination);
-    });
   } else {
-    const int axis = outermost_axis(host.shape, order);
-    const int64_t half = host.shape[axis] / 2, rest = host.shape[axis] - half;
-    cross_over(source.slice(axis, 0, half), destination.slice(axis, 0, half));
-    cross_over(source.slice(axis, half, rest), destination.slice(axis, half, rest));
+    const Tensor twin = allocate(host.name, host.dtype, host.shape, order);
+    assign(source, twin);
+    assign(twin, destination);
+    workspaces_.pop_back();
   }
 }
 

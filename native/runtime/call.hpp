@@ -3,6 +3,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "runtime/entry.hpp"
@@ -19,7 +20,7 @@ enum class Use { stores, moves, computes };
 
 class Call {
  public:
-  using Tensors = std::initializer_list<const Tensor*>;
+  using Tensors = std::span<const Tensor>;
 
   // Checks pointers, devices, overlap, and that the device has the types. Absent tensors are passed
   // over, here and below.
@@ -27,13 +28,7 @@ class Call {
   Call(const Call&) = delete;
 
   bool is_resident(const Tensor& tensor) const { return tensor.device.type == device_.type; }
-  // Whether a tensor serves as a dense one without a copy.
-  bool is_ready(const Tensor& tensor, DType dtype, Order order) const {
-    return is_resident(tensor) && tensor.dtype == dtype && tensor.is_dense(order);
-  }
-
-  // See Context. One copy of each tensor always fits, since no number takes over 8 bytes.
-  int64_t spare_bytes() const { return context_->spare_bytes; }
+  int64_t spare_bytes() const { return context_->spare_bytes; }  // See Context.
 
   // Arguments. `copy` always makes one; the others do so only if they must.
   Tensor copy(const Tensor& argument, DType dtype, Order order);
@@ -43,7 +38,7 @@ class Call {
   // Results, as dense tensors. A stand-in is copied to the caller's tensor by run().
   Tensor result(const Tensor& tensor, DType dtype, Order order = Order::channels_first);
   Array result_array(const Tensor& tensor, DType dtype);
-  Image result_image(const Tensor& tensor, Order order);
+  Image result_image(const Tensor& tensor, DType dtype, Order order);
   // A gradient with the broadcast `shape`, which run() sums back to the tensor's own.
   Tensor result_summed(const Tensor& tensor, DType dtype, const Dims& shape, Order order);
 
@@ -63,14 +58,6 @@ class Call {
   }
   void deliver();
 
-  // Calls action(), which runs a request, and then releases the temporaries that it made.
-  template <class Action>
-  void with_temporaries(const Action& action) {
-    const std::size_t kept = workspaces_.size();
-    action();
-    workspaces_.resize(kept);
-  }
-
   // Results that need no operator.
   void clear(Tensors results);
   void run_copy(const Tensor& argument, const Tensor& result);
@@ -83,6 +70,10 @@ class Call {
     Tensor source, destination;
   };
 
+  // Whether a tensor serves as a dense one without a copy.
+  bool is_ready(const Tensor& tensor, DType dtype, Order order) const {
+    return is_resident(tensor) && tensor.dtype == dtype && tensor.is_dense(order);
+  }
   void cross_over(const Tensor& source, const Tensor& destination);
 
   std::optional<Session> context_;

@@ -21,18 +21,19 @@ void send_to_card(int32_t device, const Request& request) {
 
 }  // namespace
 
-pyops_status pyops_describe_backend(const pyops_context* given, pyops_backend_info* info) {
+pyops_status pyops_describe_backend(const pyops_context* given, pyops_backend_info* out) {
   return guarded("backend_info", [&] {
-    sized("info", info) = {sizeof *info};
+    pyops_backend_info info{};
     const pyops_context context = resolve(given);
     try {
       submit(Session({&load_backend(context.backend, context.cpu_isa), context.device}),
-             Describe{info});
-      info->available = 1;
+             Describe{&info});
+      info.available = 1;
     } catch (const Error& error) {
       if (error.status != PYOPS_ERROR_BACKEND) throw;
-      std::snprintf(info->reason, sizeof info->reason, "%s", error.what());
+      std::snprintf(info.reason, sizeof info.reason, "%s", error.what());
     }
+    fill_sized("info", out, info);
   });
 }
 
@@ -71,7 +72,8 @@ pyops_status pyops_synchronize_device(const pyops_context* context) {
 pyops_status pyops_xpu_open(const pyops_xpu_options* options, int32_t* device) {
   return guarded("xpu", [&] {
     require(device, "device must not be null");
-    send_to_card(0, OpenCard{&sized("options", options), device});
+    const pyops_xpu_options whole = sized("options", options);
+    send_to_card(0, OpenCard{&whole, device});
   });
 }
 
@@ -83,6 +85,8 @@ pyops_status pyops_xpu_read(int32_t device, pyops_xpu_report* report, pyops_xpu_
                             int64_t capacity) {
   return guarded("xpu", [&] {
     require(capacity == 0 || (capacity > 0 && events), "events must have room for ", capacity);
-    send_to_card(device, ReadCard{&sized("report", report), events, capacity});
+    pyops_xpu_report whole = sized("report", report);
+    send_to_card(device, ReadCard{&whole, events, capacity});
+    fill_sized("report", report, whole);
   });
 }

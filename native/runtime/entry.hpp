@@ -11,44 +11,42 @@ namespace pyops {
 // Stores "name: message" for pyops_last_error().
 pyops_status report(const char* name, const Failure& failure) noexcept;
 
-// Runs the body of a C function, and turns whatever it throws into a status.
-template <class Body>
-pyops_status guarded(const char* name, Body&& body) noexcept {
+// Runs the body of a C function, and turns whatever it throws into a status. `subject` is the name
+// that the message begins with, or what Text writes as that name.
+template <class Subject, class Body>
+pyops_status guarded(const Subject& subject, Body&& body) noexcept {
   const DefaultFloatMode mode;
   Failure failure;
   failure.capture(body);
-  return failure.status == PYOPS_OK ? PYOPS_OK : report(name, failure);
+  return failure.status == PYOPS_OK ? PYOPS_OK : report(text(subject).c_str(), failure);
 }
 
-// The first field of a struct that may be shorter than its type. Were it read as a member, the
-// compiler could fetch the next one in the same load.
-inline std::uint32_t stated_size(const void* pointer) {
-  std::uint32_t size;
+// The size that a caller's struct begins with. It may be that of an earlier release, which is a
+// multiple of the struct's alignment and so ends between two fields.
+template <class Struct>
+std::uint32_t stated_size(const char* name, const Struct* pointer) {
+  require(pointer, name, " must not be null");
+  std::uint32_t size;  // Were it read as a member, the next one could be fetched in the same load.
   std::memcpy(&size, pointer, sizeof size);
+  require(size > 0 && size <= sizeof(Struct) && size % alignof(Struct) == 0, name,
+          "->size must be ", sizeof(Struct), " or an earlier size of the struct, got ", size);
   return size;
 }
 
-// A struct that begins with its size. Once one grows, its earlier sizes must be accepted here too.
+// A whole copy of a caller's struct, with zeros for the fields that it lacks.
 template <class Struct>
-Struct& sized(const char* name, Struct* pointer) {
-  require(pointer, name, " must not be null");
-  const std::uint32_t size = stated_size(pointer);
-  require(size == sizeof(Struct), name, "->size must be ", sizeof(Struct), ", got ", size);
-  return *pointer;
+Struct sized(const char* name, const Struct* pointer) {
+  Struct whole{};
+  std::memcpy(&whole, pointer, stated_size(name, pointer));
+  whole.size = sizeof whole;
+  return whole;
 }
 
-// For options that have `dims`.
-template <class Options>
-const Options& spatial(const Options* options) {
-  const int dims = sized("options", options).dims;
-  require(dims == 2 || dims == 3, "dims must be 2 or 3, got ", dims);
-  return *options;
-}
-
-// The name for messages, which is needed before the options are checked.
-template <class Options>
-const char* name_by_dims(const Options* options, const char* in_2d, const char* in_3d) {
-  return options && stated_size(options) == sizeof(Options) && options->dims == 3 ? in_3d : in_2d;
+// Writes the fields that a caller's struct has.
+template <class Struct>
+void fill_sized(const char* name, Struct* pointer, Struct whole) {
+  whole.size = stated_size(name, pointer);
+  std::memcpy(pointer, &whole, whole.size);
 }
 
 // The caller's context with its defaults filled in. `home` is where the data lives, which decides

@@ -53,11 +53,6 @@ Dims memory_order(int rank, Order order) {
   return axes;
 }
 
-int outermost_axis(const Dims& shape, Order order, int skipped) {
-  const Dims axes = memory_order(shape.rank, order);
-  return *std::ranges::find_if(axes, [&](int axis) { return axis != skipped && shape[axis] > 1; });
-}
-
 Tensor Tensor::required(const char* name, const pyops_tensor* source) {
   require(source, name, " must not be null");
   const int rank = source->ndim;
@@ -121,14 +116,6 @@ Tensor Tensor::with_axis(int position) const {
   return view;
 }
 
-Tensor Tensor::slice(int axis, int64_t first, int64_t count) const {
-  Tensor part = *this;
-  if (!present || shape[axis] == 1) return part;
-  part.data += first * strides[axis] * size_of(dtype);
-  part.shape[axis] = count;
-  return part;
-}
-
 Tensor Tensor::broadcast_to(const Dims& target) const {
   Tensor view = *this;
   view.shape = target;
@@ -181,7 +168,7 @@ void Tensor::expect_images(int dims) const {
 
 void Tensor::describe(pyops_layout* layout) const {
   require(layout, "the layout must not be null");
-  *layout = {rank(), {info(dtype).code, info(dtype).bits, 1}};
+  *layout = {present ? rank() : -1, {info(dtype).code, info(dtype).bits, 1}};
   std::copy(shape.begin(), shape.end(), layout->shape);
   std::copy(strides.begin(), strides.end(), layout->strides);
 }

@@ -42,8 +42,6 @@ enum class Order { channels_first, channels_last };
 
 // The axes of a dense tensor, from the outermost in memory to the innermost.
 Dims memory_order(int rank, Order order);
-// The first of those that is longer than 1, other than `skipped`. There must be one.
-int outermost_axis(const Dims& shape, Order order, int skipped = -1);
 
 struct Tensor {
   const char* name = "";
@@ -71,8 +69,6 @@ struct Tensor {
   bool is_dense(Order order, int first = 0) const;
 
   Tensor with_axis(int position) const;  // of length 1
-  // Part of an axis. One of length 1 is left whole, as broadcasting needs it.
-  Tensor slice(int axis, int64_t first, int64_t count) const;
   Tensor broadcast_to(const Dims& target) const;
   Image image() const;
 

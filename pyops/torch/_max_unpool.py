@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import pyops
-from pyops._options import Ints
+from pyops._core.options import Ints
 from pyops.torch import _library as lib
 from pyops.torch._operator import operator
 

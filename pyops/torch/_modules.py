@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from pyops._options import Ints
+from pyops._core.options import Ints
 from pyops.torch import _library as lib
 from pyops.torch._deform_conv import deform_conv2d, deform_conv3d
 

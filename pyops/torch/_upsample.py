@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 import pyops
-from pyops._options import Floats, Ints
-from pyops._upsample import NAMES
+from pyops._core.options import Floats, Ints
+from pyops._ops import UPSAMPLE
 from pyops.torch import _library as lib
 from pyops.torch._operator import operator
+
+NAMES = UPSAMPLE.functions or {}
 
 
 @operator("upsample")

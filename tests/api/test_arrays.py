@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import pyops
-from pyops._call import _idle_plans
+from pyops._core.call import _idle_plans
 from tests.ops.table import each_function, one_call_of_each_function
 from tests.support.accuracy import assert_same_bits
 from tests.support.backends import Target

@@ -64,6 +64,7 @@ SIGNATURES = {
 OPERATORS = "cross", "deform_conv", "grid_sample", "max_pool", "max_unpool", "upsample"
 RUNTIME = "abi_version version last_error describe_backend malloc free synchronize copy"
 RUNTIME += " release_memory synchronize_device xpu_open xpu_close xpu_read"
+RUNTIME += " describe_pass plan_create plan_run plan_workspace plan_destroy"
 SYMBOLS = {
     *(f"pyops_{operator}{end}" for operator in OPERATORS for end in ("", "_backward", "_layout")),
     *(f"pyops_{name}" for name in RUNTIME.split()),

@@ -11,8 +11,8 @@ import pytest
 import pyops
 from pyops._arrays import library_of
 from pyops._backends import Context, Device
+from pyops._core.plan import _Workspace
 from pyops._library import lib, new_sized
-from pyops._plan import _Workspace
 from tests.support.accuracy import FLOAT64_ERROR
 from tests.support.backends import peer
 from tests.support.from_c import call_from_c

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from pyops._arrays.view import Array, View
-from pyops._call import Needs, call, gradients, single
-from pyops._options import Ints, flag, integer, per_axis
-from pyops._plan import Operator, Query, forward
+from pyops._arrays.view import Array, Shape
+from pyops._core.call import Needs, gradients, single
+from pyops._core.options import Ints
+from pyops._core.record import Operator
 
 
 class DeformConvGrads(NamedTuple):
@@ -19,71 +19,16 @@ class DeformConvGrads(NamedTuple):
     mask: Array
 
 
-class _Settings(NamedTuple):
-    stride: Ints
-    padding: Ints
-    dilation: Ints
-    im2col_step: int | None
-    allow_tf32: bool
-    deterministic: bool = False
-
-    def options(self, caller: str, dims: int) -> tuple[Any, ...]:
-        step = 0 if self.im2col_step is None else integer(caller, "im2col_step", self.im2col_step)
-        if self.im2col_step is not None and step < 1:
-            raise ValueError(f"{caller}: im2col_step must be positive or None, got {step}")
-        return (
-            dims,
-            per_axis(caller, "stride", self.stride, dims, integer),
-            per_axis(caller, "padding", self.padding, dims, integer),
-            per_axis(caller, "dilation", self.dilation, dims, integer),
-            step,
-            flag(caller, "allow_tf32", self.allow_tf32),
-            flag(caller, "deterministic", self.deterministic),
-        )
+def _shape(input: Shape, offset: Shape, weight: Shape, **_: Any) -> Shape:
+    return (input[0], weight[0], *offset[2:])
 
 
-def _describe_gradients(query: Query) -> list[View]:
-    _, input, *others = query.views
-    return [input.like(), *(view and view.contiguous() for view in others)]
-
-
-_ARGUMENTS = DeformConvGrads._fields
-_KINDS = {"floating": ("grad_output", *_ARGUMENTS), "optional": ("bias", "mask")}
-_FORWARD = {
-    dims: Operator(f"deform_conv{dims}d", "deform_conv", _ARGUMENTS, forward, **_KINDS)
-    for dims in (2, 3)
-}
-_BACKWARD = {
-    dims: Operator(
-        f"deform_conv{dims}d_backward",
-        "deform_conv_backward",
-        ("grad_output", *_ARGUMENTS),
-        _describe_gradients,
-        **_KINDS,
-    )
-    for dims in (2, 3)
-}
-
-
-def _forward(
-    dims: int, arrays: tuple[Array, ...], settings: _Settings, out: Array, backend: str | None
-) -> Array:
-    operator = _FORWARD[dims]
-    return call(operator, arrays, settings.options(operator.name, dims), single(out), backend)[0]
-
-
-def _backward(
-    dims: int,
-    arrays: tuple[Array, ...],
-    settings: _Settings,
-    needs: Needs,
-    out: Mapping[str, Array] | None,
-    backend: str | None,
-) -> DeformConvGrads:
-    operator = _BACKWARD[dims]
-    options = settings.options(operator.name, dims)
-    outs = gradients(operator.name, dict(zip(_ARGUMENTS, arrays[1:], strict=True)), needs, out)
-    return DeformConvGrads(*call(operator, arrays, options, outs, backend))
+DEFORM_CONV = Operator(
+    "deform_conv",
+    _shape,
+    functions={2: "deform_conv2d", 3: "deform_conv3d"},
+    floating=lambda name, options: True,
+)
 
 
 def deform_conv2d(
@@ -139,8 +84,18 @@ def deform_conv2d(
     array([[[[1.5, 1. ],
              [6. , 4. ]]]])
     """
-    settings = _Settings(stride, padding, dilation, im2col_step, allow_tf32)
-    return _forward(2, (input, offset, weight, bias, mask), settings, out, backend)
+    return single(
+        DEFORM_CONV.forward,
+        (input, offset, weight, bias, mask),
+        out,
+        backend,
+        dims=2,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        im2col_step=im2col_step,
+        allow_tf32=allow_tf32,
+    )
 
 
 def deform_conv2d_backward(
@@ -189,9 +144,21 @@ def deform_conv2d_backward(
     >>> pyops.deform_conv2d_backward(one, image, offset, one, stride=2).offset.ravel()
     array([3., 1.])
     """
-    arrays = (grad_output, input, offset, weight, bias, mask)
-    settings = _Settings(stride, padding, dilation, im2col_step, allow_tf32, deterministic)
-    return _backward(2, arrays, settings, needs, out, backend)
+    grads = gradients(
+        DEFORM_CONV,
+        (grad_output, input, offset, weight, bias, mask),
+        needs,
+        out,
+        backend,
+        dims=2,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        im2col_step=im2col_step,
+        allow_tf32=allow_tf32,
+        deterministic=deterministic,
+    )
+    return DeformConvGrads(*grads)
 
 
 def deform_conv3d(
@@ -220,8 +187,18 @@ def deform_conv3d(
     >>> pyops.deform_conv3d(ones, np.zeros((1, 24, 1, 1, 1)), ones)
     array([[[[[8.]]]]])
     """
-    settings = _Settings(stride, padding, dilation, im2col_step, allow_tf32)
-    return _forward(3, (input, offset, weight, bias, mask), settings, out, backend)
+    return single(
+        DEFORM_CONV.forward,
+        (input, offset, weight, bias, mask),
+        out,
+        backend,
+        dims=3,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        im2col_step=im2col_step,
+        allow_tf32=allow_tf32,
+    )
 
 
 def deform_conv3d_backward(
@@ -243,6 +220,18 @@ def deform_conv3d_backward(
     backend: str | None = None,
 ) -> DeformConvGrads:
     """Compute the gradients of `deform_conv3d`, as `deform_conv2d_backward` does in 2-D."""
-    arrays = (grad_output, input, offset, weight, bias, mask)
-    settings = _Settings(stride, padding, dilation, im2col_step, allow_tf32, deterministic)
-    return _backward(3, arrays, settings, needs, out, backend)
+    grads = gradients(
+        DEFORM_CONV,
+        (grad_output, input, offset, weight, bias, mask),
+        needs,
+        out,
+        backend,
+        dims=3,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        im2col_step=im2col_step,
+        allow_tf32=allow_tf32,
+        deterministic=deterministic,
+    )
+    return DeformConvGrads(*grads)

@@ -1,82 +1,57 @@
 """Max pooling, which makes the indices for unpooling."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from pyops._arrays.view import Array, View
-from pyops._call import NEW, call, single
-from pyops._options import Ints, flag, integer, integers, per_axis, window
-from pyops._plan import Operator, Query
-
-
-class _Settings(NamedTuple):
-    kernel_size: Ints
-    stride: Ints | None
-    padding: Ints
-    dilation: Ints
-    ceil_mode: bool
-    check_indices: bool = True
-
-    def options(self, caller: str, dims: int) -> tuple[Any, ...]:
-        return (
-            dims,
-            *window(caller, dims, self.kernel_size, self.stride, self.padding),
-            per_axis(caller, "dilation", self.dilation, dims, integer),
-            flag(caller, "ceil_mode", self.ceil_mode),
-            not flag(caller, "check_indices", self.check_indices),
-        )
+from pyops._arrays.view import Array, Shape
+from pyops._core.call import NEW, call, single
+from pyops._core.options import Ints, checked, flag
+from pyops._core.record import Apply, Arrays, Derivative, Made, Operator
+from pyops._ops.max_unpool import MAX_UNPOOL
 
 
-def _describe_results(query: Query) -> list[View]:
-    output = query.layout()
-    return [output, output._replace(dtype="int64")]
+def _shape(
+    input: Shape,
+    kernel_size: Shape,
+    stride: Shape,
+    padding: Shape,
+    dilation: Shape,
+    ceil_mode: bool,
+    **_: Any,
+) -> Shape:
+    def windows(n: int, kernel: int, step: int, pad: int, spacing: int) -> int:
+        beyond = 2 * pad - spacing * (kernel - 1) - 1  # where the last window may start, less n
+        if ceil_mode:  # It may reach past the padding, but must not start in it.
+            beyond = min(beyond + step - 1, pad - 1)
+        return (n + beyond) // step + 1
+
+    dims = len(kernel_size)
+    return (*input[:-dims], *map(windows, input[-dims:], kernel_size, stride, padding, dilation))
 
 
-def _backward_operator(dims: int) -> Operator:
-    return Operator(
-        f"max_pool{dims}d_backward",
-        "max_pool_backward",
-        ("grad_output", "indices"),
-        lambda query: [query.views[0].like(query.shape, len(query.shape) - dims - 1)],
-    )
+def _second_derivative(apply: Apply, made: Made, upstream: Arrays) -> Arrays:
+    """The backward pass scatters to the indices, so its own gathers from them."""
+    arrays = {"grad_output": upstream["input"], **made.saved}
+    return {"grad_output": apply(MAX_UNPOOL.backward, arrays, made.options, ["input"])["input"]}
 
 
-_FORWARD = {
-    dims: Operator(f"max_pool{dims}d", "max_pool", ("input",), _describe_results) for dims in (2, 3)
-}
-_BACKWARD = {dims: _backward_operator(dims) for dims in (2, 3)}
+MAX_POOL = Operator(
+    "max_pool",
+    _shape,
+    second=Derivative(("indices",), _second_derivative),
+    functions={2: "max_pool2d", 3: "max_pool3d"},
+)
 
 
-def _forward(
-    dims: int,
-    input: Array,
-    settings: _Settings,
-    return_indices: bool,
-    out: Any,
-    backend: str | None,
-) -> Any:
-    operator = _FORWARD[dims]
-    options = settings.options(operator.name, dims)
-    if not flag(operator.name, "return_indices", return_indices):
-        return call(operator, (input,), options, (*single(out), None), backend)[0]
+def _pool(input: Array, return_indices: bool, out: Any, backend: str | None, **options: Any) -> Any:
+    step = MAX_POOL.forward
+    caller = step.title(options)
+    if not checked(caller, "return_indices", flag, return_indices):
+        return call(step, (input,), options, (NEW if out is None else out, None), backend)[0]
     if out is not None and not (isinstance(out, tuple | list) and len(out) == 2):
-        raise TypeError(f"{operator.name}: out must be a pair of arrays with return_indices=True")
-    outs = (NEW, NEW) if out is None else single(out[0]) + single(out[1])
-    return tuple(call(operator, (input,), options, outs, backend))
-
-
-def _backward(
-    dims: int,
-    arrays: tuple[Array, Array],
-    input_shape: Sequence[int],
-    settings: _Settings,
-    out: Array,
-    backend: str | None,
-) -> Array:
-    operator = _BACKWARD[dims]
-    shape = integers(operator.name, "input_shape", input_shape)
-    options = settings.options(operator.name, dims)
-    return call(operator, arrays, options, single(out), backend, shape)[0]
+        raise TypeError(f"{caller}: out must be a pair of arrays with return_indices=True")
+    outs = tuple(NEW if array is None else array for array in out or (None, None))
+    return tuple(call(step, (input,), options, outs, backend))
 
 
 def max_pool2d(
@@ -117,8 +92,18 @@ def max_pool2d(
     >>> pyops.max_pool2d([[[1, 5, 2, 0], [3, 4, 7, 7]]], 2, return_indices=True)
     (array([[[5, 7]]]), array([[[1, 6]]]))
     """
-    settings = _Settings(kernel_size, stride, padding, dilation, ceil_mode)
-    return _forward(2, input, settings, return_indices, out, backend)
+    return _pool(
+        input,
+        return_indices,
+        out,
+        backend,
+        dims=2,
+        kernel_size=kernel_size,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        ceil_mode=ceil_mode,
+    )
 
 
 def max_pool2d_backward(
@@ -156,8 +141,20 @@ def max_pool2d_backward(
     array([[[ 0, 10,  0,  0],
             [ 0,  0, 20,  0]]])
     """
-    settings = _Settings(kernel_size, stride, padding, dilation, ceil_mode, check_indices)
-    return _backward(2, (grad_output, indices), input_shape, settings, out, backend)
+    return single(
+        MAX_POOL.backward,
+        (grad_output, indices),
+        out,
+        backend,
+        dims=2,
+        input_shape=input_shape,
+        kernel_size=kernel_size,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        ceil_mode=ceil_mode,
+        check_indices=check_indices,
+    )
 
 
 def max_pool3d(
@@ -179,8 +176,18 @@ def max_pool3d(
     >>> pyops.max_pool3d(np.arange(8).reshape(1, 2, 2, 2), 2)
     array([[[[7]]]])
     """
-    settings = _Settings(kernel_size, stride, padding, dilation, ceil_mode)
-    return _forward(3, input, settings, return_indices, out, backend)
+    return _pool(
+        input,
+        return_indices,
+        out,
+        backend,
+        dims=3,
+        kernel_size=kernel_size,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        ceil_mode=ceil_mode,
+    )
 
 
 def max_pool3d_backward(
@@ -198,5 +205,17 @@ def max_pool3d_backward(
     backend: str | None = None,
 ) -> Array:
     """Compute the gradient of `max_pool3d`, as `max_pool2d_backward` does in 2-D."""
-    settings = _Settings(kernel_size, stride, padding, dilation, ceil_mode, check_indices)
-    return _backward(3, (grad_output, indices), input_shape, settings, out, backend)
+    return single(
+        MAX_POOL.backward,
+        (grad_output, indices),
+        out,
+        backend,
+        dims=3,
+        input_shape=input_shape,
+        kernel_size=kernel_size,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        ceil_mode=ceil_mode,
+        check_indices=check_indices,
+    )

@@ -1,73 +1,41 @@
 """Bilinear and trilinear resizing."""
 
+import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from pyops._arrays.view import Array
-from pyops._call import call, single
-from pyops._library import lib
-from pyops._options import Floats, Ints, flag, integer, integers, per_axis, real
-from pyops._plan import Operator
+import numpy as np
 
-NAMES = {2: "upsample_bilinear", 3: "upsample_trilinear"}
-_FORWARD = {
-    dims: Operator(name, "upsample", ("input",), floating=("input",))
-    for dims, name in NAMES.items()
-}
-_BACKWARD = {
-    dims: Operator(
-        f"{name}_backward",
-        "upsample_backward",
-        ("grad_output",),
-        lambda query: [query.views[0].like(query.shape)],
-        floating=("grad_output",),
-    )
-    for dims, name in NAMES.items()
-}
+from pyops._arrays.view import Array, Shape
+from pyops._core.call import single
+from pyops._core.options import Floats, Ints
+from pyops._core.record import Apply, Arrays, Derivative, Made, Operator
 
 
-class _Settings(NamedTuple):
-    size: Ints | None
-    scale_factor: Floats | None
-    scales: Floats | None
-    align_corners: bool
-
-    def options(self, caller: str, dims: int) -> tuple[Any, ...]:
-        given = [index for index in range(3) if self[index] is not None]
-        if len(given) != 1:
-            raise ValueError(
-                f"{caller}: exactly one of size, scale_factor and scales must set the size, "
-                f"got {' and '.join(self._fields[index] for index in given) or 'none'}"
-            )
-        align = flag(caller, "align_corners", self.align_corners)
-        name, value = self._fields[given[0]], self[given[0]]
-        if name == "size":
-            return dims, lib.PYOPS_RESIZE_SIZE, align, per_axis(caller, name, value, dims, integer)
-        resize = lib.PYOPS_RESIZE_SCALES if name == "scales" else lib.PYOPS_RESIZE_SCALE_FACTOR
-        return dims, resize, align, (), per_axis(caller, name, value, dims, real)
+def _shape(input: Shape, size: Any, scale_factor: Any, scales: Any, **_: Any) -> Shape:
+    if scale_factor is not None:
+        size = [math.trunc(n * s) for n, s in zip(input[2:], scale_factor, strict=True)]
+    elif size is None:  # No framework has symbols for float32 arithmetic, so this fixes the sizes.
+        axes = zip(input[2:], scales, strict=True)
+        size = [int(np.float32(int(n)) * np.float32(s)) for n, s in axes]
+    return (*input[:2], *size)
 
 
-def _forward(
-    dims: int, input: Array, settings: _Settings, out: Array, backend: str | None
-) -> Array:
-    operator = _FORWARD[dims]
-    return call(operator, (input,), settings.options(operator.name, dims), single(out), backend)[0]
+def _second_derivative(apply: Apply, made: Made, upstream: Arrays) -> Arrays:
+    """The operator is linear, so its backward's backward is itself."""
+    scaled = made.options["scale_factor"] is not None or made.options["scales"] is not None
+    options = {**made.options, "size": None if scaled else made.shapes["grad_output"][2:]}
+    resized = apply(UPSAMPLE.forward, {"input": upstream["input"]}, options, ["output"])
+    return {"grad_output": resized["output"]}
 
 
-def _backward(
-    dims: int,
-    grad_output: Array,
-    input_shape: Sequence[int],
-    settings: _Settings,
-    out: Array,
-    backend: str | None,
-) -> Array:
-    operator = _BACKWARD[dims]
-    shape = integers(operator.name, "input_shape", input_shape)
-    if settings.scale_factor is None and settings.scales is None:
-        settings = _Settings(0, None, None, settings.align_corners)  # That size is never read.
-    options = settings.options(operator.name, dims)
-    return call(operator, (grad_output,), options, single(out), backend, shape)[0]
+UPSAMPLE = Operator(
+    "upsample",
+    _shape,
+    second=Derivative((), _second_derivative),
+    functions={2: "upsample_bilinear", 3: "upsample_trilinear"},
+    floating=lambda name, options: True,
+)
 
 
 def upsample_bilinear(
@@ -113,7 +81,17 @@ def upsample_bilinear(
     >>> pyops.upsample_bilinear([[[[0, 3]]]], (1, 4), align_corners=False)
     array([[[[0.  , 0.75, 2.25, 3.  ]]]])
     """
-    return _forward(2, input, _Settings(size, scale_factor, scales, align_corners), out, backend)
+    return single(
+        UPSAMPLE.forward,
+        (input,),
+        out,
+        backend,
+        dims=2,
+        size=size,
+        scale_factor=scale_factor,
+        scales=scales,
+        align_corners=align_corners,
+    )
 
 
 def upsample_bilinear_backward(
@@ -147,8 +125,17 @@ def upsample_bilinear_backward(
     >>> pyops.upsample_bilinear_backward(np.ones((1, 1, 1, 10)), (1, 1, 1, 2))
     array([[[[5., 5.]]]])
     """
-    settings = _Settings(None, scale_factor, scales, align_corners)
-    return _backward(2, grad_output, input_shape, settings, out, backend)
+    return single(
+        UPSAMPLE.backward,
+        (grad_output,),
+        out,
+        backend,
+        dims=2,
+        input_shape=input_shape,
+        scale_factor=scale_factor,
+        scales=scales,
+        align_corners=align_corners,
+    )
 
 
 def upsample_trilinear(
@@ -168,7 +155,17 @@ def upsample_trilinear(
     >>> pyops.upsample_trilinear(np.ones((1, 1, 2, 3, 4)), scale_factor=2).shape
     (1, 1, 4, 6, 8)
     """
-    return _forward(3, input, _Settings(size, scale_factor, scales, align_corners), out, backend)
+    return single(
+        UPSAMPLE.forward,
+        (input,),
+        out,
+        backend,
+        dims=3,
+        size=size,
+        scale_factor=scale_factor,
+        scales=scales,
+        align_corners=align_corners,
+    )
 
 
 def upsample_trilinear_backward(
@@ -182,5 +179,14 @@ def upsample_trilinear_backward(
     backend: str | None = None,
 ) -> Array:
     """Compute the gradient of `upsample_trilinear`, as `upsample_bilinear_backward` does in 2-D."""
-    settings = _Settings(None, scale_factor, scales, align_corners)
-    return _backward(3, grad_output, input_shape, settings, out, backend)
+    return single(
+        UPSAMPLE.backward,
+        (grad_output,),
+        out,
+        backend,
+        dims=3,
+        input_shape=input_shape,
+        scale_factor=scale_factor,
+        scales=scales,
+        align_corners=align_corners,
+    )

@@ -1,62 +1,25 @@
 """Putting pooled values back where they came from."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from pyops._arrays.view import Array, View
-from pyops._call import call, single
-from pyops._options import Ints, flag, integers, window
-from pyops._plan import Operator, Query
-
-
-class _Settings(NamedTuple):
-    kernel_size: Ints = 1
-    stride: Ints | None = None
-    padding: Ints = 0
-    output_size: Sequence[int] | None = None
-    check_indices: bool = True
-    deterministic: bool = False
-
-    def options(self, caller: str, dims: int) -> tuple[Any, ...]:
-        size = () if self.output_size is None else integers(caller, "output_size", self.output_size)
-        if self.output_size is not None and not dims <= len(size) <= dims + 2:
-            raise ValueError(
-                f"{caller}: output_size must be the spatial size or the whole shape, got {size}"
-            )
-        return (
-            dims,
-            *window(caller, dims, self.kernel_size, self.stride, self.padding),
-            size,
-            len(size),
-            not flag(caller, "check_indices", self.check_indices),
-            flag(caller, "deterministic", self.deterministic),
-        )
+from pyops._arrays.view import Array, Shape
+from pyops._core.call import single
+from pyops._core.options import Ints
+from pyops._core.record import Operator
 
 
-def _backward_operator(dims: int) -> Operator:
-    def describe(query: Query) -> list[View]:
-        grad_output, indices = query.views
-        return [grad_output.like(indices.shape, len(indices.shape) - dims - 1)]
-
-    name = f"max_unpool{dims}d_backward"
-    return Operator(name, "max_unpool_backward", ("grad_output", "indices"), describe)
-
-
-_FORWARD = {
-    dims: Operator(f"max_unpool{dims}d", "max_unpool", ("input", "indices")) for dims in (2, 3)
-}
-_BACKWARD = {dims: _backward_operator(dims) for dims in (2, 3)}
+def _shape(
+    input: Shape, kernel_size: Shape, stride: Shape, padding: Shape, output_size: Any, **_: Any
+) -> Shape:
+    dims = len(kernel_size)
+    if output_size is None:
+        axes = zip(input[-dims:], kernel_size, stride, padding, strict=True)
+        output_size = [(n - 1) * step + kernel - 2 * pad for n, kernel, step, pad in axes]
+    return (*input[:-dims], *output_size[-dims:])
 
 
-def _run(
-    operator: Operator,
-    dims: int,
-    arrays: tuple[Array, Array],
-    settings: _Settings,
-    out: Array,
-    backend: str | None,
-) -> Array:
-    return call(operator, arrays, settings.options(operator.name, dims), single(out), backend)[0]
+MAX_UNPOOL = Operator("max_unpool", _shape, functions={2: "max_unpool2d", 3: "max_unpool3d"})
 
 
 def max_unpool2d(
@@ -106,8 +69,19 @@ def max_unpool2d(
     array([[[0, 5, 0, 0],
             [0, 0, 7, 0]]])
     """
-    settings = _Settings(kernel_size, stride, padding, output_size, check_indices, deterministic)
-    return _run(_FORWARD[2], 2, (input, indices), settings, out, backend)
+    return single(
+        MAX_UNPOOL.forward,
+        (input, indices),
+        out,
+        backend,
+        dims=2,
+        kernel_size=kernel_size,
+        stride=stride,
+        padding=padding,
+        output_size=output_size,
+        check_indices=check_indices,
+        deterministic=deterministic,
+    )
 
 
 def max_unpool2d_backward(
@@ -132,8 +106,8 @@ def max_unpool2d_backward(
     >>> pyops.max_unpool2d_backward(np.arange(8.0).reshape(1, 2, 4), [[[1, 6]]])
     array([[[1., 6.]]])
     """
-    settings = _Settings(check_indices=check_indices)
-    return _run(_BACKWARD[2], 2, (grad_output, indices), settings, out, backend)
+    arrays = (grad_output, indices)
+    return single(MAX_UNPOOL.backward, arrays, out, backend, dims=2, check_indices=check_indices)
 
 
 def max_unpool3d(
@@ -156,8 +130,19 @@ def max_unpool3d(
     >>> pyops.max_unpool3d([[[[9]]]], [[[[6]]]], 2).ravel()
     array([0, 0, 0, 0, 0, 0, 9, 0])
     """
-    settings = _Settings(kernel_size, stride, padding, output_size, check_indices, deterministic)
-    return _run(_FORWARD[3], 3, (input, indices), settings, out, backend)
+    return single(
+        MAX_UNPOOL.forward,
+        (input, indices),
+        out,
+        backend,
+        dims=3,
+        kernel_size=kernel_size,
+        stride=stride,
+        padding=padding,
+        output_size=output_size,
+        check_indices=check_indices,
+        deterministic=deterministic,
+    )
 
 
 def max_unpool3d_backward(
@@ -169,5 +154,5 @@ def max_unpool3d_backward(
     backend: str | None = None,
 ) -> Array:
     """Compute the gradient of `max_unpool3d`, as `max_unpool2d_backward` does in 2-D."""
-    settings = _Settings(check_indices=check_indices)
-    return _run(_BACKWARD[3], 3, (grad_output, indices), settings, out, backend)
+    arrays = (grad_output, indices)
+    return single(MAX_UNPOOL.backward, arrays, out, backend, dims=3, check_indices=check_indices)

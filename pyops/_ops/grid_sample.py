@@ -3,11 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from pyops._arrays.view import Array
-from pyops._call import Needs, call, gradients, single
-from pyops._library import lib
-from pyops._options import choice, fill, flag
-from pyops._plan import Operator
+from pyops._arrays.view import Array, Shape
+from pyops._core.call import Needs, gradients, single
+from pyops._core.record import Operator, Options
 
 
 class GridSampleGrads(NamedTuple):
@@ -17,56 +15,16 @@ class GridSampleGrads(NamedTuple):
     grid: Array
 
 
-_MODES = {
-    "bilinear": lib.PYOPS_MODE_LINEAR,
-    "linear": lib.PYOPS_MODE_LINEAR,
-    "trilinear": lib.PYOPS_MODE_LINEAR,
-    "nearest": lib.PYOPS_MODE_NEAREST,
-    "bicubic": lib.PYOPS_MODE_CUBIC,
-    "cubic": lib.PYOPS_MODE_CUBIC,
-}
-_PADDINGS = {
-    "zeros": lib.PYOPS_PADDING_ZEROS,
-    "border": lib.PYOPS_PADDING_BORDER,
-    "reflection": lib.PYOPS_PADDING_REFLECTION,
-    "constant": lib.PYOPS_PADDING_CONSTANT,
-    "wrap": lib.PYOPS_PADDING_WRAP,
-}
-_COORDS = {
-    "normalized": lib.PYOPS_COORDS_NORMALIZED,
-    "pixel": lib.PYOPS_COORDS_PIXEL,
-    "displacement": lib.PYOPS_COORDS_DISPLACEMENT,
-}
-
-_FORWARD = Operator("grid_sample", "grid_sample", ("input", "grid"), floating=("input", "grid"))
-# Under `nearest`, a list of integers is an image of labels.
-_NEAREST = Operator("grid_sample", "grid_sample", ("input", "grid"), floating=("grid",))
-_BACKWARD = Operator(
-    "grid_sample_backward",
-    "grid_sample_backward",
-    ("grad_output", "input", "grid"),
-    lambda query: [query.views[1].like(), query.views[2].contiguous()],
-    floating=("grad_output", "input", "grid"),
-)
+def _shape(input: Shape, grid: Shape, **_: Any) -> Shape:
+    return (grid[0] if input[0] == 1 else input[0], input[1], *grid[1:-1])
 
 
-def _options(
-    caller: str,
-    mode: str,
-    padding_mode: str,
-    align_corners: bool,
-    coords: str,
-    fill_value: float,
-    deterministic: bool = False,
-) -> tuple[Any, ...]:
-    return (
-        choice(caller, "mode", mode, _MODES),
-        choice(caller, "padding_mode", padding_mode, _PADDINGS),
-        flag(caller, "align_corners", align_corners),
-        choice(caller, "coords", coords, _COORDS),
-        flag(caller, "deterministic", deterministic),
-        *fill(caller, fill_value),
-    )
+def _floating(name: str, options: Options) -> bool:
+    """Under `nearest`, a list of integers is an image of labels, unless it is differentiated."""
+    return name != "input" or options["mode"] != "nearest" or "deterministic" in options
+
+
+GRID_SAMPLE = Operator("grid_sample", _shape, floating=_floating)
 
 
 def grid_sample(
@@ -119,9 +77,17 @@ def grid_sample(
     >>> pyops.grid_sample(image, flow, padding_mode="wrap", coords="displacement")
     array([[[[1.5, 3. , 6. , 4.5]]]])
     """
-    options = _options("grid_sample", mode, padding_mode, align_corners, coords, fill_value)
-    operator = _NEAREST if mode == "nearest" else _FORWARD
-    return call(operator, (input, grid), options, single(out), backend)[0]
+    return single(
+        GRID_SAMPLE.forward,
+        (input, grid),
+        out,
+        backend,
+        mode=mode,
+        padding_mode=padding_mode,
+        align_corners=align_corners,
+        coords=coords,
+        fill_value=fill_value,
+    )
 
 
 def grid_sample_backward(
@@ -168,7 +134,17 @@ def grid_sample_backward(
     >>> grads.grid[..., 0]
     array([[[2.]]])
     """
-    name = _BACKWARD.name
-    options = _options(name, mode, padding_mode, align_corners, coords, fill_value, deterministic)
-    outs = gradients(name, {"input": input, "grid": grid}, needs, out)
-    return GridSampleGrads(*call(_BACKWARD, (grad_output, input, grid), options, outs, backend))
+    grads = gradients(
+        GRID_SAMPLE,
+        (grad_output, input, grid),
+        needs,
+        out,
+        backend,
+        mode=mode,
+        padding_mode=padding_mode,
+        align_corners=align_corners,
+        coords=coords,
+        fill_value=fill_value,
+        deterministic=deterministic,
+    )
+    return GridSampleGrads(*grads)

@@ -1,12 +1,11 @@
 """The cross product."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from pyops._arrays.view import Array
-from pyops._call import Needs, call, gradients, single
-from pyops._options import integer
-from pyops._plan import Operator
+from pyops._arrays.view import Array, Shape
+from pyops._core.call import Needs, gradients, single
+from pyops._core.record import Apply, Arrays, Derivative, Made, Operator
 
 
 class CrossGrads(NamedTuple):
@@ -16,17 +15,36 @@ class CrossGrads(NamedTuple):
     y: Array
 
 
-_FORWARD = Operator("cross", "cross", ("x", "y"))
-_BACKWARD = Operator(
-    "cross_backward",
-    "cross_backward",
-    ("grad_output", "x", "y"),
-    lambda query: [view.like() for view in query.views[1:]],
-)
+def _shape(x: Shape, y: Shape, axis: int | None, **_: Any) -> Shape:
+    def broadcast(left: list[int], right: list[int]) -> list[int]:
+        extra = len(right) - len(left)
+        pairs = zip([1] * extra + left, [1] * -extra + right, strict=True)
+        return [b if a == 1 else a for a, b in pairs]
+
+    if axis is None or len(x) == len(y):
+        return tuple(broadcast(list(x), list(y)))
+    # The axis counts in each operand alone, so it takes no part in broadcasting.
+    others = broadcast(*([n for i, n in enumerate(s) if i != axis % len(s)] for s in (x, y)))
+    others.insert(axis % (len(others) + 1), 3)
+    return tuple(others)
 
 
-def _options(caller: str, axis: int | None) -> tuple[bool, int]:
-    return (True, 0) if axis is None else (False, integer(caller, "axis", axis))
+def _second_derivative(apply: Apply, made: Made, upstream: Arrays) -> Arrays:
+    """Each gradient is linear in grad_output and in the other operand."""
+    grads: dict[str, Array] = {}
+    for name, other in (("x", "y"), ("y", "x")):
+        if name not in upstream:
+            continue
+        arrays = {**made.saved, name: upstream[name]}
+        if other in made.needs:
+            grads[other] = apply(CROSS.backward, arrays, made.options, [other])[other]
+        if "grad_output" in made.needs:
+            term = apply(CROSS.forward, arrays, made.options, ["output"])["output"]
+            grads["grad_output"] = grads["grad_output"] + term if "grad_output" in grads else term
+    return grads
+
+
+CROSS = Operator("cross", _shape, second=Derivative(("grad_output", "x", "y"), _second_derivative))
 
 
 def cross(
@@ -57,7 +75,7 @@ def cross(
     array([[ 0,  0,  1],
            [-2,  0,  0]])
     """
-    return call(_FORWARD, (x, y), _options("cross", axis), single(out), backend)[0]
+    return single(CROSS.forward, (x, y), out, backend, axis=axis)
 
 
 def cross_backward(
@@ -93,6 +111,4 @@ def cross_backward(
     >>> pyops.cross_backward([0, 0, 1], [1, 0, 0], [0, 1, 0], needs="x")
     CrossGrads(x=array([1, 0, 0]), y=None)
     """
-    name = _BACKWARD.name
-    outs = gradients(name, {"x": x, "y": y}, needs, out)
-    return CrossGrads(*call(_BACKWARD, (grad_output, x, y), _options(name, axis), outs, backend))
+    return CrossGrads(*gradients(CROSS, (grad_output, x, y), needs, out, backend, axis=axis))

@@ -1,0 +1,160 @@
+#include "runtime/options.hpp"
+
+#include <cassert>
+#include <cstring>
+
+namespace pyops {
+namespace {
+
+bool same(const char* a, const char* b) { return std::strcmp(a, b) == 0; }
+
+template <class T>
+T element(const pyops_option& option, int index) {
+  T value;
+  std::memcpy(&value, static_cast<const char*>(option.data) + index * sizeof value, sizeof value);
+  return value;
+}
+
+int64_t integer_at(const pyops_option& option, int index) {
+  require(option.type == PYOPS_INT || option.type == PYOPS_UINT, option.name,
+          " must be given in integers");
+  const int64_t value = element<int64_t>(option, index);
+  require(option.type == PYOPS_INT || value >= 0, option.name, " must be below 2^63");
+  return value;
+}
+
+double real_at(const pyops_option& option, int index) {
+  require(option.type != PYOPS_WORD, option.name, " must be given in numbers");
+  if (option.type == PYOPS_FLOAT) return element<double>(option, index);
+  if (option.type == PYOPS_UINT) return static_cast<double>(element<uint64_t>(option, index));
+  return static_cast<double>(element<int64_t>(option, index));
+}
+
+const pyops_option& scalar(const pyops_option& option) {
+  require(option.count == PYOPS_SCALAR, option.name, " must be one value, got a list");
+  return option;
+}
+
+Dims list_of_integers(const pyops_option& option) {
+  require(option.count != PYOPS_SCALAR, option.name, " must be a list of integers");
+  require(option.count <= PYOPS_MAX_RANK, option.name, " must have at most ", int{PYOPS_MAX_RANK},
+          " axes, got ", option.count);
+  Dims list;
+  for (; list.rank < option.count; ++list.rank) list[list.rank] = integer_at(option, list.rank);
+  return list;
+}
+
+template <class T>
+bool spread(const pyops_option* option, int dims, T* values, T (*at)(const pyops_option&, int)) {
+  if (!option) return false;
+  const bool shared = option->count == PYOPS_SCALAR;
+  require(shared || option->count == dims, option->name, " must be one number or ", dims,
+          " of them, got a list of ", option->count);
+  for (int axis = 0; axis < dims; ++axis) values[axis] = at(*option, shared ? 0 : axis);
+  return true;
+}
+
+}  // namespace
+
+NamedOptions::NamedOptions(std::span<const pyops_option> given) : given_(given) {
+  for (const pyops_option& option : given) {
+    require(option.name, "an option has a null name");
+    require(find(option.name) == &option, option.name, " is given twice");
+    const bool numeric =
+        option.type == PYOPS_INT || option.type == PYOPS_UINT || option.type == PYOPS_FLOAT;
+    require(numeric || option.type == PYOPS_WORD, option.name, " has the unknown type ",
+            option.type);
+    require(option.count >= PYOPS_SCALAR, option.name, " has a count of ", option.count);
+    require(option.data || option.count == 0, option.name, " has null data");
+  }
+}
+
+const pyops_option* NamedOptions::find(const char* name) const {
+  for (const pyops_option& option : given_) {
+    if (same(option.name, name)) return &option;
+  }
+  return nullptr;
+}
+
+const pyops_option* NamedOptions::ask(const pyops_parameter& parameter) {
+  assert(asked_count_ < PYOPS_MAX_PARAMETERS);
+  asked_[asked_count_++] = parameter;
+  return find(parameter.name);
+}
+
+bool NamedOptions::flag(const char* name, bool otherwise) {
+  const pyops_option* option = ask({name, PYOPS_KIND_FLAG});
+  const int64_t value = option ? integer_at(scalar(*option), 0) : otherwise;
+  require(value == 0 || value == 1, name, " must be 0 or 1, got ", value);
+  return value;
+}
+
+NamedOptions::Number NamedOptions::number(const char* name) {
+  const pyops_option* option = ask({name, PYOPS_KIND_NUMBER});
+  if (!option) return {0, 0};
+  const double value = real_at(scalar(*option), 0);
+  if (option->type == PYOPS_FLOAT) return {value, 0};
+  const __int128 exact = option->type == PYOPS_UINT ? __int128{element<uint64_t>(*option, 0)}
+                                                    : __int128{element<int64_t>(*option, 0)};
+  return {value, static_cast<int64_t>(exact - static_cast<__int128>(value))};
+}
+
+int32_t NamedOptions::choice(const char* name, std::span<const pyops_choice> choices) {
+  const pyops_option* option =
+      ask({name, PYOPS_KIND_CHOICE, false, static_cast<int32_t>(choices.size()), choices.data()});
+  if (!option) return choices[0].value;
+  require(scalar(*option).type == PYOPS_WORD, name, " must be a word");
+  const char* word = static_cast<const char*>(option->data);
+  for (const pyops_choice& choice : choices) {
+    if (same(choice.word, word)) return choice.value;
+  }
+  Text words;
+  for (const pyops_choice& choice : choices) words << "'" << choice.word << "', ";
+  fail(PYOPS_ERROR_VALUE, name, " must be one of ", words, "got '", word, "'");
+}
+
+void NamedOptions::per_axis(const char* name, int dims, int64_t* values, int64_t otherwise) {
+  if (!spread(ask({name, PYOPS_KIND_AXIS_INTEGERS}), dims, values, integer_at)) {
+    std::fill_n(values, dims, otherwise);
+  }
+}
+
+Dims NamedOptions::integers(const char* name) {
+  const pyops_option* option = ask({name, PYOPS_KIND_INTEGERS});
+  return option ? list_of_integers(*option) : Dims{};
+}
+
+std::optional<int64_t> NamedOptions::optional_integer(const char* name) {
+  const pyops_option* option = ask({name, PYOPS_KIND_INTEGER, true});
+  return option ? std::optional(integer_at(scalar(*option), 0)) : std::nullopt;
+}
+
+std::optional<Dims> NamedOptions::optional_integers(const char* name) {
+  const pyops_option* option = ask({name, PYOPS_KIND_INTEGERS, true});
+  return option ? std::optional(list_of_integers(*option)) : std::nullopt;
+}
+
+bool NamedOptions::optional_per_axis(const char* name, int dims, int64_t* values) {
+  return spread(ask({name, PYOPS_KIND_AXIS_INTEGERS, true}), dims, values, integer_at);
+}
+
+bool NamedOptions::optional_per_axis(const char* name, int dims, double* values) {
+  return spread(ask({name, PYOPS_KIND_AXIS_REALS, true}), dims, values, real_at);
+}
+
+int NamedOptions::dims(const char* per_axis) {
+  const pyops_option* list = find(per_axis);
+  const int64_t dims =
+      optional_integer("dims").value_or(list && list->count != PYOPS_SCALAR ? list->count : 2);
+  require(dims == 2 || dims == 3, "dims must be 2 or 3, got ", dims);
+  return static_cast<int>(dims);
+}
+
+void NamedOptions::expect_no_others() const {
+  for (const pyops_option& option : given_) {
+    const auto named = [&](const pyops_parameter& known) { return same(known.name, option.name); };
+    require(std::ranges::any_of(parameters(), named), "there is no option '", option.name, "'");
+  }
+}
+
+}  // namespace pyops

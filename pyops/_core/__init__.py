@@ -1,0 +1,1 @@
+"""What all operators and all frameworks share: records, options, plans and calls."""

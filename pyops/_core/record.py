@@ -1,0 +1,122 @@
+"""What Python knows of an operator. Every framework's adapter works from these records alone.
+
+libpyops describes each pass: the names of its tensors and options, their checks, and the layouts of
+its results. A record adds what only a framework needs: the shape of the result for sizes that may
+be symbolic, and the derivatives, as calls of other passes.
+"""
+
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from pyops._arrays.view import Array, Shape
+from pyops._core.options import OptionError, Parameter
+from pyops._library import check, lib, new_sized, text
+
+Arrays: TypeAlias = Mapping[str, Array]
+Options: TypeAlias = Mapping[str, Any]
+
+
+class Pass:
+    """A forward or backward pass, as libpyops describes it."""
+
+    def __init__(self, operator: "Operator", suffix: str) -> None:
+        self.operator, self.suffix = operator, suffix
+        self.name = operator.name + suffix
+        info = new_sized("pyops_pass_info")
+        check(lib.pyops_describe_pass(self.name.encode(), info))
+        arguments = info.arguments[0 : info.argument_count]
+        self.arguments = tuple(text(operand.name) for operand in arguments)
+        self.optional = {text(operand.name) for operand in arguments if operand.optional}
+        self.results = tuple(text(operand.name) for operand in info.results[0 : info.result_count])
+        """A gradient has the name of its argument."""
+        self.parameters = tuple(map(_parameter, info.parameters[0 : info.parameter_count]))
+        self._converters = [(p.name, p.converter(), p.nullable) for p in self.parameters]
+
+    def title(self, options: Options) -> str:
+        """Name the public function, for messages."""
+        functions = self.operator.functions
+        return (functions[options["dims"]] if functions else self.operator.name) + self.suffix
+
+    def convert(self, options: Options) -> tuple[Hashable, ...]:
+        """Return a value for each parameter. Options that the pass lacks are passed over."""
+        values = []
+        for name, convert, nullable in self._converters:
+            value = options[name]
+            try:
+                values.append(None if value is None and nullable else convert(value))
+            except OptionError as error:
+                raise error.about(self.title(options), name) from None
+        return tuple(values)
+
+
+def _parameter(native: Any) -> Parameter:
+    words = tuple(text(native.choices[index].word) for index in range(native.choice_count))
+    return Parameter(text(native.name), native.kind, bool(native.nullable), words)
+
+
+class Apply(Protocol):
+    """How a rule has its framework run a pass, differentiably. It returns the needed results."""
+
+    def __call__(
+        self, step: Pass, arrays: Arrays, options: Options, needs: Collection[str]
+    ) -> Arrays: ...
+
+
+class Made(NamedTuple):
+    """A call whose derivative is wanted."""
+
+    saved: Arrays
+    """The arguments and results that its rule asked for."""
+    shapes: Mapping[str, Shape]
+    """Of all its arguments."""
+    options: Options
+    needs: Collection[str]
+    """The arguments whose gradients are wanted."""
+
+
+class Derivative(NamedTuple):
+    """The vector-Jacobian product of a pass."""
+
+    saves: tuple[str, ...]
+    rule: Callable[[Apply, Made, Arrays], Arrays]
+    """Takes the gradients of the results by name, and gives those of the arguments."""
+
+
+class Operator:
+    """The record of an operator.
+
+    Parameters
+    ----------
+    name : str
+        That of its forward pass in libpyops.
+    shape : callable
+        Gives the result's shape. It takes the arguments' shapes and the options as keywords, with
+        one value for each axis where that applies. Sizes may be symbolic, so it uses only
+        arithmetic, and leaves all checks to libpyops.
+    second : Derivative, optional
+        The derivative of the backward pass, if pyops' own passes can express it.
+    functions : mapping, optional
+        The public function for each value of the option `dims`, if there are several.
+    floating : callable, optional
+        Tells from an argument's name and the options whether a list of integers stands for floats.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        shape: Callable[..., Sequence[Any]],
+        *,
+        second: Derivative | None = None,
+        functions: Mapping[int, str] | None = None,
+        floating: Callable[[str, Options], bool] = lambda name, options: False,
+    ) -> None:
+        self.name, self.shape, self.functions, self.floating = name, shape, functions, floating
+        self.forward, self.backward = Pass(self, ""), Pass(self, "_backward")
+        self.first = Derivative(self.backward.arguments[1:], self._by_backward_pass)
+        self.second = second
+
+    def _by_backward_pass(self, apply: Apply, made: Made, upstream: Arrays) -> Arrays:
+        # Indices are the forward pass's own, or it has checked them if that was wanted.
+        known = {"input_shape": made.shapes.get("input"), "check_indices": False}
+        arrays = {"grad_output": upstream["output"], **made.saved}
+        return apply(self.backward, arrays, {**made.options, **known}, made.needs)
