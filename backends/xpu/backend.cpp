@@ -100,6 +100,7 @@ struct Run {
   }
 
   template <class Request>
+    requires requires(Card& card, const Request& request) { run(card, request); }
   void operator()(const Context& context, const Request& request) const {
     run(slot_of(context.device).card, request);
   }
