@@ -36,13 +36,13 @@ def gradients(
 ) -> list[Array]:
     """Run a backward pass that has a gradient for each argument after grad_output."""
     step = operator.backward
-    outs = {n: None if a is None else NEW for n, a in zip(step.results, arrays[1:], strict=True)}
+    outs = tuple([None if array is None else NEW for array in arrays[1:]])
     if needs is not None or out is not None:
-        _select(step.title(options), outs, needs, out)
-    return call(step, arrays, options, tuple(outs.values()), backend)
+        outs = _select(step.title(options), dict(zip(step.results, outs, strict=True)), needs, out)
+    return call(step, arrays, options, outs, backend)
 
 
-def _select(caller: str, outs: dict[str, Any], needs: Needs, out: Any) -> None:
+def _select(caller: str, outs: dict[str, Any], needs: Needs, out: Any) -> tuple[Any, ...]:
     """Strike the gradients that are not needed, and put in the caller's own arrays."""
     wanted: Any = outs if needs is None else (needs,) if isinstance(needs, str) else needs
     if not isinstance(wanted, Collection) or not all(
@@ -53,16 +53,15 @@ def _select(caller: str, outs: dict[str, Any], needs: Needs, out: Any) -> None:
     for name in outs:
         if name not in wanted:
             outs[name] = None
-    if out is None:
-        return
-    if not isinstance(out, Mapping):
+    if out is not None and not isinstance(out, Mapping):
         raise TypeError(f"{caller}: out must map names to arrays, got {type(out).__name__}")
-    for name, array in out.items():
+    for name, array in (out or {}).items():
         if name not in outs or (array is not None and outs[name] is None):
             valid = ", ".join(repr(name) for name in outs if outs[name] is not None)
             raise ValueError(f"{caller}: out has {name!r}, but the gradients are {valid}")
         if array is not None:
             outs[name] = array
+    return tuple(outs.values())
 
 
 @functools.lru_cache(maxsize=1024)
@@ -83,7 +82,6 @@ def call(
     `outs` has NEW, None or an array for each result.
     """
     caller = step.title(options)
-    values = step.convert(options)
     backend = choose(caller, backend)
     target = None if backend == "auto" else default_device(backend)
     given: Sequence[Any] = arrays + outs
@@ -93,7 +91,8 @@ def call(
             given, borrowing = _adopt(step, options, given)
             break
 
-    key: list[Any] = [step, values, target, cpu_isa()]
+    key = step.key(options)
+    key += step, target, cpu_isa()
     pointers = []
     inspected: list[Any] = []
     for array in given:
@@ -115,7 +114,7 @@ def call(
         plan = idle.pop()
     except IndexError:
         plan = None
-    plan = plan or _make_plan(caller, step, values, inspected, target)
+    plan = plan or _make_plan(step, options, inspected, target)
     for index in plan.outs:
         if not LIBRARIES[type(given[index])].is_writable(given[index]):
             raise ValueError(f"{caller}: out must be writable")
@@ -170,13 +169,7 @@ def _adopt(step: Pass, options: Options, given: Sequence[Any]) -> tuple[list[Any
     return adopted, borrowing
 
 
-def _make_plan(
-    caller: str,
-    step: Pass,
-    values: Sequence[Hashable],
-    arrays: Sequence[Any],
-    target: Device | None,
-) -> Plan:
+def _make_plan(step: Pass, options: Options, arrays: Sequence[Any], target: Device | None) -> Plan:
     views: list[Any] = []
     for index, array in enumerate(arrays):
         name = _name(step, index)
@@ -189,11 +182,11 @@ def _make_plan(
                 first = f"{step.arguments[0]} is on {views[0].device}"
                 raise RefusedError(ValueError, f"is on {view.device}, but {first}")
         except RefusedError as error:
-            raise error.about(caller, name) from None
+            raise error.about(step.title(options), name) from None
         views.append(view)
 
     home, count = views[0].device, len(step.arguments)
     if target is None or (home != HOST and target.backend == home.backend):
         target = home
     outs: list[View | bool] = [views[i] or arrays[i] is NEW for i in range(count, len(arrays))]
-    return Plan(step, values, views[:count], outs, LIBRARIES[type(arrays[0])], home, target)
+    return Plan(step, options, views[:count], outs, LIBRARIES[type(arrays[0])], home, target)

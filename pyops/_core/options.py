@@ -4,7 +4,7 @@ import math
 import numbers
 import operator
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -127,18 +127,19 @@ class NativeOptions:
     """An array of pyops_option for converted values, with the memory that it points to."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
-        self._fields = [
-            (ffi.new("char[]", name.encode()), *_native(value))
-            for name, value in values.items()
-            if value is not None
-        ]
+        self._fields = [(_string(name), *_native(value)) for name, value in values.items()]
         self.array = ffi.new("pyops_option[]", self._fields)
+
+
+@cache  # There are only the names of options and the words of choices.
+def _string(text: str) -> Any:
+    return ffi.new("char[]", text.encode())
 
 
 def _native(value: Any) -> tuple[int, int, Any]:
     """Return the type, the count and the data of a pyops_option."""
     if isinstance(value, str):
-        return lib.PYOPS_WORD, lib.PYOPS_SCALAR, ffi.new("char[]", value.encode())
+        return lib.PYOPS_WORD, lib.PYOPS_SCALAR, _string(value)
     count, items = (len(value), value) if type(value) is tuple else (lib.PYOPS_SCALAR, (value,))
     if items and isinstance(items[0], float):
         return lib.PYOPS_FLOAT, count, ffi.new("double[]", items)

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from pyops._arrays.view import DTYPE_NAMES, Array, Library, Tensor, View
 from pyops._backends import Context, Device
 from pyops._core.options import NativeOptions
-from pyops._core.record import Pass
+from pyops._core.record import Options, Pass
 from pyops._library import check, fail, ffi, lib
 
 _Maker: TypeAlias = Callable[[], tuple[Array, Any]]
@@ -73,7 +73,7 @@ class Plan:
     def __init__(
         self,
         step: Pass,
-        values: Sequence[Hashable],
+        options: Options,
         arguments: Sequence[View | None],
         results: Sequence[View | bool],
         library: Library,
@@ -81,7 +81,7 @@ class Plan:
         device: Device,
     ) -> None:
         self._library, self._home, self.device = library, home, device
-        self._plan, layouts = _create(step, values, arguments)
+        self._plan, layouts = _create(step, options, arguments)
         self._context = Context(device)
         pooled = home.backend == "cuda" and library.pools_memory
         self._workspace = _Workspace(self._plan, self._context, library, home) if pooled else None
@@ -132,19 +132,17 @@ def _pointers(tensors: Sequence[Tensor | None]) -> Any:
     return ffi.new("pyops_tensor *[]", [t.struct if t else ffi.NULL for t in tensors])
 
 
-def _create(
-    step: Pass, values: Sequence[Hashable], arguments: Sequence[View | None]
-) -> tuple[Any, Any]:
+def _create(step: Pass, options: Options, arguments: Sequence[View | None]) -> tuple[Any, Any]:
     """Return a pyops_plan, and the layouts of its results."""
-    options = NativeOptions({p.name: v for p, v in zip(step.parameters, values, strict=True)})
+    named = NativeOptions(step.convert(options))
     tensors = [Tensor(view) if view else None for view in arguments]
     layouts, plan = ffi.new("pyops_layout[]", len(step.results)), ffi.new("pyops_plan **")
-    name, array = step.name.encode(), options.array
+    name, array = step.name.encode(), named.array
     check(lib.pyops_plan_create(name, array, len(array), _pointers(tensors), layouts, plan))
     return ffi.gc(plan[0], lib.pyops_plan_destroy), layouts
 
 
 def _view_of(layout: Any, device: Device) -> View:
-    shape, strides = layout.shape[0 : layout.ndim], layout.strides[0 : layout.ndim]
-    dtype = DTYPE_NAMES[layout.dtype.code, layout.dtype.bits]
-    return View(tuple(shape), tuple(strides), dtype, device)
+    rank, dtype = layout.ndim, layout.dtype
+    shape, strides = ffi.unpack(layout.shape, rank), ffi.unpack(layout.strides, rank)
+    return View(tuple(shape), tuple(strides), DTYPE_NAMES[dtype.code, dtype.bits], device)

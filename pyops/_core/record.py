@@ -9,11 +9,13 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from pyops._arrays.view import Array, Shape
-from pyops._core.options import OptionError, Parameter
+from pyops._core.options import OptionError, Parameter, checked
 from pyops._library import check, lib, new_sized, text
 
 Arrays: TypeAlias = Mapping[str, Array]
 Options: TypeAlias = Mapping[str, Any]
+
+_PLAIN = {str, bool, int, type(None)}
 
 
 class Pass:
@@ -30,23 +32,32 @@ class Pass:
         self.results = tuple(text(operand.name) for operand in info.results[0 : info.result_count])
         """A gradient has the name of its argument."""
         self.parameters = tuple(map(_parameter, info.parameters[0 : info.parameter_count]))
-        self._converters = [(p.name, p.converter(), p.nullable) for p in self.parameters]
+        self._converters = {p.name: p.converter() for p in self.parameters}
 
     def title(self, options: Options) -> str:
         """Name the public function, for messages."""
         functions = self.operator.functions
         return (functions[options["dims"]] if functions else self.operator.name) + self.suffix
 
-    def convert(self, options: Options) -> tuple[Hashable, ...]:
-        """Return a value for each parameter. Options that the pass lacks are passed over."""
-        values = []
-        for name, convert, nullable in self._converters:
-            value = options[name]
-            try:
-                values.append(None if value is None and nullable else convert(value))
-            except OptionError as error:
-                raise error.about(self.title(options), name) from None
-        return tuple(values)
+    def convert(self, options: Options) -> dict[str, Hashable]:
+        """Check the options of this pass, and leave out any others and those that are None."""
+        caller = self.title(options)
+        return {
+            name: checked(caller, name, self._converters[name], options[name])
+            for name, _, nullable, _ in self.parameters
+            if options[name] is not None or not nullable
+        }
+
+    def key(self, options: Options) -> list[Hashable]:
+        """Return values that are equal for two calls only if `convert` would treat them alike."""
+        key = []
+        try:
+            for name, convert in self._converters.items():
+                value = options[name]
+                key.append(value if type(value) in _PLAIN else convert(value))
+        except OptionError as error:
+            raise error.about(self.title(options), name) from None
+        return key
 
 
 def _parameter(native: Any) -> Parameter:
