@@ -7,7 +7,7 @@ problems = declare_dependency(
   dependencies: meson.get_compiler('c').find_library('m'),
 )
 
-foreach source : ['test_abi.c', 'test_allocation.cpp', 'test_operators.c', 'fuzz.c']
+foreach source : ['test_abi.c', 'test_allocation.cpp', 'test_operators.c', 'test_plans.c', 'fuzz.c']
   name = source.split('.')[0]
   program = executable(name, source, dependencies: problems)
   test(name, program, depends: backend_modules, timeout: 900)
