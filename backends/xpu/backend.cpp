@@ -77,6 +77,9 @@ void run(Card& card, const Transfer& request) {
 // The emulation finishes each launch before it returns.
 void run(Card&, const Synchronize&) {}
 
+// The card keeps no spare memory.
+void run(Card&, const Trim&) {}
+
 void run(Card& card, const ReadCard& request) {
   const auto& events = card.events();
   request.report->live_bytes = card.memory.live_bytes();

@@ -18,16 +18,20 @@ struct ResizeAxis {
 
   PYOPS_INLINE bool copies() const { return input == output; }
 
-  // Positions are always worked out in double. An output that has a single source, at the far edge
-  // or on an axis that is copied, reads it as two halves: a weight of 0 would turn inf into NaN.
+  // Positions are always worked out in double. An output that lies on an input, or beyond an edge,
+  // reads that input as two halves. So no weight is 0, and a NaN or an infinity reaches only the
+  // outputs that need it.
   template <class Real>
   PYOPS_INLINE ResizeTaps<Real> taps(int64_t o) const {
     if (copies()) return {{o, o}, {Real(0.5), Real(0.5)}};
     const double unclipped = start + static_cast<double>(o) * step;
     const double position = unclipped > 0 ? unclipped : 0;
-    const int64_t left = static_cast<int64_t>(position);
+    // A whole position can be off by a few roundings: 49 * (1 / 49.0) is below 1.
+    const double rounding = 0x1p-50 * (position + 1);
+    const int64_t left = static_cast<int64_t>(position + rounding);
     if (left >= input - 1) return {{input - 1, input - 1}, {Real(0.5), Real(0.5)}};
     const double t = position - static_cast<double>(left);
+    if (t <= rounding) return {{left, left}, {Real(0.5), Real(0.5)}};
     return {{left, left + 1}, {static_cast<Real>(1 - t), static_cast<Real>(t)}};
   }
 };

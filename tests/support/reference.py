@@ -21,6 +21,11 @@ def widen(array):
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
 
 
+def weighted(weight, value):
+    """Multiply, except that a weight of 0 gives 0 even if the value is not finite."""
+    return weight * np.where(weight != 0, value, 0)
+
+
 def sum_to_shape(array, shape):
     """Undo broadcasting: sum `array` over the axes that `shape` lacks or holds once."""
     array = array.sum(axis=tuple(range(array.ndim - len(shape))), dtype=array.dtype)

@@ -190,6 +190,7 @@ struct Vec {
   friend PYOPS_INLINE Mask operator!=(Vec a, Vec b) {
     return holds<isa::Relation::not_equal>(a, b);
   }
+  friend PYOPS_INLINE bool has_nan(Vec a) { return any(a != a); }
   friend PYOPS_INLINE Vec select(Mask mask, Vec yes, Vec no) {
     return isa::blend(mask.raw, yes.raw, no.raw);
   }

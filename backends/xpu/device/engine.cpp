@@ -4,6 +4,8 @@
 
 #include <cmath>
 
+#include "xpu/device/total.hpp"
+
 namespace pyops::xpu {
 namespace {
 
@@ -16,14 +18,14 @@ constexpr double kSmallestMax = 1e-30;
 struct Slice {
   double value[kTile / kBlock][kDepth][kBlock];
   bool non_finite[kTile];
-  double max;
+  double max[kTile];
 };
 
 struct State {
   Slice a, b;
   double real_sum[kTile][kTile];
   int64_t integer_sum[kTile][kTile];
-  float line[kDepth];
+  float line[kDepth], rests[kTile];
 };
 
 // Adding 1.5 * 2^52 leaves no bits for a fraction.
@@ -36,14 +38,15 @@ class Tile {
         precision_(precision),
         state_(state),
         line_(state.line, kDepth),
+        rests_(state.rests, kTile),
         i_(i),
         j_(j),
         rows_(std::min<int64_t>(kTile, product.a.lanes - i)),
         columns_(std::min<int64_t>(kTile, product.b.lanes - j)) {}
 
   Counters run() {
-    begin(product_.a, state_.a);
-    begin(product_.b, state_.b);
+    begin(product_.a, i_, rows_, state_.a);
+    begin(product_.b, j_, columns_, state_.b);
     for (int i = 0; i < round_up(rows_, kBlock); ++i) {
       std::fill_n(state_.real_sum[i], round_up(columns_, kBlock), 0);
       std::fill_n(state_.integer_sum[i], round_up(columns_, kBlock), 0);
@@ -61,9 +64,12 @@ class Tile {
   }
 
  private:
-  void begin(const Operand& operand, Slice& slice) {
-    dma_.read(line_, operand.max, 1);
-    slice.max = std::max<double>(line_[0], kSmallestMax);
+  void begin(const Operand& operand, int64_t lane, int lanes, Slice& slice) {
+    const int count = operand.max_per_lane ? lanes : 1;
+    dma_.read(line_, operand.max + lane * operand.max_per_lane, count);
+    for (int l = 0; l < kTile; ++l) {
+      slice.max[l] = std::max<double>(line_[std::min(l, count - 1)], kSmallestMax);
+    }
     std::ranges::fill(slice.non_finite, false);
   }
 
@@ -78,7 +84,7 @@ class Tile {
         const bool finite = std::isfinite(value);
         slice.non_finite[l] |= !finite;
         slice.value[l / kBlock][k][l % kBlock] =
-            finite ? round_half_even(value * precision_.levels / slice.max) : 0;
+            finite ? round_half_even(value * precision_.levels / slice.max[l]) : 0;
       }
     }
   }
@@ -106,17 +112,22 @@ class Tile {
   }
 
   void store_row(int i) {
-    const double scale = state_.a.max * state_.b.max / (precision_.levels * precision_.levels);
-    const auto row = product_.result + (i_ + i) * product_.a_stride + j_ * product_.b_stride;
+    const double levels = precision_.levels * precision_.levels;
+    const int64_t first = (i_ + i) * product_.a_stride + j_ * product_.b_stride;
+    const auto row = product_.result + first, rests = product_.rests + first;
     float bias = 0;
     if (product_.bias) dma_.read(line_, product_.bias + i_ + i, 1), bias = line_[0];
     product_.accumulate ? dma_.read(line_, row, columns_, product_.b_stride)
                         : line_.fill(columns_, 0);
+    if (rests) dma_.read(rests_, rests, columns_, product_.b_stride);
     for (int j = 0; j < columns_; ++j) {
+      const double scale = state_.a.max[i] * state_.b.max[j] / levels;
       const double sum = state_.real_sum[i][j] + static_cast<double>(state_.integer_sum[i][j]);
       const bool defined = !state_.a.non_finite[i] && !state_.b.non_finite[j];
-      line_[j] += defined ? static_cast<float>(sum * scale) + bias : NAN;
+      const float term = defined ? static_cast<float>(sum * scale) + bias : NAN;
+      rests ? add_compensated(line_[j], rests_[j], term) : void(line_[j] += term);
     }
+    if (rests) dma_.write(rests, rests_, columns_, product_.b_stride);
     dma_.write(row, line_, columns_, product_.b_stride);
   }
 
@@ -124,7 +135,7 @@ class Tile {
   const Precision& precision_;
   State& state_;
   Dma dma_;
-  Local<float> line_;
+  Local<float> line_, rests_;
   int64_t i_, j_;
   int rows_, columns_;
 };

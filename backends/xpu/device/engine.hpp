@@ -13,7 +13,8 @@ namespace pyops::xpu {
 struct Operand {
   Global<float> data;
   int64_t lanes, lane_stride, depth_stride;
-  Global<float> max;  // its largest finite magnitude
+  Global<float> max;  // its largest finite magnitude, or that of each lane
+  bool max_per_lane = false;
 };
 
 // result[i, j] = sum over depth of a[i, :] * b[j, :], plus bias[i] if there is one.
@@ -24,6 +25,8 @@ struct Product {
   int64_t a_stride, b_stride;  // of the result
   bool accumulate = false;     // add to the result rather than overwrite it
   Global<float> bias = {};
+  // Optional, and laid out as the result: what earlier additions rounded away. It joins this one.
+  Global<float> rests = {};
 };
 
 void multiply(Launch& launch, const Product& product);

@@ -1,6 +1,6 @@
 // Strided copies, sums and clearing, a tile of the innermost loop at a time.
+#include "xpu/device/total.hpp"
 #include "xpu/operators.hpp"
-#include "xpu/ops/total.hpp"
 
 namespace pyops::xpu {
 namespace {

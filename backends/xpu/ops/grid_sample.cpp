@@ -119,8 +119,9 @@ void grid_gradient(Launch& launch, const Grid& grid, const GridSampleBackward& r
 }
 
 void input_gradient(Launch& launch, const Grid& grid, const GridSampleBackward& request) {
-  const Planes<float> upstream(launch.card, request.grad_output),
-      grad(launch.card, request.grad_input);
+  const ScatterTarget target(launch.card, request.grad_input);
+  const Planes<float> upstream(launch.card, request.grad_output), &grad = target.sums;
+  target.clear_rests(launch);
   const int64_t owned = channels_to_own(launch.card, grad.planes());
   launch.on_cores(grid.work(), [&](Core& core) {
     Cursor cursor(core, grid);
@@ -133,7 +134,7 @@ void input_gradient(Launch& launch, const Grid& grid, const GridSampleBackward& 
           cursor.walk(image, first, count, [&](int64_t point) {
             core.read(values, upstream.at(image, run.first, {point}), run.count,
                       upstream.channel_stride);
-            cursor.scatter(grad, run, values);
+            cursor.scatter(target, run, values);
           });
         });
       }

@@ -1,5 +1,7 @@
 #include "xpu/ops/sampler.hpp"
 
+#include "xpu/device/total.hpp"
+
 namespace pyops::xpu {
 namespace {
 
@@ -7,7 +9,27 @@ constexpr int power(int base, int exponent) {
   return exponent ? base * power(base, exponent - 1) : 1;
 }
 
+Image moved_to(void* address, Image image) {
+  image.data = address;
+  return image;
+}
+
 }  // namespace
+
+ScatterTarget::ScatterTarget(Card& card, const Image& gradient)
+    : memory_(card.memory, gradient ? gradient.elements() : 0),
+      sums(card, gradient),
+      rests(card, moved_to(memory_.address(), gradient)) {}
+
+void ScatterTarget::clear_rests(Launch& launch) const {
+  launch.on_cores(rests.elements(), [&](Core& core) {
+    const auto zeros = core.local<float>(kTile);
+    core.share_tiles(1, rests.elements(), kTile, [&](Piece piece) {
+      zeros.fill(piece.count, 0);
+      core.write(rests.start + piece.first, zeros, piece.count);
+    });
+  });
+}
 
 void expect_float32_reach(DType coordinate) {
   if (coordinate != DType::f32) {
@@ -21,7 +43,8 @@ Sampler::Sampler(Core& core, const SamplerOptions& options)
     : core_(core),
       options_(options),
       taps_(core.local<Tap>(power(taps_of(options.mode), options.dims))),
-      pixels_(core.local<float>(kTile)) {}
+      pixels_(core.local<float>(kTile)),
+      rests_(core.local<float>(kTile)) {}
 
 template <int kDims, Mode kMode>
 void Sampler::locate_as(const float (&coordinate)[3], const Pixel& origin) {
@@ -69,6 +92,7 @@ void Sampler::sample(const Planes<float>& input, const Run& run, Local<float> re
   result.fill(run.count, background_.value);
   for (int t = 0; t < count_; ++t) {
     const Tap tap = taps_[t];
+    if (tap.weight == 0) continue;
     core_.read(pixels_, input.at(run.image, run.first, tap.pixel), run.count, input.channel_stride);
     for (int64_t c = 0; c < run.count; ++c) result[c] += tap.weight * pixels_[c];
   }
@@ -77,8 +101,8 @@ void Sampler::sample(const Planes<float>& input, const Run& run, Local<float> re
 void Sampler::pull_back(const Planes<float>& input, const Run& run, Local<float> upstream,
                         Pullback& sum) {
   const auto add = [&](float amount, float weight, const float (&slope)[3]) {
-    sum.value += amount * weight;
-    for (int a = 0; a < options_.dims; ++a) sum.slope[a] += amount * slope[a];
+    sum.value += weighted(weight, amount);
+    for (int a = 0; a < options_.dims; ++a) sum.slope[a] += weighted(slope[a], amount);
   };
   if (undefined_ || options_.fill != 0) {
     float total = 0;
@@ -94,13 +118,20 @@ void Sampler::pull_back(const Planes<float>& input, const Run& run, Local<float>
   }
 }
 
-void Sampler::scatter(const Planes<float>& grad, const Run& run, Local<float> upstream) {
+void Sampler::scatter(const ScatterTarget& grad, const Run& run, Local<float> upstream) {
   for (int t = 0; t < count_; ++t) {
     const Tap tap = taps_[t];
-    const auto cells = grad.at(run.image, run.first, tap.pixel);
-    core_.read(pixels_, cells, run.count, grad.channel_stride);
-    for (int64_t c = 0; c < run.count; ++c) pixels_[c] += tap.weight * upstream[c];
-    core_.write(cells, pixels_, run.count, grad.channel_stride);
+    if (tap.weight == 0) continue;
+    const auto sums = grad.sums.at(run.image, run.first, tap.pixel);
+    const auto rests = grad.rests.at(run.image, run.first, tap.pixel);
+    const int64_t stride = grad.sums.channel_stride;
+    core_.read(pixels_, sums, run.count, stride);
+    core_.read(rests_, rests, run.count, stride);
+    for (int64_t c = 0; c < run.count; ++c) {
+      add_compensated(pixels_[c], rests_[c], tap.weight * upstream[c]);
+    }
+    core_.write(sums, pixels_, run.count, stride);
+    core_.write(rests, rests_, run.count, stride);
   }
 }
 

@@ -41,6 +41,21 @@ inline int64_t channels_to_own(const Card& card, int64_t planes) {
 // `coordinate` is f64 for an image that float32 cannot index.
 void expect_float32_reach(DType coordinate);
 
+// An image's gradient, which must be cleared, and beside it what its long sums round away.
+class ScatterTarget {
+ public:
+  ScatterTarget(Card& card, const Image& gradient);
+
+  // The first stage of the first launch that scatters.
+  void clear_rests(Launch& launch) const;
+
+ private:
+  Buffer<float> memory_;
+
+ public:
+  const Planes<float> sums, rests;
+};
+
 class Sampler {
  public:
   Sampler(Core& core, const SamplerOptions& options);
@@ -53,7 +68,7 @@ class Sampler {
   void sample(const Planes<float>& input, const Run& run, Local<float> result);
   void pull_back(const Planes<float>& input, const Run& run, Local<float> upstream, Pullback& sum);
   // Adds upstream * weight to each tap. No other core may be writing these channels.
-  void scatter(const Planes<float>& grad, const Run& run, Local<float> upstream);
+  void scatter(const ScatterTarget& grad, const Run& run, Local<float> upstream);
 
  private:
   struct Tap {
@@ -67,7 +82,7 @@ class Sampler {
   Core& core_;
   const SamplerOptions& options_;
   Local<Tap> taps_;  // those inside
-  Local<float> pixels_;
+  Local<float> pixels_, rests_;
   int count_ = 0;
   bool undefined_ = false;
   Pullback background_;

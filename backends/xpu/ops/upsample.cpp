@@ -1,8 +1,8 @@
 // A core makes a tile of one result row at a time, from segments of the rows that it depends on.
 // Backward gathers too, so that every element has one writer.
+#include "xpu/device/total.hpp"
 #include "xpu/operators.hpp"
 #include "xpu/ops/planes.hpp"
-#include "xpu/ops/total.hpp"
 
 namespace pyops::xpu {
 namespace {

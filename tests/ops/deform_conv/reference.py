@@ -56,6 +56,7 @@ def deform_conv(input, offset, weight, bias=None, stride=1, padding=0, dilation=
     return result
 
 
+@np.errstate(invalid="ignore")
 def deform_conv_backward(
     grad_output, input, offset, weight, bias=None, stride=1, padding=0, dilation=1, mask=None
 ):

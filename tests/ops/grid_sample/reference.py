@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tests.support.reference import is_integer, sum_to_shape, widen
+from tests.support.reference import is_integer, sum_to_shape, weighted, widen
 
 KEYS_A = -0.75
 # This many pixels outside the image, no tap of any mode is inside any more.
@@ -151,9 +151,9 @@ def grid_sample(
         result = outside = 0.0
         with np.errstate(invalid="ignore"):
             for tap in sampling.taps:
-                result += sampling.read(tap, 0) * tap.weight[..., None]
+                result += weighted(tap.weight[..., None], sampling.read(tap, 0))
                 outside += tap.weight * ~tap.inside
-            result += np.where(outside != 0, fill * outside, 0)[..., None]
+            result += weighted(outside, fill)[..., None]
         if integer:
             limits = np.iinfo(input.dtype)
             result = np.clip(np.rint(result), limits.min, limits.max).astype(input.dtype)
@@ -161,6 +161,7 @@ def grid_sample(
     return result.swapaxes(1, 2).reshape(len(result), input.shape[1], *grid.shape[1:-1])
 
 
+@np.errstate(invalid="ignore")
 def grid_sample_backward(
     grad_output,
     input,
@@ -183,11 +184,11 @@ def grid_sample_backward(
     grad_grid = np.zeros((batch, points, grid.shape[-1]))
     for tap in sampling.taps:
         target = (sampling.image * plane + tap.pixel)[..., None] * channels + np.arange(channels)
-        share = np.where(tap.inside[..., None], upstream, 0) * tap.weight[..., None]
+        share = weighted((tap.weight * tap.inside)[..., None], upstream)
         np.add.at(grad_pixels, target.ravel(), share.ravel())
         if mode != "nearest":
             along = np.einsum("npc,npc->np", upstream, sampling.read(tap, fill))
-            grad_grid += along[..., None] * tap.slopes * sampling.unit
+            grad_grid += weighted(tap.slopes * sampling.unit, along[..., None])
     if mode != "nearest":
         grad_grid[sampling.undefined] = np.nan
     return {

@@ -24,6 +24,8 @@ def _matrix(n, m, scale, align_corners):
         position = np.arange(m) * ((n - 1) / (m - 1) if m > 1 else 0)
     else:
         position = (np.arange(m) + 0.5) * (n / m if scale is None else 1 / scale) - 0.5
+    whole = np.rint(position)
+    position = np.where(np.abs(position - whole) < 1e-14 * (whole + 1), whole, position)
     return np.maximum(0, 1 - np.abs(np.clip(position, 0, n - 1)[:, None] - np.arange(n)))
 
 
@@ -35,10 +37,21 @@ def _matrices(input_size, output_size, scale_factor, align_corners, scales):
     return [_matrix(n, m, scale, align_corners) for n, m, scale in axes]
 
 
+def _product(array, matrix):
+    """Resize the first spatial axis and move it to the end. A weight of 0 adds nothing."""
+    finite = np.isfinite(array)
+    result = np.tensordot(np.where(finite, array, 0), matrix, axes=(2, 1))
+    for value in () if finite.all() else (np.inf, -np.inf, np.nan):
+        places = np.isnan(array) if np.isnan(value) else array == value
+        result += np.where(np.tensordot(places, matrix, axes=(2, 1)) > 0, value, 0)
+    return result
+
+
+@np.errstate(invalid="ignore")
 def _apply(matrices, array):
-    # Each product moves its axis to the end, so that the axes end in their old order.
+    # After all the products, the axes are in their old order.
     for matrix in matrices:
-        array = np.tensordot(array, matrix, axes=(2, 1))
+        array = _product(array, matrix)
     return array
 
 

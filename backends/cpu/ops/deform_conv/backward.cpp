@@ -4,7 +4,7 @@
 // For each tile, one product gives the gradient of the columns; one sweep scatters it, correlates
 // it with the input, and samples the columns; and a second product adds to the weights' gradient.
 // All that a task writes is its own (see schedule.hpp), so it stays in one core's cache and needs
-// no atomics.
+// no atomics. The sums over points carry (carries.hpp).
 #include "cpu/ops/deform_conv/bias.hpp"
 #include "cpu/ops/deform_conv/sampler.hpp"
 #include "cpu/ops/deform_conv/schedule.hpp"
@@ -26,6 +26,8 @@ constexpr int64_t kWaveBytes = 16 << 20, kTasksPerThread = 4;
 constexpr int64_t kThreadBytes = 6 << 20;
 // A piece of a gradient whose copies are added in one task.
 constexpr int64_t kMergedPixels = 512, kMergedElements = 1 << 14;
+// Each tile adds one term, itself a short sum, to the weights' gradient.
+constexpr int64_t kTilesPerCarry = kShortSum / 4;
 
 int64_t slab_depth(const DeformLayer& layer, int64_t element_bytes) {
   const int64_t depth = kSlabBytes / element_bytes;
@@ -95,6 +97,7 @@ class Backward {
     int64_t part, section;
     Range wave;  // its slabs
     T* scratch;
+    int64_t tiles = 0;  // so far
   };
 
   void cut_waves() {
@@ -135,11 +138,19 @@ class Backward {
     grad_input_ = own.reserve(!scattered ? 0
                               : banded   ? blocking_.most_planes * kMergedPixels
                                          : planes);
-    scratch_size_ = own.size;
-
-    if (const int64_t excess = scratch_size_ - kThreadBytes / int64_t{sizeof(T)}; excess > 0) {
+    if (const int64_t excess = own.size - kThreadBytes / int64_t{sizeof(T)}; excess > 0) {
       team_ = std::clamp<int64_t>((schedule_.budget - shared.size) / excess, 1, team_);
     }
+
+    // Carries seldom touch their memory, and so do not count against the team.
+    int64_t segments = 0;
+    for (const Slab& slab : blocking_.slabs)
+      segments = std::max(segments, std::ssize(slab.segments));
+    carries_pixels_ = scattered && std::is_same_v<T, float> && samples_ > kShortSum;
+    carried_weights_ = own.reserve(weighted ? weights : 0);
+    carried_input_ = own.reserve(carries_pixels_ ? planes : 0);
+    marks_ = own.reserve(carries_pixels_ ? divide_up(segments * plane_length_, sizeof(T)) : 0);
+    scratch_size_ = own.size;
     scratch_ = shared.reserve(team_ * scratch_size_);
     memory_ = Workspace<T>(context, shared.size);
   }
@@ -152,7 +163,7 @@ class Backward {
             blocking_.slabs[wave.begin].first_plane()};
   }
 
-  void compute_slab(const Task& task) const {
+  void compute_slab(Task task) const {
     const Slab& slab = task.slab;
     T* grad_weights = task.scratch + grad_weights_;
     if (needs_grad_columns_) {
@@ -167,13 +178,17 @@ class Backward {
         Range{0, layer_.input.batch * schedule_.bands}.share(task.part, schedule_.parts);
     for (int64_t band = bands.begin; band < bands.end; ++band) compute_band(task, band);
     if (layer_.grad_weight) {
+      if (task.tiles >= kTilesPerCarry) {
+        add_carried(grad_weights, task.scratch + carried_weights_,
+                    blocking_.group_filters * slab.pitch);
+      }
       T* copy = memory_.get() + part_weights_ + task.part * weight_size_;
       unpack_weights(layer_, blocking_, slab, grad_weights,
                      schedule_.parts > 1 ? copy : layer_.grad_weight.as<T>());
     }
   }
 
-  void compute_band(const Task& task, int64_t band) const {
+  void compute_band(Task& task, int64_t band) const {
     const Slab& slab = task.slab;
     const int64_t image = band / schedule_.bands;
     const Range points = schedule_.points_of(band % schedule_.bands);
@@ -191,6 +206,16 @@ class Backward {
       std::fill_n(sweep.grad_input.of(slab.segments[0]),
                   (slab.end_plane() - slab.first_plane()) * Planes<T>::length(pixels.size()), T(0));
     }
+    const auto carries_of = [&](const Segment& segment) -> PixelCarries<T> {
+      if (!carries_pixels_) return {};
+      const Planes<T> carried{task.scratch + carried_input_, pixels, slab.first_plane()};
+      auto* marks = reinterpret_cast<std::uint8_t*>(task.scratch + marks_);
+      return {marks + (&segment - slab.segments.data()) * plane_length_,
+              sweep.grad_input.of(segment), carried.of(segment), pixels.size() + 1, segment.pitch};
+    };
+    for (const Segment& segment : slab.segments) {
+      if (carries_pixels_) carries_of(segment).start();
+    }
 
     for (int64_t t = 0; t * kTilePoints < points.size(); ++t) {
       const Tile tile(layer_, image, points.piece(t, kTilePoints));
@@ -200,9 +225,18 @@ class Backward {
       }
       for (const Segment& segment : slab.segments) {
         sweep.grad = offset_gradients(task, segment, image);
+        sweep.carries = carries_of(segment);
         sweep_segment(layer_, blocking_, slab, segment, tile, sweep);
       }
-      if (sweep.columns) upstream.add_grad_weights(sweep.columns, task.scratch + grad_weights_);
+      if (!sweep.columns) continue;
+      upstream.add_grad_weights(sweep.columns, task.scratch + grad_weights_);
+      if (++task.tiles % kTilesPerCarry == 0) {
+        carry(task.scratch + grad_weights_, task.scratch + carried_weights_,
+              blocking_.group_filters * slab.pitch, task.tiles == kTilesPerCarry);
+      }
+    }
+    for (const Segment& segment : slab.segments) {
+      if (carries_pixels_) carries_of(segment).finish();
     }
 
     if (!layer_.grad_input || schedule_.bands > 1) return;
@@ -286,6 +320,7 @@ class Backward {
   const int64_t samples_;  // of one offset group of one image
   const int64_t weight_size_, plane_length_;
   int team_;
+  bool carries_pixels_;
   int64_t waves_ = 1, band_size_ = 0;
 
   Workspace<T> memory_;
@@ -293,6 +328,7 @@ class Backward {
   int64_t offset_slots_, mask_slots_, part_weights_, bands_, scratch_, scratch_size_;
   // In a thread's scratch.
   int64_t upstream_, columns_, grad_columns_, weights_, grad_weights_, input_, grad_input_;
+  int64_t carried_weights_, carried_input_, marks_;
 };
 
 }  // namespace

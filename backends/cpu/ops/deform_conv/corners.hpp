@@ -37,7 +37,8 @@ struct Samples {
   struct alignas(kCacheLine) Tap {
     Offset offset[kCorners][kLanes<T>];  // in a plane: 0, the spare pixel, for a corner outside
     T weight[kCorners][kLanes<T>];       // times the mask
-    T fraction[kDims][kLanes<T>];        // NaN at an undefined point
+    // Each axis' weights. The left one is never 0, and the right one is NaN at an undefined point.
+    T left[kDims][kLanes<T>], right[kDims][kLanes<T>];
   } at[kTapBatch];
 
   Staged<T, Real, kDims> given;
@@ -45,8 +46,9 @@ struct Samples {
   int point, points;  // within the tile
   int64_t tap;
   int taps;
+  bool has_zeros;  // some sample lies on a whole position of some axis
 
-  // Fills in the offsets and the fractions, for a plane that starts at `first_pixel`.
+  // Fills in the offsets and the axes' weights, for a plane that starts at `first_pixel`.
   [[gnu::noinline]] void locate(const DeformLayer& layer, const Segment& segment, const Tile& tile,
                                 int64_t first_pixel) {
     using V = Vec<Real>;
@@ -78,20 +80,40 @@ struct Samples {
     }
   }
 
-  // Fills in the weights.
+  // Fills in the corners' weights.
   void weigh() {
     using V = Vec<T>;
+    auto zeros = V::first(0);
     for (int t = 0; t < taps; ++t) {
       V weights[kCorners];
       weights[0] = V::load(given.mask[t] + point);
       unroll<kDims>([&]<class A>(A a) {
-        const V fraction = V::load(at[t].fraction[a]);
+        const V left = V::load(at[t].left[a]), right = V::load(at[t].right[a]);
+        zeros = zeros | (right == T(0));
         unroll<1 << A{}>([&](int k) {
-          weights[k + (1 << a)] = weights[k] * fraction;
-          weights[k] *= V(T(1)) - fraction;
+          weights[k + (1 << a)] = weights[k] * right;
+          weights[k] *= left;
         });
       });
       unroll<kCorners>([&](int k) { weights[k].store(at[t].weight[k]); });
+    }
+    has_zeros = any(zeros & V::first(points));
+  }
+
+  // Sends the corners that interpolation gives no weight to the spare pixel, as if they were
+  // outside. Slopes need them, so the products with the columns' gradient must have been taken.
+  [[gnu::noinline]] void drop_zeros() {
+    using V = Vec<Real>;
+    for (int t = 0; t < taps; ++t) {
+      for (int lane = 0; lane < kLanes<T>; lane += V::kSize) {
+        unroll<kCorners>([&](int k) {
+          auto offsets = Vec<Offset>::load(at[t].offset[k] + lane);
+          unroll<kDims>([&](int a) {
+            if (k >> a & 1) offsets = select(V::load(at[t].right[a] + lane) == 0, 0, offsets);
+          });
+          offsets.store(at[t].offset[k] + lane);
+        });
+      }
     }
   }
 
@@ -103,13 +125,16 @@ struct Samples {
     // Each step removes the highest axis that is left.
     unroll<kDims>([&]<class Step>(Step) {
       constexpr int kAxis = kDims - 1 - Step{}, kHalf = 1 << kAxis;
-      const V right = V::load(at[t].fraction[kAxis]), left = V(T(1)) - right;
+      const V left = V::load(at[t].left[kAxis]), right = V::load(at[t].right[kAxis]);
+      const auto blend = [&](V near, V far) {
+        return fma(select(right != T(0), far, T(0)), right, near * left);
+      };
       unroll<kHalf>([&](int k) {
         for (int a = kAxis + 1; a < kDims; ++a) {
-          slopes[a][k] = fma(slopes[a][k + kHalf], right, slopes[a][k] * left);
+          slopes[a][k] = blend(slopes[a][k], slopes[a][k + kHalf]);
         }
         slopes[kAxis][k] = dots[k + kHalf] - dots[k];
-        dots[k] = fma(dots[k + kHalf], right, dots[k] * left);
+        dots[k] = blend(dots[k], dots[k + kHalf]);
       });
     });
     const auto store = [&](T* row, V values) {
@@ -130,8 +155,9 @@ struct Samples {
     offsets[0] = start;
     unroll<kDims>([&](int a) {
       offsets[0] += reinterpret<Offset>(sample.axis[a].index[0]) * strides[a];
+      sample.axis[a].weight[0].store(tap.left[a] + lane);
       select(sample.undefined(), Vec<Real>(Real(NAN)), sample.axis[a].weight[1])
-          .store(tap.fraction[a] + lane);
+          .store(tap.right[a] + lane);
     });
     unroll<kDims>([&]<class A>(A a) {
       const auto& sides = sample.axis[a].inside;

@@ -4,6 +4,8 @@
 // one sample at a time: a corner is a plain load from a plane, or a load and a store. They have no
 // gathers and no tests, since corners outside the image go to the plane's spare pixel. All taps of
 // a point come before the next point, so that the pixels around it are found in the L1 cache.
+//
+// Corners of weight 0 go there too, if a NaN or an infinity could otherwise meet them.
 #include "cpu/ops/deform_conv/sampler.hpp"
 
 #include "cpu/ops/deform_conv/corners.hpp"
@@ -197,6 +199,41 @@ template <class S, class T>
   }
 }
 
+// Whether the gradient of some samples' columns, and their mask, are finite.
+template <int kWidth, class S, class T>
+[[gnu::noinline]] bool is_finite(const S& samples, const Segment& segment,
+                                 Matrix<const T> grad_columns) {
+  using C = Channels<T, kWidth>;
+  using V = Vec<T>;
+  // A sum is finite only if its terms are. What lies past the columns can only raise a false alarm.
+  V total = T(0);
+  for (int t = 0; t < samples.taps; ++t) {
+    auto sum = C::broadcast(0);
+    for (int64_t c = 0; c < segment.width; c += kWidth) {
+      for (int p = 0; p < samples.points; ++p) sum += C::load(grad_columns.at(p, t) + c);
+    }
+    T lanes[kLanes<T>] = {};
+    C::store(lanes, sum);
+    total += V::load(lanes) + V::load(samples.given.mask[t] + samples.point);
+  }
+  return !has_nan(total - total);
+}
+
+// Tallies one corner of one sample at each tap.
+template <class S, class T>
+void tally(const S& samples, int64_t first_point, const PixelCarries<T>& carries) {
+  constexpr unsigned kChoices = kLanes<T> * S::kCorners;
+  constexpr int kFull = std::max<int>(kShortSum / kChoices, 2);
+  const uint64_t number = uint64_t(first_point + samples.point) * kTapBatch;
+  for (int t = 0; t < samples.taps; ++t) {
+    const unsigned choice = scattered_choice<std::countr_zero(kChoices)>(number + t);
+    const int k = choice % S::kCorners, p = choice / S::kCorners;
+    if (p >= samples.points) continue;
+    const auto pixel = samples.at[t].offset[k][p] / typename S::Offset(carries.pitch);
+    if (pixel > 0 && carries.tally(pixel, kFull)) carries.carry_at(pixel);
+  }
+}
+
 // Calls action(width) with the widest vector that divides a segment's pitch.
 template <class T, int kWidth = kLanes<T>, class Action>
 PYOPS_INLINE void with_width(int64_t pitch, const Action& action) {
@@ -256,8 +293,13 @@ struct Sweeper {
     const bool correlates = sweep.grad.offset || sweep.grad.mask;
     Operands<T> operands{columns_of(sweep.grad_columns, slab, segment, samples)};
     if (sweep.grad_input.data) operands.grad_plane = sweep.grad_input.of(segment);
+    if (sweep.carries) tally(samples, tile.points.begin, sweep.carries);
     // The scatter goes alone unless it can share its offsets with the products.
-    if (operands.grad_plane && (blocking.sparse || !correlates)) {
+    if (operands.grad_plane && samples.has_zeros &&
+        !is_finite<kWidth>(samples, segment, operands.grad_columns)) [[unlikely]] {
+      scatter_without_zeros<kWidth>(samples, operands);
+      operands.grad_plane = nullptr;
+    } else if (operands.grad_plane && (blocking.sparse || !correlates)) {
       backpropagate<kWidth>(samples, segment, operands);
       operands.grad_plane = nullptr;
     }
@@ -266,17 +308,39 @@ struct Sweeper {
     if (blocking.sparse) fetch_corners(layer.input, tile.image, segment, sweep.input, samples);
     operands.plane = blocking.sparse ? sweep.input.data : sweep.input.of(segment);
     operands.columns = columns_of(sweep.columns, slab, segment, samples);
-    if (!correlates) return interpolate<kWidth>(samples, segment, operands.plane, operands.columns);
+    const bool has_columns = correlates && correlate<kWidth>(samples, operands);
+    if (operands.columns.data && !has_columns) {
+      if (samples.has_zeros) samples.drop_zeros();
+      interpolate<kWidth>(samples, segment, operands.plane, operands.columns);
+    }
+  }
 
+  // Not for finite values, as all samples would wait for each other at the spare pixel.
+  template <int kWidth, class S>
+  [[gnu::noinline]] void scatter_without_zeros(S& samples, const Operands<T>& operands) const {
+    typename S::Tap located[kTapBatch];
+    std::copy_n(samples.at, samples.taps, located);
+    samples.drop_zeros();
+    backpropagate<kWidth>(samples, segment, operands);
+    std::copy_n(located, samples.taps, samples.at);
+  }
+
+  // Finds the gradients of the offsets and the mask. Returns false if the columns that come with
+  // them may have a NaN from a corner of weight 0.
+  template <int kWidth, class S>
+  bool correlate(S& samples, Operands<T> operands) const {
     alignas(kCacheLine) T products[kTapBatch][kLanes<T> * std::max(kWidth, S::kCorners)];
     if (samples.points < kLanes<T>) std::memset(products, 0, sizeof products);
     operands.products = &products[0][0];
     backpropagate<kWidth>(samples, segment, operands);
+    Vec<T> total = T(0);
     for (int t = 0; t < samples.taps; ++t) {
       Vec<T> dots[S::kCorners];
       sum_products<kWidth>(products[t], dots);
+      if (samples.has_zeros) unroll<S::kCorners>([&](int k) { total += dots[k]; });
       samples.store_gradients(t, dots, sweep.grad.add);
     }
+    return !has_nan(total - total);
   }
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/ops/deform_conv/packing.hpp"
+#include "cpu/primitives/carries.hpp"
 
 namespace pyops::cpu::deform {
 
@@ -31,7 +32,8 @@ struct Sweep {
   Planes<T> input;
   T* columns;  // a row for each point
   const T* grad_columns;
-  Planes<T> grad_input;  // of the same pixels as `input`
+  Planes<T> grad_input;     // of the same pixels as `input`
+  PixelCarries<T> carries;  // of the segment's plane of `grad_input`
   OffsetGradients grad;
 };
 

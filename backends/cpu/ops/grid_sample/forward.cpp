@@ -3,6 +3,8 @@
 // several points to a vector if there are four channels at most, and else one point at a time.
 // Source (source.hpp) may turn planes into such an image. Results are staged in the L1 cache, and
 // leave it in whole lines.
+//
+// All three multiply every tap, and repeat a sum without the taps of weight 0 if it comes out NaN.
 #include "cpu/ops/grid_sample/fetch.hpp"
 #include "cpu/ops/grid_sample/sweep.hpp"
 #include "cpu/runtime/operators.hpp"
@@ -19,7 +21,7 @@ struct Job {
 
 // ---- A point in each lane ----
 
-// Needs adjacent slots, and lets a NaN or an infinity in an untouched slot through.
+// Needs adjacent slots, and lets a NaN or an infinity of weight 0 through.
 template <int kSide, class T, class Real>
 PYOPS_INLINE Vec<Real> blend_rows(const T* plane, const Footprint& footprint,
                                   const Group<Real>& group) {
@@ -52,8 +54,8 @@ template <class T, class Real>
   for (int t = 0; t < footprint.taps; t += 2) {
     const auto [first, second] = fetch_taps(plane, footprint.tap + t, group);
     for (int i = 0; i < 2; ++i) {
-      const auto value = group.unless(footprint.tap[t + i].flags, i ? second : first);
-      sums[i] = fma(value, group.tap_weight(footprint, t + i), sums[i]);
+      const Vec<Real> weight = group.tap_weight(footprint, t + i);
+      sums[i] = fma(needed(weight, i ? second : first), weight, sums[i]);
     }
   }
   return sums[0] + sums[1];
@@ -72,9 +74,9 @@ void sample_planes(const Job& job, const Located<Real>& tile) {
     const T* plane = job.source.data<T>(tile.batch) + c * input.channel_stride;
     for (const Group<Real>& group : tile.groups) {
       prefetch_blocks<kPlanePointsPerLine>(plane, group, ahead);
-      V sum = adjacent ? blend_rows<kSide>(plane, footprint, group) : V(0);
-      if (!adjacent || (!group.whole && any(sum != sum))) [[unlikely]] {
-        sum = blend_taps(plane, footprint, group);
+      V sum = adjacent ? blend_rows<kSide>(plane, footprint, group) : V(Real(NAN));
+      if (has_nan(sum)) [[unlikely]] {
+        sum = select(sum == sum, sum, blend_taps(plane, footprint, group));
       }
       if (!group.whole) sum += group.adds ? V::load(results + group.first) : group.background;
       sum.store(results + group.first);
@@ -85,38 +87,55 @@ void sample_planes(const Job& job, const Located<Real>& tile) {
 
 // ---- Channels in the lanes ----
 
+// Returns false, and stores nothing, if a sum is NaN and may have to be redone with kSkipsZeros.
+template <bool kSkipsZeros, class T>
+PYOPS_INLINE bool blend_quads(const T* image, const Footprint& footprint, const Group<float>& group,
+                              float* results) {
+  using V = Vec<float>;
+  const bool whole = group.whole;
+  V sums[kQuad];
+  unroll<kQuad>([&]<class J>(J j) __attribute__((always_inline)) {
+    sums[j] = whole        ? V(0)
+              : group.adds ? V::load(results + j * V::kSize)
+                           : spread_over_quads<J{}>(group.background);
+  });
+  for (int t = 0; t < footprint.taps; t += 2) {
+    const Footprint::Tap* tap = footprint.tap + t;
+    const V weights[] = {group.tap_weight(footprint, t), group.tap_weight(footprint, t + 1)};
+    unroll<kQuad>([&]<class J>(J j) __attribute__((always_inline)) {
+      const auto [first, second] = fetch_quads(image, tap, origins_of(group) + j * kQuadsPerVector);
+      const auto add = [&](V value, V weight) __attribute__((always_inline)) {
+        sums[j] = fma(kSkipsZeros ? needed(weight, value) : value, weight, sums[j]);
+      };
+      add(first, spread_over_quads<J{}>(weights[0]));
+      add(second, spread_over_quads<J{}>(weights[1]));
+    });
+  }
+  if constexpr (!kSkipsZeros && is_floating(dtype_of<T>())) {
+    if (has_nan((sums[0] + sums[1]) + (sums[2] + sums[3]))) return false;
+  }
+  unroll<kQuad>([&](int j) { sums[j].store(results + j * V::kSize); });
+  return true;
+}
+
+template <class T>
+[[gnu::noinline]] void redo_quads(const T* image, const Footprint& footprint,
+                                  const Group<float>& group, float* results) {
+  blend_quads<true>(image, footprint, group, results);
+}
+
 template <class T>
 void sample_quads(const Job& job, const Located<float>& tile) {
-  using V = Vec<float>;
   const Footprint& footprint = job.footprint;
   const T* image = job.source.data<T>(tile.batch);
   const int64_t ahead = job.source.lookahead(footprint, tile.origins);
-  alignas(kVectorBytes) float results[kLargestTile * kQuad + V::kSize];
+  alignas(kVectorBytes) float results[kLargestTile * kQuad + kLanes<float>];
   for (const Group<float>& group : tile.groups) {
     prefetch_blocks<kQuadsPerLine<T>>(image, group, ahead);
     float* own = results + group.first * kQuad;
-    const bool whole = group.whole;
-    V sums[kQuad];
-    unroll<kQuad>([&]<class J>(J j) __attribute__((always_inline)) {
-      sums[j] = whole        ? V(0)
-                : group.adds ? V::load(own + j * V::kSize)
-                             : spread_over_quads<J{}>(group.background);
-    });
-    for (int t = 0; t < footprint.taps; t += 2) {
-      const Footprint::Tap* tap = footprint.tap + t;
-      const V weights[] = {group.tap_weight(footprint, t), group.tap_weight(footprint, t + 1)};
-      unroll<kQuad>([&]<class J>(J j) __attribute__((always_inline)) {
-        auto [first, second] = fetch_quads(image, tap, origins_of(group) + j * kQuadsPerVector);
-        if (is_floating(dtype_of<T>()) && !whole) [[unlikely]] {
-          const auto flags = spread_over_quads<J{}>(group.flags);
-          first = select((flags & tap[0].flags) == 0, first, V(0));
-          second = select((flags & tap[1].flags) == 0, second, V(0));
-        }
-        sums[j] = fma(first, spread_over_quads<J{}>(weights[0]), sums[j]);
-        sums[j] = fma(second, spread_over_quads<J{}>(weights[1]), sums[j]);
-      });
+    if (!blend_quads<false>(image, footprint, group, own)) [[unlikely]] {
+      redo_quads(image, footprint, group, own);
     }
-    unroll<kQuad>([&](int j) { sums[j].store(own + j * V::kSize); });
   }
   const Image& output = job.request.output;
   write_pixels(Pixels<float>{results, static_cast<int>(output.channels), kQuad, tile.count},
@@ -132,17 +151,41 @@ template <class T, class Real>
   });
 }
 
+// Redoes those of some `points` that have a NaN. They are no pieces beyond a seam.
+template <class T, class Real>
+[[gnu::noinline]] void redo_pixels(const T* image, const Footprint& footprint,
+                                   const Group<Real>& group, unsigned points,
+                                   const Pixels<Real> staged) {
+  using V = Vec<Real>;
+  for (; points; points &= points - 1) {
+    const int p = std::countr_zero(points);
+    Real* sums = staged.data + p * staged.pitch;
+    V total = 0;
+    for (int c = 0; c < staged.pitch; c += V::kSize) total += V::load(sums + c);
+    if (!has_nan(total)) continue;
+    std::fill_n(sums, staged.pitch, group.background[p]);
+    for (int t = 0; t < footprint.taps; ++t) {
+      const Real weight = group.tap_weight(footprint, t)[p];
+      const T* pixel = image + group.origin[p] + footprint.tap[t].offset;
+      if (weight != 0) add_pixel(pixel, weight, staged.channels, sums);
+    }
+  }
+}
+
 template <class T, class Real>
 [[gnu::noinline]] void blend_pixels(const PixelSource<T> source, const Footprint& footprint,
                                     const Group<Real>& group, const Pixels<Real> staged) {
   using V = Vec<Real>;
   const int channels = staged.channels, pitch = staged.pitch;
+  auto has_zero = V::first(0);
   for (int t = 0; t < footprint.taps; t += kTapBatch) {
     const Footprint::Tap* tap = footprint.tap + t;
     alignas(kVectorBytes) Real weights[kTapBatch][V::kSize];
     const T* taps[kTapBatch];
     unroll<kTapBatch>([&](int k) {
-      group.tap_weight(footprint, t + k).store(weights[k]);
+      const V weight = group.tap_weight(footprint, t + k);
+      has_zero = has_zero | (weight == 0);
+      weight.store(weights[k]);
       taps[k] = source.image + tap[k].offset;
     });
     const bool starts = t == 0 && !group.adds;
@@ -153,8 +196,7 @@ template <class T, class Real>
       if (group.flags[p] || origin > source.last_safe_origin) [[unlikely]] {
         for (int c = 0; starts && c < pitch; c += V::kSize) background.store(sums + c);
         for (int k = 0; k < kTapBatch; ++k) {
-          if (group.flags[p] & tap[k].flags) continue;
-          add_pixel(taps[k] + origin, weights[k][p], channels, sums);
+          if (weights[k][p] != 0) add_pixel(taps[k] + origin, weights[k][p], channels, sums);
         }
         continue;
       }
@@ -168,6 +210,8 @@ template <class T, class Real>
       }
     }
   }
+  const unsigned suspects = (has_zero & (group.flags == 0) & V::first(group.count)).bits();
+  if (suspects) redo_pixels(source.image, footprint, group, suspects, staged);
 }
 
 template <class T, class Real = SumType<T>>

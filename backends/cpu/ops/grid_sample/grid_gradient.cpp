@@ -189,7 +189,7 @@ void sum_pixels(const Job& job, const Located<Real>& tile, Vec<Real>* all_sums) 
 
 // Contracts the first kAxes axes of `sums`. Element a of the result has the slope of axis a in the
 // place of its weight, and element kAxes has weights alone.
-template <int kAxes, int kSide, class Real>
+template <int kAxes, int kSide, bool kSkipsZeros, class Real>
 PYOPS_INLINE auto contract(const Group<Real>& group, const Vec<Real>* sums) {
   std::array<Vec<Real>, kAxes + 1> result{};
   if constexpr (kAxes == 0) {
@@ -197,12 +197,15 @@ PYOPS_INLINE auto contract(const Group<Real>& group, const Vec<Real>* sums) {
   } else {
     constexpr int kAxis = kAxes - 1, kStride = kAxis == 0 ? 1 : kAxis == 1 ? kSide : kSide * kSide;
     const auto add = [&](int k) __attribute__((always_inline)) {
-      const auto inner = contract<kAxis, kSide>(group, sums + k * kStride);
-      const Vec<Real> weight = group.weight[kAxis][k];
-      for (int a = 0; a < kAxis; ++a) result[a] = fma(inner[a], weight, result[a]);
+      const auto inner = contract<kAxis, kSide, kSkipsZeros>(group, sums + k * kStride);
+      const Vec<Real> weight = group.weight[kAxis][k], slope = group.slope[kAxis][k];
+      const auto term = [&](int a, Vec<Real> factor) __attribute__((always_inline)) {
+        return kSkipsZeros ? needed(factor, inner[a]) : inner[a];
+      };
+      for (int a = 0; a < kAxis; ++a) result[a] = fma(term(a, weight), weight, result[a]);
       // Not fused, so that equal neighbours cancel exactly.
-      result[kAxis] += inner[kAxis] * group.slope[kAxis][k];
-      result[kAxes] = fma(inner[kAxis], weight, result[kAxes]);
+      result[kAxis] += term(kAxis, slope) * slope;
+      result[kAxes] = fma(term(kAxis, weight), weight, result[kAxes]);
     };
     if constexpr (kStride < 4) {
       unroll<kSide>(add);
@@ -215,6 +218,11 @@ PYOPS_INLINE auto contract(const Group<Real>& group, const Vec<Real>* sums) {
 }
 
 template <int kDims, int kSide, class Real>
+[[gnu::noinline]] auto contract_around_holes(const Group<Real>& group, const Vec<Real>* sums) {
+  return contract<kDims, kSide, true>(group, sums);
+}
+
+template <int kDims, int kSide, class Real>
 void write_gradient(const Job& job, const Located<Real>& tile, Vec<Real>* sums) {
   using V = Vec<Real>;
   const GridSampleBackward& request = job.request;
@@ -222,13 +230,16 @@ void write_gradient(const Job& job, const Located<Real>& tile, Vec<Real>* sums) 
   alignas(kVectorBytes) Real buffer[kLargestTile * kDims];
   V total[kDims] = {};
   for (const Group<Real>& group : tile.groups) {
-    for (int t = 0; !group.whole && t < footprint.taps; ++t) {
-      sums[t] = group.unless(footprint.tap[t].flags, sums[t]);
-    }
-    const auto piece = contract<kDims, kSide>(group, sums);
     V points[kDims];
+    const auto take = [&](const auto& piece) __attribute__((always_inline)) {
+      unroll<kDims>([&](int a) { points[a] = piece[a]; });
+    };
+    take(contract<kDims, kSide, false>(group, sums));
+    if (has_nan(kDims == 2 ? points[0] + points[1] : points[0] + points[1] + points[kDims - 1]))
+        [[unlikely]] {
+      take(contract_around_holes<kDims, kSide>(group, sums));
+    }
     unroll<kDims>([&](int a) __attribute__((always_inline)) {
-      points[a] = piece[a];
       if (!group.whole) {
         // Without a fill, the background's slope is 0 or NaN whatever comes from upstream.
         const V upstream = request.fill != 0 ? sums[footprint.taps] : V(1);
@@ -242,11 +253,6 @@ void write_gradient(const Job& job, const Located<Real>& tile, Vec<Real>* sums) 
     sums += footprint.taps + 1;
   }
   const int64_t values = request.points() * kDims, first = tile.batch * values + tile.first * kDims;
-  if (request.adds_to_grid) {
-    double* const totals = request.grad_grid.as<double>() + first;
-    for (int i = 0; i < tile.count * kDims; ++i) totals[i] += buffer[i];
-    return;
-  }
   const bool streamed =
       request.input.batch * values * size_of(request.grad_grid.dtype) >= kStreamedBytes;
   write_pixels(Pixels<Real>{buffer, 1, 1, tile.count * kDims},

@@ -5,11 +5,15 @@
 // then writes its part of the result once. It visits only the tiles of points that reach its band.
 // The order of a pixel's terms follows from the points alone, so the bits do not depend on how the
 // work is split, and the split is free to suit the cache and the team.
+//
+// Where many points pile up, as in a corner under `border`, the sums carry (carries.hpp).
 #include <cmath>
 
 #include "cpu/ops/grid_sample/gradients.hpp"
 #include "cpu/ops/grid_sample/locate.hpp"
 #include "cpu/ops/grid_sample/pixels.hpp"
+#include "cpu/primitives/carries.hpp"
+#include "runtime/carver.hpp"
 #include "runtime/threads.hpp"
 #include "runtime/workspace.hpp"
 
@@ -28,6 +32,8 @@ constexpr double kVisitCost = 0.3, kWorthwhile = 0.95;
 constexpr int64_t kMostBands = 512;
 // Scratch that a thread may have whatever the size of the call.
 constexpr int64_t kFreeBytes = 6 << 20;
+// A block carries after about this many points with its origin. Its neighbours add terms too.
+constexpr int kPointsPerCarry = kShortSum / 2;
 
 // How the result is split into tasks.
 class Split {
@@ -132,6 +138,7 @@ struct Band {
   int64_t first;  // the pixel at which `sums` starts
   int channels, pitch;
   Range origins;  // of the blocks that reach the band
+  PixelCarries<Real> carries;
 };
 
 // Calls add(p) for each of a group's `points`, with no loop if they are all there and do little.
@@ -141,19 +148,48 @@ PYOPS_INLINE void for_each_point(unsigned points, const Add& add) {
   for (uint64_t left = points; left; left &= left - 1) add(std::countr_zero(left));
 }
 
-// Adds some `points` of a group. Those that touch all their taps go a batch of taps at a time.
+// Adds one tap of some `points`.
+template <int kUnit, class Real>
+PYOPS_INLINE void scatter_tap(const Group<Real>& group, unsigned points, const Footprint& footprint,
+                              int t, const Real* gradients, const Band<Real>& band) {
+  const int64_t pitch = kUnit == kWideUnit ? band.pitch : kUnit;
+  const int64_t first = band.first - footprint.tap[t].offset;
+  const Vec<Real> weight = group.tap_weight(footprint, t);
+  for (unsigned left = points & (weight != 0).bits(); left; left &= left - 1) {
+    const int p = std::countr_zero(left);
+    Real* pixel = band.sums + (group.origin[p] - first) * pitch;
+    for (int64_t c = 0; c < pitch; c += kUnit) {
+      Unit<Real, kUnit>(gradients + p * pitch + c).add_to(pixel + c, weight[p]);
+    }
+  }
+}
+
+// The points of a group that have a weight of 0, as bits.
+template <class Real>
+PYOPS_INLINE unsigned points_with_zeros(const Group<Real>& group, const Footprint& footprint) {
+  auto zeros = Vec<Real>::first(0);
+  for (int a = 0; a < footprint.dims; ++a) {
+    for (int k = 0; k < footprint.side; ++k) zeros = zeros | (group.weight[a][k] == 0);
+  }
+  return zeros.bits();
+}
+
+// Adds some `points` of a group. Those that touch all their taps go a batch of taps at a time. The
+// others skip the taps of weight 0, which the upstream gradient must not meet if it is not finite.
 template <int kUnit, class Real>
 PYOPS_INLINE void scatter_group(const Group<Real>& group, unsigned points,
                                 const Footprint& footprint, const Real* gradients,
                                 const Band<Real>& band) {
   const int64_t pitch = kUnit == kWideUnit ? band.pitch : kUnit;
-  const unsigned plain = points & (group.flags == 0).bits();
+  // With one channel, each product is masked for free.
+  const unsigned plain =
+      points & (kUnit == 1 ? (group.flags == 0).bits() : ~points_with_zeros(group, footprint));
   for (int t = 0; plain && t < footprint.taps; t += kTapBatch) {
     alignas(kVectorBytes) Real weights[kTapBatch][kLanes<Real>];
     int64_t taps[kTapBatch];  // from the first one
     unroll<kTapBatch>([&](int k) {
       const Vec<Real> weight = group.tap_weight(footprint, t + k);
-      (kUnit == 1 ? weight * Vec<Real>::load(gradients) : weight).store(weights[k]);
+      (kUnit == 1 ? weighted(weight, Vec<Real>::load(gradients)) : weight).store(weights[k]);
       taps[k] = k ? (footprint.tap[t + k].offset - footprint.tap[t].offset) * pitch : 0;
     });
     const int64_t first = band.first - footprint.tap[t].offset;
@@ -172,16 +208,7 @@ PYOPS_INLINE void scatter_group(const Group<Real>& group, unsigned points,
     for_each_point<kUnit, Real>(plain, add);
   }
   for (int t = 0; points != plain && t < footprint.taps; ++t) {
-    const Footprint::Tap tap = footprint.tap[t];
-    const Vec<Real> weight = group.tap_weight(footprint, t);
-    unsigned left = points & ~plain & ((group.flags & tap.flags) == 0).bits();
-    for (; left; left &= left - 1) {
-      const int p = std::countr_zero(left);
-      Real* pixel = band.sums + (group.origin[p] + tap.offset - band.first) * pitch;
-      for (int64_t c = 0; c < pitch; c += kUnit) {
-        Unit<Real, kUnit>(gradients + p * pitch + c).add_to(pixel + c, weight[p]);
-      }
-    }
+    scatter_tap<kUnit>(group, points & ~plain, footprint, t, gradients, band);
   }
 }
 
@@ -197,6 +224,20 @@ PYOPS_INLINE void scatter_nearest(const Group<Real>& group, unsigned points, con
     }
   };
   for_each_point<kUnit, Real>(points & (group.flags == 0).bits(), add);
+}
+
+// Tallies one point of a group at its origin. Every band that a block reaches sees all the points
+// with that origin, so a pixel carries at the same points however the image is cut.
+template <class Real>
+PYOPS_INLINE void tally(const Tile& tile, const Group<Real>& group, unsigned points,
+                        const Footprint& footprint, const Band<Real>& band) {
+  constexpr int kPoints = kLanes<Real>;
+  const uint64_t number = (uint64_t(tile.batch) << 32) + tile.first + group.first;
+  const int p = scattered_choice<std::countr_zero(unsigned{kPoints})>(number);
+  if (!(points >> p & 1)) return;
+  const int64_t origin = group.origin[p] - band.first;
+  if (!band.carries.tally(origin, kPointsPerCarry / kPoints)) return;
+  for (int t = 0; t < footprint.taps; ++t) band.carries.carry_at(origin + footprint.tap[t].offset);
 }
 
 template <int kUnit, class Real>
@@ -216,6 +257,7 @@ void scatter(const Located<Real>& tile, const Footprint& footprint, const Strip&
       const Real* gradients = buffer + (group.first - run.begin) * band.pitch;
       footprint.taps == 1 ? scatter_nearest<kUnit>(group, points, gradients, band)
                           : scatter_group<kUnit>(group, points, footprint, gradients, band);
+      if (band.carries) tally(tile, group, points, footprint, band);
     }
   });
 }
@@ -238,6 +280,20 @@ double measure_reaches(const Context& context, const Locator& locator, int team,
   return total / tiles;
 }
 
+// One thread's memory.
+template <class Real>
+struct Scratch {
+  Group<Real>* groups;
+  Real *sums, *carried;
+  std::uint8_t* marks;  // null without carries
+
+  Scratch(Carver& carver, const Split& split, int64_t capacity, bool carries)
+      : groups(carver.take<Group<Real>>(capacity)),
+        sums(carver.take<Real>(split.buffer_size())),
+        carried(carries ? carver.take<Real>(split.buffer_size()) : nullptr),
+        marks(carries ? carver.take<std::uint8_t>(split.buffer_size() / split.pitch) : nullptr) {}
+};
+
 template <class Real>
 void sum_bands(const Context& context, const GridSampleBackward& request, Reaches reaches) {
   const Image& result = request.grad_input;
@@ -252,37 +308,44 @@ void sum_bands(const Context& context, const GridSampleBackward& request, Reache
 
   const int pitch = split.pitch;
   const int64_t band_pixels = split.band_pixels(), bands = divide_up(pixels, band_pixels);
-  const int64_t scratch = split.buffer_size(), chunks = split.chunks(),
-                tasks = split.parts() * bands;
+  const int64_t chunks = split.chunks(), tasks = split.parts() * bands;
   const int team = static_cast<int>(std::min<int64_t>(split.affordable_team(), tasks));
   const int64_t capacity = locator.capacity<Real>(tiling.tile_points);
-  const Workspace<Group<Real>> groups(context, team * capacity);
-  const Workspace<Real> buffers(context, team * scratch);
+  const int64_t sharers = request.input.batch / result.batch;
+  const bool carries = std::is_same_v<Real, float> && sharers * request.points() > kShortSum;
+  Carver sizer(kCacheLine);
+  Scratch<Real>(sizer, split, capacity, carries);
+  const Workspace<char> memory(context, team * sizer.bytes());
   const auto kernel = split.unit == 1       ? scatter<1, Real>
                       : split.unit == kQuad ? scatter<kQuad, Real>
                                             : scatter<kWideUnit, Real>;
-  const int64_t sharers = request.input.batch / result.batch;
 
   parallel_for(team, tasks, [&](int64_t task, int thread) {
     const Range own = piece(task % bands, band_pixels, pixels);
     const Range channels = piece(task / bands % chunks, pitch, result.channels);
     const int64_t image = task / bands / chunks;
-    const Band<Real> band{buffers.get() + thread * scratch,
-                          std::max<int64_t>(own.begin - span, 0),
+    const Range held{std::max<int64_t>(own.begin - span, 0), std::min(own.end + span, pixels)};
+    Carver carver(kCacheLine, memory.get() + thread * sizer.bytes());
+    const Scratch<Real> scratch(carver, split, capacity, carries);
+    const Band<Real> band{scratch.sums,
+                          held.begin,
                           static_cast<int>(channels.size()),
                           pitch,
-                          {own.begin - span, own.end}};
-    std::fill_n(band.sums, (std::min(own.end + span, pixels) - band.first) * pitch, Real(0));
+                          {own.begin - span, own.end},
+                          {scratch.marks, scratch.sums, scratch.carried, held.size(), pitch}};
+    std::fill_n(band.sums, held.size() * pitch, Real(0));
+    if (carries) band.carries.start();
 
     for (int64_t n = image * sharers; n < (image + 1) * sharers; ++n) {
       const Range* reach = reaches.tiles + n * tiling.per_grid;
       for (int64_t t = 0; t < tiling.per_grid; ++t) {
         if (banded && (reach[t].end <= band.origins.begin || reach[t].begin >= own.end)) continue;
         const Tile tile = tiling(n, t);
-        kernel(locator.locate(tile, groups.get() + thread * capacity), locator.footprint,
+        kernel(locator.locate(tile, scratch.groups), locator.footprint,
                strip_of(request.grad_output, n, tile.first).from(channels.begin, 0), band);
       }
     }
+    if (carries) band.carries.finish();
     write_pixels(Pixels<Real>{band.sums + (own.begin - band.first) * pitch, band.channels, pitch,
                               own.size()},
                  strip_of(result, image, own.begin).from(channels.begin, 0));

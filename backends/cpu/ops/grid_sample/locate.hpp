@@ -40,6 +40,12 @@ struct Footprint {
   Footprint(const Image& image, int dims, int side);
 };
 
+// What a tap of that weight may multiply: 0 times a NaN or an infinity would be NaN.
+template <class V>
+PYOPS_INLINE V needed(V weight, V value) {
+  return select(weight != V(0), value, V(0));
+}
+
 // The blocks of one vector of consecutive points. `Real` is the type of the sums.
 template <class Real>
 struct Group {
@@ -58,11 +64,6 @@ struct Group {
   V weight[3][4];                      // by axis and slot; 0 where that is not touched
   V slope[3][4], background_slope[3];  // set only on request
   V spare;  // An odd number of vectors spreads each member over the sets of the cache.
-
-  // Zero in the lanes that have one of these flags: a weight of 0 would let a NaN through.
-  PYOPS_INLINE V unless(int some_flags, V value) const {
-    return select((flags & some_flags) == 0, value, V(0));
-  }
 
   PYOPS_INLINE V tap_weight(const Footprint& footprint, int tap) const {
     const auto& slot = footprint.tap[tap].slot;

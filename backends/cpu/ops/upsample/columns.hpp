@@ -10,6 +10,7 @@
 
 #include "cpu/ops/upsample/band.hpp"
 #include "cpu/ops/upsample/lines.hpp"
+#include "cpu/primitives/carries.hpp"
 #include "cpu/primitives/simd.hpp"
 
 namespace pyops::cpu::upsample {
@@ -146,6 +147,18 @@ class Columns {
     unroll<kVectors>([&](int i) { sum[i].store(target + i * kWidth); });
   }
 
+  // One vector of a target with many terms, added in pairs so that it keeps its digits.
+  static V sum_by_halves(const Real* weights, int64_t count, const Real* source, int64_t step) {
+    if (count > kShortSum / 2) {
+      const int64_t half = count / 2;
+      return sum_by_halves(weights, half, source, step) +
+             sum_by_halves(weights + half, count - half, source + half * step, step);
+    }
+    V sum = 0;
+    for (int64_t k = 0; k < count; ++k) sum = fma(weights[k], V::load(source + k * step), sum);
+    return sum;
+  }
+
   // A pixel's last vector runs over into the next pixel, which is written after it.
   [[gnu::noinline]] void sum_pixels(const Real* source, Real* target, int64_t channels) const {
     const Terms<Real>*next = band_.terms, *const end = next + band_.targets.size();
@@ -153,6 +166,9 @@ class Columns {
       const Terms<Real> terms = *next;
       const Real* pixel = source + terms.first * channels;
       int64_t c = 0;
+      for (; terms.count > kShortSum && c < channels; c += kWidth) {
+        sum_by_halves(terms.weights, terms.count, pixel + c, channels).store(target + c);
+      }
       for (; c + 3 * kWidth < channels; c += 4 * kWidth) {
         sum_channels<4>(terms, pixel + c, channels, target + c);
       }

@@ -44,6 +44,7 @@ struct alignas(kCacheLine) Tile {
   Band<Real> x, y, z, same;  // `same` stands in for y on the side of the x step where it is not
   Lines<Real> summed;        // a batch, before the x step
   Lines<Real> resized;       // two batches in turn, since a row may read a line of each
+  Real* carried;             // a line, if some target sums very many rows
   Columns<Real> columns;
 
   Tile(const Plan& plan, Carver& carver)
@@ -53,6 +54,7 @@ struct alignas(kCacheLine) Tile {
         same(identity(plan, carver)),
         summed(lines(plan.tiling[0].most_sources * plan.channels, batch(plan), carver)),
         resized(lines(plan.tiling[0].length * plan.channels, 2 * batch(plan), carver)),
+        carried(carver.take<Real>(has_long_sums(plan) ? summed.pitch : 0)),
         columns(plan.channels, plan.by_pixels, scratch(plan, carver)) {}
 
   void move_to(const Plan& plan, int64_t number) {
@@ -66,6 +68,11 @@ struct alignas(kCacheLine) Tile {
   }
 
  private:
+  static bool has_long_sums(const Plan& plan) {
+    return plan.tiling[1].resize.backward &&
+           plan.tiling[1].most_sources * plan.tiling[2].most_sources > kShortSum;
+  }
+
   static int batch(const Plan& plan) { return plan.by_pixels ? 1 : kLanes<Real>; }
 
   static Band<Real> band(int64_t targets, int64_t outputs, Carver& carver) {
@@ -184,7 +191,7 @@ class Task {
         stride[1] *
         (later < lines_per_slice_ ? before_.terms[later].first - across.first : rows_ahead_);
     SourceRows<T>{source_ + across.first * stride[1], across, deep, stride[1], stride[2], ahead}
-        .sum(RowShape(shape_), line);
+        .sum(RowShape(shape_), line, tile_.carried);
   }
 
   // Writes the rows that need no more than the task's first `done` lines.

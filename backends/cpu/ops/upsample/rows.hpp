@@ -3,6 +3,7 @@
 
 #include "cpu/ops/upsample/band.hpp"
 #include "cpu/ops/upsample/lines.hpp"
+#include "cpu/primitives/carries.hpp"
 #include "cpu/primitives/prefetch.hpp"
 #include "cpu/primitives/simd.hpp"
 #include "cpu/primitives/stream.hpp"
@@ -29,14 +30,14 @@ struct SourceRows {
   int64_t y_stride, z_stride;
   int64_t ahead;  // to the rows of a later line, which are prefetched
 
-  PYOPS_INLINE void sum(const RowShape& shape, Real* line) const {
+  // `carried` is a spare line, needed for more than kShortSum rows.
+  PYOPS_INLINE void sum(const RowShape& shape, Real* line, Real* carried) const {
+    if (y.count * z.count > kShortSum) [[unlikely]] {
+      return SourceRows(*this).sum_with_carries(RowShape(shape), line, carried);
+    }
     int64_t j = 0;
     do {
-      SourceRows part = *this;
-      part.first += j * y_stride;
-      part.y = {0, std::min(kMostRows, y.count - j), y.weights + j};
-      if (y.count > kMostRows) part.ahead = kMostRows * y_stride;
-      part.add(shape, j > 0, line);
+      rows_from(j).add(shape, j > 0, line);
     } while ((j += kMostRows) < y.count);
   }
 
@@ -59,6 +60,31 @@ struct SourceRows {
   }
 
  private:
+  PYOPS_INLINE SourceRows rows_from(int64_t j) const {
+    SourceRows part = *this;
+    part.first += j * y_stride;
+    part.y = {0, std::min(kMostRows, y.count - j), y.weights + j};
+    if (y.count > kMostRows) part.ahead = kMostRows * y_stride;
+    return part;
+  }
+
+  [[gnu::noinline]] void sum_with_carries(const RowShape& shape, Real* line, Real* carried) const {
+    constexpr int64_t kRowsPerCarry = kShortSum / 2, kMostSlices = kRowsPerCarry / kMostRows;
+    const int64_t length = shape.runs * shape.run_length;
+    int64_t pending = 0, carries = 0;
+    for (int64_t k = 0; k < z.count; k += kMostSlices) {
+      for (int64_t j = 0; j < y.count; j += kMostRows) {
+        if (pending >= kRowsPerCarry) carry(line, carried, length, carries++ == 0), pending = 0;
+        SourceRows part = rows_from(j);
+        part.first += k * z_stride;
+        part.z = {0, std::min(kMostSlices, z.count - k), z.weights + k};
+        part.add(shape, k > 0 || j > 0, line);
+        pending += part.y.count * part.z.count;
+      }
+    }
+    if (carries > 0) add_carried(line, carried, length);
+  }
+
   // A run's last vector spills over into the next run, but leaves what that holds unchanged.
   PYOPS_INLINE void add(const RowShape& shape, bool onto_line, Real* line) const {
     const int64_t length = shape.run_length, bulk = length - length % (kUnroll * V::kSize);

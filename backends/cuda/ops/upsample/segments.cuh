@@ -24,7 +24,7 @@ struct Segments : ResizeAxis {
   __device__ __forceinline__ Shares<Real> shares(int64_t o) const {
     const ResizeTaps<Real> t = taps<Real>(o);
     const bool spills = t.index[0] != t.index[1];
-    return {t.index[0], spills ? t.weight[0] : Real(1), t.weight[1]};
+    return {t.index[0], spills ? t.weight[0] : Real(1), spills ? t.weight[1] : Real(0)};
   }
 
   // Where segment i begins. The estimate is corrected by the rule itself, so the two always agree.

@@ -1,8 +1,6 @@
 // Cores share out the points, except in the scatter, where they share out the channels.
 #include "xpu/ops/deform_conv/columns.hpp"
 
-#include "xpu/ops/sampler.hpp"
-
 namespace pyops::xpu {
 namespace {
 
@@ -143,11 +141,12 @@ void offset_and_mask_gradients(Launch& launch, const DeformConvBackward& request
   });
 }
 
-void input_gradient(Launch& launch, const DeformConvBackward& request, const Chunk& chunk) {
+void input_gradient(Launch& launch, const DeformLayer& request, const Chunk& chunk,
+                    const ScatterTarget& grad) {
   const Layer layer(launch.card, request, chunk);
-  const Planes<float> grad(launch.card, request.grad_input);
+  if (chunk.first == 0) grad.clear_rests(launch);
   const int64_t groups = layer.offset_groups, channels = layer.group_channels();
-  const int64_t owned = channels_to_own(launch.card, chunk.images * grad.channels);
+  const int64_t owned = channels_to_own(launch.card, chunk.images * grad.sums.channels);
   launch.on_cores(layer.work(), [&](Core& core) {
     Cursor cursor(core, layer);
     const auto upstream = core.local<float>(kTile);

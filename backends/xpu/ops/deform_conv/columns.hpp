@@ -1,7 +1,7 @@
 // The cores' part of deformable convolution: between images and their column buffer.
 #pragma once
 
-#include "xpu/operators.hpp"
+#include "xpu/ops/sampler.hpp"
 
 namespace pyops::xpu {
 
@@ -14,9 +14,10 @@ struct Chunk {
 // Fills the columns with the masked samples.
 void sample_columns(Launch& launch, const DeformLayer& layer, const Chunk& chunk);
 
-// These two read the gradient of the columns. grad_input must have been zeroed.
+// These two read the gradient of the columns.
 void offset_and_mask_gradients(Launch& launch, const DeformConvBackward& request,
                                const Chunk& chunk);
-void input_gradient(Launch& launch, const DeformConvBackward& request, const Chunk& chunk);
+void input_gradient(Launch& launch, const DeformLayer& layer, const Chunk& chunk,
+                    const ScatterTarget& grad);
 
 }  // namespace pyops::xpu

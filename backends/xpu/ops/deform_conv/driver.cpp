@@ -1,15 +1,19 @@
 // The host's part of deformable convolution: it steps through the batch, with one launch for each
-// chunk of im2col_step images. Every image is quantised by its own maximum, so the step changes
-// nothing but the order in which the weight gradient is added up.
+// chunk of im2col_step images. Every image is quantised on its own, so the step changes nothing but
+// the order in which the weight gradient is added up.
 #include <optional>
 
 #include "xpu/device/engine.hpp"
+#include "xpu/device/total.hpp"
 #include "xpu/ops/deform_conv/columns.hpp"
 #include "xpu/ops/deform_conv/maxima.hpp"
 #include "xpu/ops/sampler.hpp"
 
 namespace pyops::xpu {
 namespace {
+
+// The weight gradient of a larger batch needs compensated sums to keep five digits.
+constexpr int64_t kShortBatch = 64;
 
 void check_limits(const Model& model, const DeformLayer& layer) {
   if (layer.dims != 2) raise(kNotImplemented, "the card has no 3-D deformable convolution");
@@ -73,14 +77,18 @@ class Columns {
   std::optional<Buffer<float>> buffer_;
 };
 
-void add(Card& card, Global<float> total, Global<float> term, int64_t count) {
+// `rests` is optional, as in a Product.
+void add(Card& card, Global<float> total, Global<float> rests, Global<float> term, int64_t count) {
   run_kernel(card, "add", count, [&](Core& core) {
     const auto sum = core.local<float>(kTile), tile = core.local<float>(kTile);
+    const auto rest = core.local<float>(kTile);
     core.share_tiles(1, count, kTile, [&](Piece piece) {
       core.read(sum, total + piece.first, piece.count);
       core.read(tile, term + piece.first, piece.count);
-      for (int64_t i = 0; i < piece.count; ++i) sum[i] += tile[i];
+      rests ? core.read(rest, rests + piece.first, piece.count) : rest.fill(piece.count, 0);
+      for (int64_t i = 0; i < piece.count; ++i) add_compensated(sum[i], rest[i], tile[i]);
       core.write(total + piece.first, sum, piece.count);
+      if (rests) core.write(rests + piece.first, rest, piece.count);
     });
   });
 }
@@ -100,8 +108,12 @@ class Backward {
         request_(request),
         shape_(request),
         upstream_(card, request.grad_output),
-        maxima_(card),
+        per_lane_(card.precision.sums_in_float64),
+        maxima_(card, per_lane_ ? std::max(shape_.points, shape_.filters) + shape_.depth : 0),
+        grad_input_(card, request.grad_input),
         scratch_(card.memory, request.grad_weight ? shape_.weights : 0),
+        rests_(card.memory,
+               request.grad_weight && request.input.batch > kShortBatch ? shape_.weights : 0),
         columns_(card, request) {}
 
   void run() {
@@ -111,29 +123,40 @@ class Backward {
     clear(card_, request_.grad_offset, 2 * masks);
     clear(card_, request_.grad_mask, masks);
     clear(card_, request_.grad_weight, shape_.weights);
+    clear(card_, {rests_.address(), DType::f32}, shape_.weights);
     columns_.for_chunks([&](const Chunk& chunk) {
       Launch launch(card_, "deform_conv2d_backward");
       const bool coordinates = request_.grad_offset || request_.grad_mask;
       if (coordinates || request_.grad_input) column_gradient(launch, chunk);
       if (coordinates) offset_and_mask_gradients(launch, request_, chunk);
-      if (request_.grad_input) input_gradient(launch, request_, chunk);
+      if (request_.grad_input) input_gradient(launch, request_, chunk, grad_input_);
       if (request_.grad_weight) weight_gradient(launch, chunk);
       launch.finish();
       if (!request_.grad_weight) return;
-      add(card_, card_.global<float>(request_.grad_weight), scratch_.global(), shape_.weights);
+      add(card_, card_.global<float>(request_.grad_weight), rests_.global(), scratch_.global(),
+          shape_.weights);
     });
   }
 
  private:
+  Global<float> shared_max(Launch& launch, Maxima::Slot slot, const Block& block) const {
+    return per_lane_ ? Global<float>() : maxima_.find(launch, slot, block);
+  }
+
+  void quantise_and_multiply(Launch& launch, Product product) const {
+    if (per_lane_) maxima_.find_each(launch, product);
+    multiply(launch, product);
+  }
+
   Global<float> upstream_max(Launch& launch, int64_t image) const {
-    return maxima_.find(launch, Maxima::kUpstream,
-                        {upstream_.at(image, 0), shape_.points, upstream_.stride[0],
-                         upstream_.channels, upstream_.channel_stride});
+    return shared_max(launch, Maxima::kUpstream,
+                      {upstream_.at(image, 0), shape_.points, upstream_.stride[0],
+                       upstream_.channels, upstream_.channel_stride});
   }
 
   void column_gradient(Launch& launch, const Chunk& chunk) const {
     const auto weight = card_.global<float>(request_.weight);
-    const auto weight_max = maxima_.find(launch, Maxima::kWeight, {weight, shape_.weights});
+    const auto weight_max = shared_max(launch, Maxima::kWeight, {weight, shape_.weights});
     for (int64_t i = 0; i < chunk.images; ++i) {
       const auto max = upstream_max(launch, chunk.first + i);
       for (int64_t g = 0; g < request_.groups; ++g) {
@@ -141,8 +164,9 @@ class Backward {
                         upstream_.stride[0], upstream_.channel_stride, max};
         const Operand b{weight + g * shape_.filters * shape_.depth, shape_.depth, 1, shape_.depth,
                         weight_max};
-        multiply(launch, {a, b, shape_.filters, columns_.of(chunk, i).start + g * shape_.depth,
-                          shape_.row, 1});
+        quantise_and_multiply(
+            launch,
+            {a, b, shape_.filters, columns_.of(chunk, i).start + g * shape_.depth, shape_.row, 1});
       }
     }
   }
@@ -152,15 +176,22 @@ class Backward {
     sample_columns(launch, request_, chunk);
     for (int64_t i = 0; i < chunk.images; ++i) {
       const Block columns = columns_.of(chunk, i);
-      const auto columns_max = maxima_.find(launch, Maxima::kColumns, columns);
+      const auto columns_max = shared_max(launch, Maxima::kColumns, columns);
       const auto max = upstream_max(launch, chunk.first + i);
       for (int64_t g = 0; g < request_.groups; ++g) {
         const Operand a{upstream_.at(chunk.first + i, g * shape_.filters), shape_.filters,
                         upstream_.channel_stride, upstream_.stride[0], max};
         const Operand b{columns.start + g * shape_.depth, shape_.depth, 1, shape_.row, columns_max};
-        multiply(launch,
-                 {a, b, shape_.points, scratch_.global() + g * shape_.filters * shape_.depth,
-                  shape_.depth, 1, i > 0});
+        const int64_t first = g * shape_.filters * shape_.depth;
+        quantise_and_multiply(launch, {a,
+                                       b,
+                                       shape_.points,
+                                       scratch_.global() + first,
+                                       shape_.depth,
+                                       1,
+                                       i > 0,
+                                       {},
+                                       rests_.global() + first});
       }
     }
   }
@@ -169,8 +200,11 @@ class Backward {
   const DeformConvBackward& request_;
   Shape shape_;
   Planes<float> upstream_;
+  // int31 stands in for float32, whose gradients keep their digits in every channel and row.
+  bool per_lane_;
   Maxima maxima_;
-  Buffer<float> scratch_;
+  ScatterTarget grad_input_;
+  Buffer<float> scratch_, rests_;
   Columns columns_;
 };
 

@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "xpu/device/engine.hpp"
 #include "xpu/operators.hpp"
 
 namespace pyops::xpu {
@@ -13,12 +14,34 @@ struct Block {
   int64_t length, stride = 1, rows = 1, row_stride = 0;
 };
 
-// Each is one value in the card's memory, which the host never sees.
+// They stay in the card's memory, and the host never sees them.
 class Maxima {
  public:
   enum Slot { kWeight, kColumns, kUpstream, kSlots };
 
-  explicit Maxima(Card& card) : buffer_(card.memory, kSlots + card.model.cores()) {}
+  // `lanes` is what the two operands of any call of find_each() have together.
+  explicit Maxima(Card& card, int64_t lanes = 0)
+      : buffer_(card.memory, kSlots + std::max<int64_t>(card.model.cores(), lanes)) {}
+
+  // Gives each lane of both operands its own maximum, so that a faint one keeps its digits.
+  void find_each(Launch& launch, Product& product) const {
+    Operand &a = product.a, &b = product.b;
+    a.max = buffer_.global() + kSlots, b.max = a.max + a.lanes;
+    a.max_per_lane = b.max_per_lane = true;
+    launch.on_cores((a.lanes + b.lanes) * product.depth, [&](Core& core) {
+      Scan scan{core};
+      core.share(a.lanes + b.lanes, [&](int64_t number) {
+        const Operand& operand = number < a.lanes ? a : b;
+        const int64_t lane = number < a.lanes ? number : number - a.lanes;
+        const auto start = operand.data + lane * operand.lane_stride;
+        scan.max = 0;
+        for_tiles(product.depth, kTile, [&](int64_t first, int64_t count) {
+          scan.take(start + first * operand.depth_stride, count, operand.depth_stride);
+        });
+        scan.store(operand.max + lane);
+      });
+    });
+  }
 
   // Every core finds the maximum of its share, and then one core finds the maximum of those.
   Global<float> find(Launch& launch, Slot slot, const Block& block) const {
