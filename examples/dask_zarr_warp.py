@@ -20,7 +20,7 @@ from tabulate import tabulate
 import pyops.dask
 
 STORED_CHUNK = (1, 1, 32, 128, 128)
-TASK_CHUNK = (64, 256, 256)  # with its coordinates and its window, a task takes about 200 MB
+TASK_CHUNK = (64, 256, 256)  # with its coordinates and its window, a task takes about 250 MB
 WORKERS = 2
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageOps
 from skimage import data, filters
 from tqdm import tqdm
 
@@ -36,8 +36,7 @@ def half_size(image: Array) -> tuple[int, int]:
 
 def pyramid(picture: Image.Image) -> list[Array]:
     """Return the picture at each scale, coarsest first, with its local contrast normalised."""
-    deep = picture.mode.startswith(("I", "F"))  # grey, with more than 8 bits
-    pixels = np.atleast_3d(np.asarray(picture if deep else picture.convert("RGB"), np.float32))
+    pixels = np.atleast_3d(np.asarray(picture, np.float32))
     pixels = np.broadcast_to(pixels / max(pixels.max(), 1e-6), (*pixels.shape[:2], 3))
     levels = [np.ascontiguousarray(pixels.transpose(2, 0, 1)[None])]
     while min(half_size(levels[0])) >= SMALLEST_SIDE:
@@ -111,17 +110,33 @@ def draw(left: Image.Image, disparity: Array, truth: Array | None) -> Figure:
     return figure
 
 
+def stretched(picture: Image.Image) -> Image.Image:
+    """Bring a grey picture of more than 8 bits to the range from 0 to 1, and fill its holes."""
+    pixels = np.asarray(picture, np.float64)
+    known = np.isfinite(pixels)
+    if not known.any():
+        raise ValueError("no pixel is finite")
+    low, middle, high = np.percentile(pixels[known], (0.1, 50, 99.9))  # ignores hot pixels
+    pixels = np.where(known, pixels, middle).clip(low, high)
+    return Image.fromarray(np.float32((pixels - low) / (high - low or 1)))
+
+
+def read(path: Path) -> Image.Image:
+    """Return a photograph the way up that it is displayed, as RGB or as floating-point grey."""
+    try:
+        with path.open("rb") as file:  # Given a path, Pillow garbles some turned TIFFs.
+            picture = ImageOps.exif_transpose(Image.open(file))
+        if picture.mode.startswith(("I", "F")):
+            return stretched(picture)
+        return picture.convert("RGBA").convert("RGB")  # RGBA takes a palette's transparency
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        raise ValueError(f"cannot read {path} as an image: {error}") from error
+
+
 def read_pair(paths: list[Path]) -> tuple[Image.Image, Image.Image]:
     if len(paths) != 2:
         raise ValueError(f"expected two images, left and right, got {len(paths)}")
-    pictures = []
-    for path in paths:
-        try:
-            with Image.open(path) as picture:
-                pictures.append(picture.copy())
-        except OSError as error:
-            raise ValueError(f"cannot read {path} as an image: {error}") from error
-    left, right = pictures
+    left, right = map(read, paths)
     if left.size != right.size:
         raise ValueError(f"the images must have the same size, got {left.size} and {right.size}")
     if min(left.size) < SMALLEST_SIDE:

@@ -6,6 +6,7 @@ PyTorch, CuPy and other DLPack arrays. Results come back in the library of the f
 
 from pyops import xpu
 from pyops._arrays.device import DeviceArray
+from pyops._arrays.recycling import release_memory
 from pyops._backends import BackendInfo, available_backends, backend_info, get_backend, use_backend
 from pyops._library import VERSION, BackendError
 from pyops._ops.cross import CrossGrads, cross, cross_backward
@@ -60,6 +61,7 @@ __all__ = [
     "max_unpool2d_backward",
     "max_unpool3d",
     "max_unpool3d_backward",
+    "release_memory",
     "to_device",
     "upsample_bilinear",
     "upsample_bilinear_backward",

@@ -1,6 +1,6 @@
 """`python -m pyops`."""
 
-from pyops._cli import main
+from pyops._cli import run
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    run()

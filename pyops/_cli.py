@@ -1,8 +1,10 @@
 """The command line."""
 
 import argparse
+import signal
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 import pyops
 from pyops._backends import BACKENDS
@@ -34,3 +36,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, pyops.BackendError) as error:
         print(f"pyops: {error}", file=sys.stderr)
         return 2
+
+
+def run() -> NoReturn:
+    """Be the program. Like other tools, it ends quietly when the reader of its output has gone."""
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    raise SystemExit(main())

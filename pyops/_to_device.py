@@ -1,10 +1,8 @@
 """Puts arrays on a device."""
 
-from typing import cast
-
-from pyops._arrays import LIBRARIES, adopt, library_of
-from pyops._arrays.device import DeviceArray, copy
-from pyops._arrays.view import Array, RefusedError, Tensor
+from pyops._arrays import LIBRARIES, adopt
+from pyops._arrays.device import DeviceArray, copy_to
+from pyops._arrays.view import Array, RefusedError
 from pyops._backends import BACKENDS, HOST, Context, default_device, parse
 from pyops._library import lib
 
@@ -32,20 +30,13 @@ def to_device(array: Array, backend: str) -> DeviceArray:
     """
     device = default_device(parse("to_device: backend", backend, tuple(BACKENDS)))
     try:
-        library = library_of(array)
-        if library is None or library.view(library.inspect(array)[2]).device != HOST:
-            array = adopt(array)
-            library = LIBRARIES[type(array)]
+        array = adopt(array)
+        library = LIBRARIES[type(array)]
         _, pointer, array = library.inspect(array)
         view = library.view(array)
     except RefusedError as error:
         raise error.about("to_device", "array") from None
-    if view.device not in (HOST, device):
-        return to_device(array.numpy(), backend)
-
-    target = view.like()._replace(device=device)
-    result, memory = LIBRARIES[DeviceArray].maker(target)()
-    copy("to_device", device, Tensor(view, pointer), Tensor(target, memory))
+    result = copy_to("to_device", view, pointer, device)
     if view.device != HOST:  # Its owner may reuse the source as soon as this returns.
-        Context(device).call("to_device", lib.pyops_synchronize)
-    return cast(DeviceArray, result)
+        Context(view.device).call("to_device", lib.pyops_synchronize)
+    return result

@@ -1,12 +1,13 @@
 """Finds the library that an argument belongs to, or turns it into an array of one."""
 
 import sys
+from functools import partial
 
 import numpy as np
 
 from pyops._arrays import dlpack
 from pyops._arrays.device import DeviceArray, DeviceArrays
-from pyops._arrays.numpy import NumPy, numpy_dtype, over_memory
+from pyops._arrays.numpy import NumPy, as_numpy, numpy_dtype, over_memory
 from pyops._arrays.view import Array, Library, RefusedError
 from pyops._backends import HOST
 
@@ -38,15 +39,25 @@ def adopt(array: Array, stream: int = 0, floating: bool = False) -> Array:
     Work pending on a GPU array is ordered before `stream`. With `floating`, a list of integers
     becomes float64.
     """
-    if hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray):
-        borrowed = dlpack.borrow(array, stream)
-        if borrowed.view.device != HOST:
-            return DeviceArray(*borrowed)
-        return over_memory(*borrowed).view(numpy_dtype(borrowed.view.dtype))
+    if isinstance(array, DeviceArray):
+        array._order_before(stream)
+        return array
+    if isinstance(array, np.ndarray) or not hasattr(array, "__dlpack__"):
+        converted = as_numpy(array)
+        if floating and isinstance(array, list | tuple) and converted.dtype.kind in "iu":
+            return converted.astype(np.float64)
+        return converted
+    if library := library_of(array):
+        # DLPack knows nothing of a library's lazy negation, or of its count of writes.
+        inspected = library.inspect(array)[2]
+        library.view(inspected)  # refuses a device or a dtype in the library's own words
+        address, view, owner, _ = dlpack.borrow(library.exportable(inspected), stream)
+        written = partial(library.written, array, inspected)
+        return DeviceArray(address, view, owner, library.is_writable(array), written)
+    borrowed = dlpack.borrow(array, stream)
+    if borrowed.view.device != HOST:
+        return DeviceArray(*borrowed)
     try:
-        converted = np.asarray(array)
-    except ValueError as error:
-        raise RefusedError(ValueError, f"is not a regular array: {error}") from None
-    if floating and isinstance(array, list | tuple) and converted.dtype.kind in "iu":
-        return converted.astype(np.float64)
-    return converted
+        return over_memory(*borrowed).view(numpy_dtype(borrowed.view.dtype))
+    except ModuleNotFoundError as error:
+        raise RefusedError(ModuleNotFoundError, f"is bfloat16, and {error}") from None

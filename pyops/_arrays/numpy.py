@@ -7,26 +7,43 @@ from typing import Any
 
 import numpy as np
 
-from pyops._arrays.recycling import lease
-from pyops._arrays.view import Array, Library, Shape, View, known_dtype
+from pyops._arrays.masks import refuse_masked
+from pyops._arrays.recycling import leaser, with_room
+from pyops._arrays.view import Array, Library, RefusedError, View, known_dtype
 from pyops._backends import HOST
 from pyops._library import ffi
 
 _from_buffer = ffi.from_buffer
 
-# malloc aligns to 16 bytes, so most vector stores would straddle two cache lines. From the second
-# size on, it keeps returning its memory to the system and asking for fresh pages.
-_CACHE_LINE, _CACHE_LINE_FROM = 64, 1 << 18
-_RECYCLED_FROM = 4 << 20
+# Larger results do not come from malloc. It aligns to 16 bytes, so that most vector stores would
+# straddle two cache lines, and it keeps returning memory to the system and asking for fresh pages.
+_RECYCLED_FROM = 1 << 18
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
+    if name != "bfloat16":
+        return np.dtype(name)
+    try:
         import ml_dtypes
+    except ModuleNotFoundError as error:
+        message = "NumPy has bfloat16 only through ml_dtypes: `pip install ml_dtypes`"
+        raise ModuleNotFoundError(message, name=error.name) from None
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
-        dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-        return dtype
-    return np.dtype(name)
+
+def as_numpy(values: Array) -> Array:
+    """Convert as `np.asarray` does, but drop no mask."""
+    refuse_masked(values)
+    try:
+        array = with_room(np.asanyarray, values)
+    except ValueError as error:
+        raise RefusedError(ValueError, f"is not a regular array: {error}") from None
+    except (TypeError, RuntimeError) as error:
+        raise RefusedError(TypeError, f"cannot be read as an array: {error}") from None
+    if array is not values:  # Its `__array__` may have made a masked one, as netCDF's does.
+        refuse_masked(array)
+    return np.asarray(array)
 
 
 def over_memory(address: int, view: View, owner: object, writable: bool) -> Array:
@@ -41,16 +58,6 @@ def over_memory(address: int, view: View, owner: object, writable: bool) -> Arra
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
 
 
-def _empty_aligned(shape: Shape, dtype: np.dtype[Any]) -> Array:
-    """Allocate an array within whole cache lines."""
-    size = math.prod(shape) * dtype.itemsize
-    if size >= _RECYCLED_FROM:
-        return np.ndarray(shape, dtype, lease(size))
-    memory = np.empty(size + 2 * _CACHE_LINE, np.uint8)
-    address = int(ffi.cast("uintptr_t", _from_buffer(memory)))
-    return np.ndarray(shape, dtype, memory, -address % _CACHE_LINE)
-
-
 class NumPy(Library):
     def inspect(self, array: Array) -> tuple[Hashable, Any, Array]:
         flags, dtype = array.flags, array.dtype
@@ -61,7 +68,7 @@ class NumPy(Library):
             if not any(stride % dtype.itemsize for stride in array.strides):
                 return key, ffi.cast("void *", array.ctypes.data), array
         known_dtype(dtype.name)
-        return self.inspect(array.astype(dtype.newbyteorder("=")))
+        return self.inspect(with_room(array.astype, dtype.newbyteorder("=")))
 
     def view(self, array: Array) -> View:
         dtype = known_dtype(array.dtype.name)
@@ -72,11 +79,11 @@ class NumPy(Library):
         dtype, order = numpy_dtype(view.dtype), view.memory_order()
         shape = tuple(view.shape[axis] for axis in order)
         axes = None if order == sorted(order) else tuple(map(order.index, range(len(order))))
-        large = math.prod(shape) * dtype.itemsize >= _CACHE_LINE_FROM
-        empty = _empty_aligned if large else np.empty
+        size = math.prod(shape) * dtype.itemsize
+        lease = leaser(size) if size >= _RECYCLED_FROM else None
 
         def make() -> tuple[Array, Any]:
-            array = empty(shape, dtype)
+            array = np.ndarray(shape, dtype, lease()) if lease else np.empty(shape, dtype)
             return array if axes is None else array.transpose(axes), _from_buffer(array)
 
         return make

@@ -1,85 +1,49 @@
-"""Memory for large NumPy results, which is used again once a result is gone.
+"""Memory that pyops keeps for later calls.
 
-The system clears fresh memory page by page, which takes longer than most operators do. So the
-block under a dead result is kept for the next one of about its size. Only a few such spare blocks
-are kept, and they are given up as soon as an allocation fails.
-
-There is no lock, since blocks come back from finalizers and across forks. Each list operation is
-atomic, and whoever removes a block from the list owns it.
+The system clears fresh memory page by page, which takes longer than most operators do. So large
+NumPy results lie in blocks of the CPU backend, which keeps a few once their results are gone.
 """
 
-import mmap
-import weakref
 from collections.abc import Callable
-from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
-import numpy as np
-
-from pyops._arrays.view import Array
+from pyops._backends import HOST, Context
+from pyops._library import check, ffi, lib
 
 _Result = TypeVar("_Result")
 
-_HUGE_PAGE = 2 << 20
-_MOST_SPARE_BYTES = 256 << 20
-# A block is longer than its result by this share at most.
-_MOST_WASTE = 1 / 12
 
-_spares: list[mmap.mmap] = []  # the oldest first
+def release_memory() -> None:
+    """Return the memory that pyops keeps for later calls to the system.
 
+    That is the spare blocks on the host, and the unused part of pyops' own pool on each GPU. Arrays
+    that are alive keep theirs, and so do the allocators of PyTorch and CuPy.
 
-def lease(size: int) -> Array:
-    """Return `size` uninitialized bytes that start at a page."""
-    block = _take_spare(size) or with_room(_new_block, size)
-    memory = np.frombuffer(block, np.uint8, size)
-    weakref.finalize(memory, _keep, block).atexit = False
-    return memory
-
-
-def release_spare_blocks() -> bool:
-    """Unmap every spare block, and tell whether there was one."""
-    found = bool(_spares)
-    _spares.clear()
-    return found
+    Examples
+    --------
+    >>> pyops.release_memory()
+    """
+    check(lib.pyops_release_memory())
 
 
 def with_room(allocate: Callable[..., _Result], *arguments: Any) -> _Result:
-    """Call `allocate`. If memory runs out, call it once more without the spare blocks."""
+    """Call `allocate`. If memory runs out, release what pyops keeps and call it once more."""
     try:
         return allocate(*arguments)
     except MemoryError:
-        if not release_spare_blocks():
-            raise
+        release_memory()
     return allocate(*arguments)
 
 
-def _spare_bytes() -> int:
-    return sum(map(len, _spares[:]))
+def leaser(size: int) -> Callable[[], Any]:
+    """Return a function that gives a buffer of `size` bytes, which starts at a cache line."""
+    context = Context(HOST)
+    free = partial(context.call, "free", lib.pyops_free)
 
+    def lease() -> Any:
+        memory = ffi.new("void **")
+        context.call("result", lib.pyops_malloc, size, memory)
+        return ffi.buffer(ffi.gc(memory[0], free), size)
 
-def _take_spare(size: int) -> mmap.mmap | None:
-    for block in _spares[::-1]:
-        if 0 <= len(block) - size <= size * _MOST_WASTE:
-            with suppress(ValueError):  # Another thread was faster.
-                _spares.remove(block)
-                return block
-    return None
-
-
-def _new_block(size: int) -> mmap.mmap:
-    page = _HUGE_PAGE if -size % _HUGE_PAGE <= size * _MOST_WASTE else mmap.PAGESIZE
-    try:
-        block = mmap.mmap(-1, size + -size % page, mmap.MAP_PRIVATE)
-    except (OSError, OverflowError):
-        raise MemoryError(f"could not allocate {size} bytes for a result") from None
-    with suppress(OSError):  # The kernel may be built without huge pages.
-        block.madvise(mmap.MADV_HUGEPAGE)
-    return block
-
-
-def _keep(block: mmap.mmap) -> None:
-    if len(block) <= _MOST_SPARE_BYTES:
-        _spares.append(block)
-        with suppress(IndexError):  # Another thread took the last one.
-            while _spare_bytes() > _MOST_SPARE_BYTES:
-                del _spares[0]
+    return lease

@@ -125,6 +125,10 @@ class Library(ABC):
         """Return the CUDA stream on which the library would queue work now."""
         return 0
 
+    def exportable(self, array: Array) -> Array:
+        """Return a view of what `inspect` returned, which DLPack can export."""
+        return array
+
     def is_writable(self, array: Array) -> bool:
         return True
 

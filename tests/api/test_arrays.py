@@ -1,5 +1,6 @@
 """What every function does with arrays: their kinds and layouts, ``out=`` and ``needs=``."""
 
+import collections
 import tracemalloc
 
 import numpy as np
@@ -95,6 +96,54 @@ class TestKinds:
         for zero in (0.0, -0.0, 0):
             result = pyops.grid_sample(image, grid, "nearest", "constant", fill_value=zero)
             assert np.signbit(result) == np.signbit(zero)
+
+
+def with_a_hole(array):
+    return np.ma.array(array, mask=np.arange(array.size).reshape(array.shape) == array.size - 1)
+
+
+class TestMaskedArrays:
+    HEIGHTS = np.ma.masked_equal([100.0, -32768, 120], -32768)
+
+    @each_function()
+    def test_a_hole_in_any_argument(self, call):
+        for name, array in call.arrays.items():
+            with refused(TypeError, call.name, name, ".filled(np.nan)"):
+                call.run(**{name: with_a_hole(array)})
+
+    @each_function()
+    def test_a_hole_in_out(self, call):
+        out = {name: with_a_hole(array) for name, array in fresh_results(call).items()}
+        with refused(TypeError, call.name, "out", "masked"):
+            call.run(out=call.as_out(out))
+
+    @each_function()
+    def test_nothing_masked(self, call):
+        arrays = converted(call, lambda a: np.ma.array(a, mask=False))
+        call.check_results(call.run(**arrays), CPU)
+
+    @pytest.mark.parametrize(
+        "x",
+        [
+            [HEIGHTS],
+            ([[1, 2, 3], HEIGHTS],),
+            collections.deque([HEIGHTS]),
+            [1, np.ma.masked, 3],
+            type("Variable", (), {"__array__": lambda *_, x=HEIGHTS, **__: x})(),
+        ],
+        ids=["list", "nested", "deque", "constant", "converted"],
+    )
+    def test_a_hole_inside_something_else(self, x):
+        with refused(TypeError, "cross", "x", "masked"):
+            pyops.cross(x, [1.0, 0, 0])
+        with refused(TypeError, "to_device", "array", "masked"):
+            pyops.to_device(x, "cpu")
+
+    def test_a_list_that_holds_itself(self):
+        x = []
+        x.append(x)
+        with refused(ValueError, "cross", "x", "regular"):
+            pyops.cross(x, x)
 
 
 class TestLayouts:

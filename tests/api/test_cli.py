@@ -1,6 +1,9 @@
 """The command line."""
 
 import functools
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -54,3 +57,17 @@ def test_a_bad_variable_gets_one_line(monkeypatch, capsys):
     assert main(["info"]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert "PYOPS_CPU_ISA" in line
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_reader_that_has_gone_is_no_error(unbuffered):
+    read, write = os.pipe()
+    os.close(read)
+    with open(write) as pipe:
+        process = subprocess.run(
+            [sys.executable, "-m", "pyops", "info"],
+            env=os.environ | {"PYTHONUNBUFFERED": unbuffered},
+            stdout=pipe,
+            stderr=subprocess.PIPE,
+        )
+    assert process.stderr == b""

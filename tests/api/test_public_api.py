@@ -54,6 +54,7 @@ SIGNATURES = {
     "backend_info": "name",
     "get_backend": "",
     "use_backend": "name",
+    "release_memory": "",
     "to_device": "array, backend",
     "BackendInfo": "name, available, reason, instruction_set, threads, devices",
     "CrossGrads": "x, y",

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 import pyops
-from pyops._arrays.recycling import release_spare_blocks
+from pyops import release_memory
 
 from .cases import named_results
 
@@ -60,7 +60,7 @@ class Cpu:
         if not os.access(reset, os.W_OK):
             return self.first_call(call)
         ctypes.CDLL(None).malloc_trim(0)  # or freed blocks would be reused unseen
-        release_spare_blocks()
+        release_memory()
         reset.write_text("5")
         before = resident("VmRSS")
         first = self.first_call(call)

@@ -1,6 +1,7 @@
 """Arrays of other libraries, and arrays that stay on a device."""
 
 import gc
+import sys
 
 import numpy as np
 import pytest
@@ -122,3 +123,84 @@ class TestTorchOnTheHost:
         for x in torch.ones(3, device="meta"), torch.ones(3).to_sparse():
             with pytest.raises((TypeError, ValueError), match=r"^cross"):
                 pyops.cross(x, x)
+
+    @pytest.mark.filterwarnings("ignore:.*prototype")
+    @pytest.mark.parametrize("kind", ["jagged", "nested", "masked", "freed", "fake"])
+    def test_tensors_that_only_look_dense(self, kind):
+        torch = peer("torch")
+        x = torch.ones(2, 3)
+        if kind in ("jagged", "nested"):
+            layout = torch.jagged if kind == "jagged" else torch.strided
+            x = torch.nested.nested_tensor([x, x[:1]], layout=layout)
+        elif kind == "masked":
+            x = torch.masked.masked_tensor(x, x > 0)
+        elif kind == "freed":
+            x = x[1]
+            x.untyped_storage().resize_(0)
+        else:
+            x = torch._subclasses.FakeTensorMode().from_tensor(x[1])
+        words = {"jagged": "nested", "nested": "nested", "fake": "pyops.torch"}.get(kind, "no data")
+        with refused(TypeError, "cross", "x", words):
+            pyops.cross(x, x)
+        with refused(TypeError, "to_device", "array", words):
+            pyops.to_device(x, "cpu")
+
+    @pytest.mark.filterwarnings("ignore:.*(torch.jit|deprecated)")
+    @pytest.mark.parametrize(
+        "tracer",
+        ["real", "fake", "symbolic", "pre_dispatch", "jit", "export", "functional", "vmap", "grad"],
+    )
+    @pytest.mark.parametrize("role", ["first", "second", "out"])
+    def test_tracing_points_to_pyops_torch(self, tracer, role):
+        torch, make_fx = peer("torch"), peer("torch.fx.experimental.proxy_tensor").make_fx
+        y = np.ones(3, np.float32)
+
+        class Cross(torch.nn.Module):
+            def forward(self, x):
+                if role == "out":
+                    return pyops.cross(y, y, out=x)
+                return pyops.cross(x, y) if role == "first" else torch.tensor(pyops.cross(y, x))
+
+        traces = {
+            "pre_dispatch": make_fx(Cross(), pre_dispatch=True),
+            "jit": lambda x: torch.jit.trace(Cross(), x),
+            "export": lambda x: torch.export.export(Cross(), (x,), strict=False),
+            "functional": torch.func.functionalize(Cross()),
+            "vmap": lambda x: torch.vmap(Cross())(x[None]),
+            "grad": torch.func.grad(Cross()),
+        }
+        trace = traces.get(tracer) or make_fx(Cross(), tracing_mode=tracer)
+        with pytest.raises(TypeError, match=r"^cross: .* pyops\.torch"):
+            trace(torch.ones(2, 3)[1])
+
+    def test_a_tangent_is_not_dropped(self):
+        torch = peer("torch")
+        x, y, _ = torch.eye(3)
+        with torch.autograd.forward_ad.dual_level():
+            with refused(ValueError, "cross", "x", "tangent"):
+                pyops.cross(torch.autograd.forward_ad.make_dual(x, y), y)
+            assert pyops.cross(x, y).tolist() == [0, 0, 1]
+
+    def test_modes_that_record_no_graph_are_no_obstacle(self):
+        torch, flops = peer("torch"), peer("torch.utils.flop_counter")
+        x, y, z = torch.eye(3)
+        with torch.device("cpu"), flops.FlopCounterMode(display=False):
+            assert pyops.cross(x, y).equal(z)
+        assert torch.vmap(lambda t: t + pyops.cross(x, y))(z[None]).equal(2 * z[None])
+        assert torch.compile(lambda t: pyops.cross(t + x, y), backend="eager")(x).equal(2 * z)
+
+    def test_to_device_honours_lazy_bits(self, backend):
+        z = peer("torch").tensor([1 + 2j, 3 + 4j])
+        assert pyops.to_device(z.conj().imag, backend.name).numpy().tolist() == [-2, -4]
+        assert pyops.to_device(z.conj(), "cpu").numpy().tolist() == [1 - 2j, 3 - 4j]
+
+    def test_bfloat16_without_ml_dtypes(self, monkeypatch):
+        torch = peer("torch")
+        x = torch.ones(3, dtype=torch.bfloat16)
+        monkeypatch.setitem(sys.modules, "ml_dtypes", None)
+        with refused(ModuleNotFoundError, "cross", "x", "bfloat16", "pip install ml_dtypes"):
+            pyops.cross(OnlyDLPack(x), x)
+        on_device = pyops.to_device(x, "cpu")
+        assert torch.from_dlpack(on_device).equal(x)
+        with pytest.raises(ModuleNotFoundError, match="pip install ml_dtypes"):
+            on_device.numpy()
