@@ -37,12 +37,11 @@ template <class Real>
   });
 }
 
-// One of 2^kBits choices, by a hash, so that no regular pattern of terms escapes a sample of them.
-template <int kBits>
-PYOPS_INLINE int scattered_choice(uint64_t number) {
+// Bits that look random, from which to choose a sample that no regular pattern of terms escapes.
+PYOPS_INLINE uint64_t hash_of(uint64_t number) {
   constexpr uint64_t kGoldenFraction = 0x9e3779b97f4a7c15;
-  const uint64_t spread = number * kGoldenFraction;
-  return static_cast<int>((spread ^ spread >> 32) * kGoldenFraction >> (64 - kBits));
+  const auto mix = [](uint64_t bits) { return bits *= kGoldenFraction, bits ^ bits >> 32; };
+  return mix(mix(number));
 }
 
 // Carries for a scatter, in which any pixel may turn out to receive a million terms.
@@ -61,9 +60,9 @@ struct PixelCarries {
 
   void start() const { std::memset(marks, 0, pixels); }
 
-  // Returns whether the tally has come to `full`, and then starts it again.
-  PYOPS_INLINE bool tally(int64_t pixel, int full) const {
-    if ((++marks[pixel] & ~kHasCarried) < full) [[likely]] {
+  // Adds 0 or 1. Returns whether the tally has come to `full`, and then starts it again.
+  PYOPS_INLINE bool tally(int64_t pixel, int count, int full) const {
+    if (((marks[pixel] += count) & ~kHasCarried) < full) [[likely]] {
       return false;
     }
     marks[pixel] &= kHasCarried;

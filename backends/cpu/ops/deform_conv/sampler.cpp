@@ -220,17 +220,19 @@ template <int kWidth, class S, class T>
 }
 
 // Tallies one corner of one sample at each tap.
-template <class S, class T>
-void tally(const S& samples, int64_t first_point, const PixelCarries<T>& carries) {
+template <int kWidth, class S, class T>
+void tally(const S& samples, const Segment& segment, int64_t first_point,
+           const PixelCarries<T> carries) {
   constexpr unsigned kChoices = kLanes<T> * S::kCorners;
   constexpr int kFull = std::max<int>(kShortSum / kChoices, 2);
-  const uint64_t number = uint64_t(first_point + samples.point) * kTapBatch;
-  for (int t = 0; t < samples.taps; ++t) {
-    const unsigned choice = scattered_choice<std::countr_zero(kChoices)>(number + t);
-    const int k = choice % S::kCorners, p = choice / S::kCorners;
-    if (p >= samples.points) continue;
-    const auto pixel = samples.at[t].offset[k][p] / typename S::Offset(carries.pitch);
-    if (pixel > 0 && carries.tally(pixel, kFull)) carries.carry_at(pixel);
+  static_assert(kTapBatch * std::countr_zero(kChoices) <= 64);
+  const typename S::Offset pitch = Channels<T, kWidth>::pitch(segment);
+  uint64_t choices = hash_of(first_point + samples.point);
+  for (int t = 0, taps = samples.taps, points = samples.points; t < taps;
+       ++t, choices /= kChoices) {
+    const int k = choices % kChoices / kLanes<T>, p = choices % kLanes<T>;
+    const auto pixel = p < points ? samples.at[t].offset[k][p] / pitch : 0;
+    if (carries.tally(pixel, pixel > 0, kFull)) carries.carry_at(pixel);
   }
 }
 
@@ -293,7 +295,7 @@ struct Sweeper {
     const bool correlates = sweep.grad.offset || sweep.grad.mask;
     Operands<T> operands{columns_of(sweep.grad_columns, slab, segment, samples)};
     if (sweep.grad_input.data) operands.grad_plane = sweep.grad_input.of(segment);
-    if (sweep.carries) tally(samples, tile.points.begin, sweep.carries);
+    if (sweep.carries) tally<kWidth>(samples, segment, tile.points.begin, sweep.carries);
     // The scatter goes alone unless it can share its offsets with the products.
     if (operands.grad_plane && samples.has_zeros &&
         !is_finite<kWidth>(samples, segment, operands.grad_columns)) [[unlikely]] {

@@ -232,11 +232,10 @@ template <class Real>
 PYOPS_INLINE void tally(const Tile& tile, const Group<Real>& group, unsigned points,
                         const Footprint& footprint, const Band<Real>& band) {
   constexpr int kPoints = kLanes<Real>;
-  const uint64_t number = (uint64_t(tile.batch) << 32) + tile.first + group.first;
-  const int p = scattered_choice<std::countr_zero(unsigned{kPoints})>(number);
-  if (!(points >> p & 1)) return;
-  const int64_t origin = group.origin[p] - band.first;
-  if (!band.carries.tally(origin, kPointsPerCarry / kPoints)) return;
+  const int p = hash_of((uint64_t(tile.batch) << 32) + tile.first + group.first) % kPoints;
+  const int in_band = points >> p & 1;  // No branch: for scattered points it is a toss-up.
+  const int64_t origin = in_band * (group.origin[p] - band.first);
+  if (!band.carries.tally(origin, in_band, kPointsPerCarry / kPoints)) return;
   for (int t = 0; t < footprint.taps; ++t) band.carries.carry_at(origin + footprint.tap[t].offset);
 }
 
