@@ -117,7 +117,10 @@ def call(
     plan = plan or _make_plan(step, options, inspected, target)
     for index in plan.outs:
         if not LIBRARIES[type(given[index])].is_writable(given[index]):
-            raise ValueError(f"{caller}: out must be writable")
+            raise ValueError(
+                f"{caller}: out must be writable; an array that comes by DLPack must say so by "
+                "version 1 of it, and must not be exported as a copy"
+            )
 
     try:
         results = plan.run(pointers, outs)

@@ -69,7 +69,7 @@ _NEGATIVE_ZERO = _Distinct(-0.0)
 
 def number(value: Any) -> float:
     """Take a real number. An integer of up to 64 bits stays one, and keeps its digits."""
-    if (type(value) is int or isinstance(value, numbers.Integral)) and -(2**63) <= value < 2**64:
+    if isinstance(value, numbers.Integral) and -(2**63) <= int(value) < 2**64:
         return int(value)
     rounded = real(value)
     if math.isnan(rounded):  # Only the same NaN object finds its plan again.
