@@ -19,7 +19,7 @@ BUILD := build-wheel
 WHEEL := $(BUILD)/dist
 SOURCES := pyproject.toml meson.build meson.options \
 	$(sort $(shell find native backends pyops -type f -not -name '*.pyc')) \
-	$(if $(filter -Dtests=true,$(MESON_ARGS)),$(wildcard tests/c/* examples/c/*))
+	$(if $(filter -Dtests=true,$(MESON_ARGS)),$(wildcard tests/c/* tests/c/ops/* tests/compatibility/c/* examples/c/*))
 NATIVE_SOURCES = $(shell find native backends tests examples \
 	-name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 TEST_VENV := $(VENVS)/$(if $(filter-out 0,$(PEERS)),peers,test)

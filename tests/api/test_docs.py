@@ -1,8 +1,6 @@
 """The examples in the docstrings and in the manual print what they claim."""
 
-import doctest
 import importlib
-import re
 from pathlib import Path
 
 import numpy as np
@@ -10,19 +8,10 @@ import pytest
 
 import pyops
 from tests.support.backends import peer
+from tests.support.examples import BLOCK, run, run_page
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```(python|pycon)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-
-
-def run(source, names, where):
-    """Run the examples in `source`, and return how many there were."""
-    test = doctest.DocTestParser().get_doctest(source, names, where, where, 0)
-    result = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test, clear_globs=False)
-    assert result.failed == 0
-    names.update(test.globs)
-    return result.attempted
 
 
 @pytest.mark.parametrize("name", ["pyops", "pyops.xpu", "pyops.torch", "pyops.dask"])
@@ -44,15 +33,4 @@ def test_docstrings(name):
 )
 def test_manual(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    blocks = BLOCK.findall(page.read_text())
-    imports = re.findall(
-        r"^(?:>>> )?(?:import|from) (\w+)", "".join(b for _, b in blocks), re.MULTILINE
-    )
-    for module in sorted(set(imports) - {"numpy", "pyops"}):
-        peer(module)
-    names = {"np": np, "pyops": pyops}
-    for language, source in blocks:
-        if language == "pycon":
-            assert run(source, names, page.name) > 0
-        else:
-            exec(compile(source, page.name, "exec"), names)
+    run_page(page)

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import pyops
-from tests.ops.table import grid_sample, one_call_of_each_function
+from tests.ops.grid_sample import cases as grid_sample
+from tests.ops.table import one_call_of_each_function
 from tests.support.backends import Target
 from tests.support.checks import refused
 from tests.support.processes import run_silently

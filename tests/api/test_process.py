@@ -13,15 +13,13 @@ import numpy as np
 import pytest
 
 import pyops
-from tests.ops.table import (
-    cross,
-    deform_conv,
-    grid_sample,
-    max_pool,
-    max_unpool,
-    one_call_of_each_function,
-    upsample,
-)
+from tests.ops.cross import cases as cross
+from tests.ops.deform_conv import cases as deform_conv
+from tests.ops.grid_sample import cases as grid_sample
+from tests.ops.max_pool import cases as max_pool
+from tests.ops.max_unpool import cases as max_unpool
+from tests.ops.table import one_call_of_each_function
+from tests.ops.upsample import cases as upsample
 from tests.support.accuracy import assert_same_bits
 from tests.support.backends import Target, peer
 from tests.support.checks import refused

@@ -82,6 +82,18 @@ def test_results_and_workspace_share_one_budget_until_it_is_released():
     assert megabytes_held()[0] - before < 8
 
 
+def dead_results_leave_room():
+    filled(0)
+    leave_room(1000)
+    [filled(1, 100) for _ in range(8)]
+    np.empty(400 * MB, np.uint8)
+
+
+@pytest.mark.plain_malloc
+def test_dead_results_leave_room_for_other_libraries():
+    run_silently(dead_results_leave_room)
+
+
 def spares_give_way():
     pixel, wide = np.ones((1, 1, 1, 1), np.float32), np.zeros((1, 1, 1, 12 * MB), np.float32)
     swapped, gaps = wide.astype(">f4"), np.zeros((1, 1, 1, 24 * MB), np.float32)[..., ::2]

@@ -9,10 +9,7 @@ import numpy as np
 
 import pyops
 
-from .workloads import Workload, draw_arrays, normal, result_shape
-
-# Arrays with a channel axis, which follow the workload's layout.
-_IMAGES = ("input", "indices", "x", "y", "grad_output")
+from .records import Workload, normal
 
 
 @dataclass(frozen=True)
@@ -30,10 +27,10 @@ class Row:
 
 @lru_cache(maxsize=1)
 def _host_arrays(workload):
-    arrays = draw_arrays(workload)
-    arrays["grad_output"] = normal(np.random.default_rng(1), result_shape(workload))
+    arrays = workload.draw(np.random.default_rng(0))
+    arrays["grad_output"] = normal(np.random.default_rng(1), workload.result_shape)
     if workload.channels_last:
-        for name in arrays.keys() & _IMAGES:
+        for name in (*workload.images, "grad_output"):
             packed = np.ascontiguousarray(np.moveaxis(arrays[name], 1, -1))
             arrays[name] = np.moveaxis(packed, -1, 1)
     return arrays
@@ -77,40 +74,16 @@ def pyops_call(row, **extra):
     """Return the public pyops call of a row, ready to be timed."""
     workload = row.workload
     arrays, grad_output = arrays_of(row)
-    options = workload.options | extra
-    if workload.operator == "max_unpool" and row.device == "cuda":
-        options["check_indices"] = False  # PyTorch does not wait for the device either
+    arguments = workload.arguments(arrays, row.direction, row.device) | extra
     if row.direction == "forward":
-        return partial(getattr(pyops, workload.function), **arrays, **options)
-    if workload.operator == "upsample":
-        arrays = {"input_shape": workload.shape}
-        del options["size"]
-    elif workload.operator == "max_unpool":
-        del arrays["input"], options["kernel_size"]
-    return partial(
-        getattr(pyops, f"{workload.function}_backward"), grad_output, **arrays, **options
-    )
+        return partial(getattr(pyops, workload.function), **arguments)
+    return partial(getattr(pyops, f"{workload.function}_backward"), grad_output, **arguments)
 
 
 def least_work(row):
     """Return the bytes that any implementation must move, and the flops of its matrix products."""
-    workload, rank = row.workload, len(row.workload.shape) - 2
-    arrays, grad_output = arrays_of(row)
-    outputs, backward = math.prod(grad_output.shape), row.direction == "backward"
-    read = {name: array.nbytes for name, array in arrays.items()}
-    result = outputs * next(iter(arrays.values())).itemsize
-    gradients = sum(size for name, size in read.items() if name != "indices") if backward else 0
-    flops = 0
-    if workload.operator == "grid_sample":  # a few points leave most of the image unread
-        taps = {"nearest": 1, "bicubic": 4}.get(workload.options.get("mode"), 2) ** rank
-        read["input"] = min(read["input"], taps * result)
-    elif workload.operator == "deform_conv":
-        flops = 2 * outputs * math.prod(arrays["weight"].shape[1:]) * (2 if backward else 1)
-    elif workload.operator == "upsample" and backward:
-        del read["input"]
-    elif workload.operator == "max_unpool" and backward:  # one row of each window is read
-        result = workload.options["kernel_size"] * read.pop("input")
-    return sum(read.values()) + result + gradients, flops
+    call = arrays_of(row)[0], row.direction
+    return row.workload.least_bytes(*call), row.workload.flops(*call)
 
 
 def float32_footprint(row):
@@ -118,6 +91,6 @@ def float32_footprint(row):
     call = pyops_call(row)
     arrays, grad_output = arrays_of(row)
     arguments = [a for a in (*call.args, *call.keywords.values()) if hasattr(a, "nbytes")]
-    gradients = [array for name, array in arrays.items() if name != "indices"]
+    gradients = [array for name, array in arrays.items() if name not in row.workload.fixed]
     results = [grad_output] if row.direction == "forward" else gradients
     return sum(math.prod(a.shape) * max(a.itemsize, 4) for a in arguments + results)

@@ -8,34 +8,10 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from .results import DIRECTIONS, gather, grouped, load
+from .workloads import BENCHMARKS
 
-# The geometric mean of the ratios that is aimed at, forward and backward, and over all rows.
-TARGETS = {
-    ("cpu", "float32"): {
-        "grid_sample": (3, 5),
-        "deform_conv": (1.4, 20),
-        "upsample": (3, 6),
-        "max_unpool": (1.5, 1.5),
-        "cross": (10, 15),
-        "all": 4,
-    },
-    ("cuda", "float32"): {
-        "grid_sample": (1.8, 3),
-        "deform_conv": (2, 3),
-        "upsample": (1.2, 5),
-        "max_unpool": (1.4, 1.3),
-        "cross": (1, 1),
-        "all": 2,
-    },
-    ("cuda", "float16"): {
-        "grid_sample": (2.5, 5),
-        "deform_conv": (4, 10),
-        "upsample": (3, 15),
-        "max_unpool": (1.4, 1.3),
-        "cross": (1.1, 1.2),
-        "all": 4,
-    },
-}
+# The geometric mean of the ratios that is aimed at over all main rows.
+OVERALL_TARGETS = {("cpu", "float32"): 4, ("cuda", "float32"): 2, ("cuda", "float16"): 4}
 SUITE_TITLES = {
     "main": "Workloads",
     "shapes": "Other shapes",
@@ -94,7 +70,8 @@ def _emulation_lines(results):
             yield line | {"cpu ms": _ms(result), "xpu emulation ms": _ms(result.records["xpu"])}
 
 
-def _mean_lines(group, targets):
+def _mean_lines(group, setting):
+    """`setting` is the device and dtype whose targets apply, if any do."""
     rated = [result for result in group if result.ratio]
 
     def mean(results):
@@ -102,7 +79,8 @@ def _mean_lines(group, targets):
 
     for (operator,), results in grouped(rated, "operator").items():
         line = {"Geometric mean": operator}
-        for direction, target in zip(DIRECTIONS, targets.get(operator, (None, None)), strict=True):
+        targets = BENCHMARKS[operator].targets.get(setting, (None, None))
+        for direction, target in zip(DIRECTIONS, targets, strict=True):
             line[direction.title()] = mean([r for r in results if r["direction"] == direction])
             line[f"{direction.title()} target"] = target and f"{target}x"
         yield line
@@ -110,7 +88,7 @@ def _mean_lines(group, targets):
         yield {
             "Geometric mean": f"all {len(rated)} rows",
             "Both": mean(rated),
-            "Target": f"{targets['all']}x" if targets else None,
+            "Target": f"{OVERALL_TARGETS[setting]}x" if setting in OVERALL_TARGETS else None,
         }
 
 
@@ -181,8 +159,8 @@ def tables(results, layout=markdown):
         parts += [f"### {SUITE_TITLES[suite]}: {device}, {dtype}", _conditions(group)]
         parts.append(table(_operator_line(result, by_row) for result in group))
         if suite in ("main", "shapes"):
-            targets = TARGETS.get((device, dtype), {}) if suite == "main" else {}
-            parts.append(table(_mean_lines(group, targets)))
+            setting = (device, dtype) if suite == "main" else None
+            parts.append(table(_mean_lines(group, setting)))
         parts.append(table(_emulation_lines(group)))
     return "\n\n".join(filter(None, parts))
 

@@ -4,21 +4,12 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 from .cases import Row, float32_footprint, least_work
-from .contenders import prepare, torch_supports
+from .contenders import prepare
 from .results import BASELINE, DIRECTIONS, OURS
 from .timing import SLOW_SECONDS, copy_rate, gemm_rate, stopwatch
-from .workloads import MAIN, SUITES
+from .workloads import SCALING, SUITES
 
 THREAD_COUNTS = (1, 2, 4, 8, 16)
-# Scaling is measured on workloads of each operator that do not take PyTorch many seconds a call.
-SCALING = (
-    "frame_warp",
-    "detr_attention",
-    "resnet_c5",
-    "unet_2x",
-    "segnet_unpool",
-    "mesh_normals",
-)
 
 
 def _suite_of(workload, suites):
@@ -39,17 +30,16 @@ def _rows(option):
         for device in option.devices
         for dtype in dtypes[device]
         for direction in DIRECTIONS
-        # Half types cannot hold a large image's pixel coordinates, nor integers a gradient.
-        if dtype == "float32" or workload.options.get("coords") != "pixel"
-        if direction == "forward" or not workload.image_dtype
+        if dtype == "float32" or workload.runs_in_half
+        if direction == "forward" or not workload.image_dtype  # Integers have no gradient.
     ]
 
 
 def _scaling_cases(option):
     return [
         (Row(workload, direction, "cpu", "float32"), contender, threads)
-        for workload in MAIN
-        if "threads" in option.suites and workload.name in SCALING
+        for workload in SCALING
+        if "threads" in option.suites
         for direction in DIRECTIONS
         for contender in (("pyops", "torch") if "torch" in option.peers else ("pyops",))
         for threads in THREAD_COUNTS
@@ -88,7 +78,7 @@ def _limit(row):
 
 def test_speed(row, contender, record, pytestconfig):
     option, workload, watch = pytestconfig.option, row.workload, stopwatch(row.device)
-    checked = "torch" in option.peers and torch_supports(workload)
+    checked = "torch" in option.peers and workload.runs_in_torch
     if checked:
         from . import peer_torch
 

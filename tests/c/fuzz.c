@@ -199,8 +199,7 @@ static void fuzz_operator(problem* p, pyops_context context) {
   if (one_in(4)) change(p, SLOTS);
   if (one_in(8)) spoil_context(&context);
 
-  /* Both directions read this tensor. */
-  tensor* shared = p->op == UPSAMPLE ? NULL : &p->tensors[p->op == MAX_POOL ? POOL_INDICES : 1];
+  tensor* shared = p->op->in_both_passes ? &p->tensors[p->op->in_both_passes] : NULL;
   const bool refused = shared && one_in(8) && malform(shared);
   if (!refused && one_in(4)) malform(some_tensor(p, SLOTS));
 
@@ -267,8 +266,8 @@ int main(int argc, char** argv) {
   for (int64_t seed = first; seed < first + rounds; ++seed) {
     state = ~(uint64_t)seed;
     next_random(&state);
-    recipe r = {.op = seed % OPERATORS, .seed = seed, .scale = 1};
-    const pyops_context context = contexts[seed / OPERATORS % count];
+    recipe r = {.op = seed % operator_count, .seed = seed, .scale = 1};
+    const pyops_context context = contexts[seed / operator_count % count];
     r.dtype = context.backend == PYOPS_BACKEND_XPU ? FLOAT32 : DTYPES[between(0, 3)];
     r.order = between(0, LAYOUTS - 1);
     problem p;

@@ -1,6 +1,25 @@
+# Each has a file in ops/.
+operators = [
+  'grid_sample',
+  'deform_conv',
+  'upsample',
+  'max_pool',
+  'max_unpool',
+  'cross',
+]
+
+problem_sources = ['problem.c', 'tensor.c']
+foreach name : operators
+  problem_sources += f'ops/@name@.c'
+endforeach
 problems = declare_dependency(
   link_with: [
-    static_library('problems', 'problem.c', 'tensor.c', include_directories: native_includes),
+    static_library(
+      'problems',
+      problem_sources,
+      c_args: '-DOPERATORS=X(' + ') X('.join(operators) + ')',
+      include_directories: native_includes,
+    ),
     libpyops,
   ],
   include_directories: native_includes,
@@ -18,6 +37,18 @@ test(
   executable('shift', '../../examples/c/shift.c', dependencies: problems),
   depends: backend_modules,
 )
+
+# Programs of release 0.1, which see that release's header and today's library.
+foreach name : ['shift', 'every_function']
+  program = executable(
+    'released_' + name,
+    f'../compatibility/c/@name@.c',
+    include_directories: '../compatibility/c',
+    link_with: libpyops,
+    dependencies: meson.get_compiler('c').find_library('m'),
+  )
+  test('released_' + name, program, depends: backend_modules)
+endforeach
 
 test(
   'test_xpu_device',

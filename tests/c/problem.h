@@ -23,14 +23,12 @@ extern "C" {
 /* Names the problem that was made last, for failure messages. */
 extern char current_problem[128];
 
-enum { GRID_SAMPLE, DEFORM_CONV, UPSAMPLE, MAX_POOL, MAX_UNPOOL, CROSS, OPERATORS };
-
 /* The tensors of a problem. Inputs and their gradients are in the order of the signature. */
 enum {
   MAX_INPUTS = 5,
   INPUT = 0,
   OUTPUT = INPUT + MAX_INPUTS,
-  POOL_INDICES,
+  INDICES, /* a second result, which the backward pass reads */
   GRAD_OUTPUT,
   GRAD,
   SLOTS = GRAD + MAX_INPUTS
@@ -45,40 +43,77 @@ typedef struct tensor {
   void* block; /* null if the tensor is absent */
 } tensor;
 
+/* The bytes of any operator's options. */
 typedef union options {
   uint32_t size;
-  pyops_grid_sample_options grid_sample;
-  pyops_deform_conv_options deform_conv;
-  pyops_upsample_options upsample;
-  pyops_max_pool_options max_pool;
-  pyops_max_unpool_options max_unpool;
-  pyops_cross_options cross;
+  double alignment;
+  char bytes[256];
 } options;
 
 typedef enum layout { CONTIGUOUS, CHANNELS_LAST, REVERSED_WITH_GAPS, LAYOUTS } layout;
 
 /* The same operator, seed and scale give the same values in every dtype and layout. */
 typedef struct recipe {
-  int op;
+  int op; /* an index into `operators` */
   uint64_t seed;
   int scale; /* of the spatial sizes */
   pyops_dtype dtype;
   layout order;
 } recipe;
 
+typedef struct op_record op_record;
+
 typedef struct problem {
-  int op;
+  const op_record* op;
   options settings;
   tensor tensors[SLOTS];
 } problem;
 
 /* The pointers that are passed for a problem. */
 typedef struct call {
-  int op;
+  const op_record* op;
   const pyops_context* context;
   const void* settings;
   const pyops_tensor* tensors[SLOTS];
 } call;
+
+/* What a problem is drawn from. */
+typedef struct draft {
+  problem* p;
+  recipe r;
+  uint64_t state;
+  int dims;
+  int64_t shape[5]; /* of the first input */
+} draft;
+
+/* A small tensor with its values. It is absent if it has no axes. */
+typedef struct literal {
+  int ndim;
+  int64_t shape[4];
+  double values[8];
+} literal;
+
+/* What the tests know of an operator. Each file of ops/ defines one. */
+struct op_record {
+  const char* name;
+  /* Draws the options and every input but the first, whose shape it may change. */
+  void (*draw)(draft* d);
+  pyops_status (*layout)(const call* c, pyops_layout* output);
+  pyops_status (*forward)(const call* c);
+  pyops_status (*backward)(const call* c);
+  /* Slots with a special part. The first input has none, so 0 means that there is no such slot. */
+  int integer_input;  /* has no gradient */
+  int added_input;    /* is added to a result that is otherwise linear in the first input */
+  int in_both_passes; /* is a tensor that neither pass can do without */
+  bool has_indices;
+  /* A forward call whose result is exact in float64. */
+  const void* known_options;
+  literal known_inputs[MAX_INPUTS];
+  literal known_output;
+};
+
+extern const op_record* const operators[];
+extern const int operator_count;
 
 extern const pyops_dtype FLOAT16, BFLOAT16, FLOAT32, FLOAT64, INT64;
 
@@ -90,6 +125,12 @@ void make_tensor(tensor* t, int ndim, const int64_t* shape, pyops_dtype dtype, l
 /* Elements are counted in row-major order. */
 double get_element(const tensor* t, int64_t index);
 void set_element(tensor* t, int64_t index, double value);
+
+int64_t pick(draft* d, int64_t low, int64_t high);
+/* Adds an input whose elements are odd multiples of `unit`. */
+void add_input(draft* d, int slot, int ndim, const int64_t* shape, double unit);
+/* Copies a struct that begins with its size. */
+void set_options(problem* p, const void* settings);
 
 void make_problem(problem* p, recipe r);
 /* Replaces the output, the upstream gradient and the gradients by ones that fit the inputs. */

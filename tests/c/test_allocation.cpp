@@ -92,7 +92,7 @@ void test_the_emulation(int op) {
 }
 
 // A card's memory comes from pyops_malloc alone, so a pool of it calls back into the library.
-void test_a_pool_on_the_card() {
+void test_a_pool_on_the_card(int op) {
   pyops_context card = open_card(), pooled = card;
   pooled.allocator = &card;
   pooled.allocate = [](void* context, std::size_t bytes) {
@@ -103,12 +103,16 @@ void test_a_pool_on_the_card() {
   pooled.release = [](void* context, void* memory) {
     CHECK(pyops_free(static_cast<pyops_context*>(context), memory) == PYOPS_OK);
   };
-  problem p;
-  make_problem(&p, {CROSS, 0, 1, FLOAT32, CONTIGUOUS});
-  const call c = call_of(&p, &pooled);
-  CHECK(forward(&c) == PYOPS_OK);
+  pyops_status status = PYOPS_ERROR_UNSUPPORTED;
+  for (int seed = 0; seed < kSeeds && status == PYOPS_ERROR_UNSUPPORTED; ++seed) {
+    problem p;
+    make_problem(&p, {op, uint64_t(seed), 1, FLOAT32, CONTIGUOUS});
+    const call c = call_of(&p, &pooled);
+    status = forward(&c);
+    free_problem(&p);
+  }
+  CHECK(status == PYOPS_OK);
   close_card(card);
-  free_problem(&p);
 }
 
 }  // namespace
@@ -121,9 +125,9 @@ void operator delete(void* memory) noexcept { release(memory); }
 void operator delete(void* memory, std::size_t) noexcept { release(memory); }
 
 int main() {
-  for (int op = 0; op < OPERATORS; ++op) {
+  for (int op = 0; op < operator_count; ++op) {
     test_the_cpu(op);
     test_the_emulation(op);
+    test_a_pool_on_the_card(op);
   }
-  test_a_pool_on_the_card();
 }

@@ -7,55 +7,25 @@
 
 enum { SEEDS = 24 };
 
-typedef struct literal {
-  int ndim;
-  int64_t shape[4];
-  double values[8];
-} literal;
-
-static void check_known_values(const pyops_context* context, int op, options settings,
-                               literal first, literal second, literal expected) {
-  snprintf(current_problem, sizeof current_problem, "the known values of operator %d", op);
-  problem p = {.op = op, .settings = settings};
-  const literal inputs[] = {first, second};
-  for (int slot = 0; slot < 2 && inputs[slot].ndim; ++slot) {
+static void test_known_values(const pyops_context* context, const op_record* op) {
+  snprintf(current_problem, sizeof current_problem, "the known values of %s", op->name);
+  problem p = {.op = op};
+  set_options(&p, op->known_options);
+  for (int slot = 0; slot < MAX_INPUTS; ++slot) {
+    const literal* input = &op->known_inputs[slot];
+    if (!input->ndim) continue;
     tensor* t = &p.tensors[slot];
-    const pyops_dtype dtype = op == MAX_UNPOOL && slot == 1 ? INT64 : FLOAT64;
-    make_tensor(t, inputs[slot].ndim, inputs[slot].shape, dtype, CONTIGUOUS);
-    for (int64_t i = 0; i < t->count; ++i) set_element(t, i, inputs[slot].values[i]);
+    const pyops_dtype dtype = slot > 0 && slot == op->integer_input ? INT64 : FLOAT64;
+    make_tensor(t, input->ndim, input->shape, dtype, CONTIGUOUS);
+    for (int64_t i = 0; i < t->count; ++i) set_element(t, i, input->values[i]);
   }
-  if (op == DEFORM_CONV) {
-    make_tensor(&p.tensors[2], 4, (int64_t[]){1, 1, 1, 1}, FLOAT64, CONTIGUOUS);
-    set_element(&p.tensors[2], 0, 1);
-  }
+  const literal* expected = &op->known_output;
   tensor* output = &p.tensors[OUTPUT];
-  make_tensor(output, expected.ndim, expected.shape, FLOAT64, CONTIGUOUS);
+  make_tensor(output, expected->ndim, expected->shape, FLOAT64, CONTIGUOUS);
   const call c = call_of(&p, context);
   CHECK(forward(&c) == PYOPS_OK);
-  for (int64_t i = 0; i < output->count; ++i) CHECK(get_element(output, i) == expected.values[i]);
+  for (int64_t i = 0; i < output->count; ++i) CHECK(get_element(output, i) == expected->values[i]);
   free_problem(&p);
-}
-
-static void test_known_values(const pyops_context* context) {
-  const literal none = {0}, row = {4, {1, 1, 1, 4}, {1, 2, 4, 8}};
-  const literal square = {4, {1, 1, 2, 2}, {1, 2, 4, 8}};
-  options o = {.grid_sample = {.size = sizeof o.grid_sample}};
-  check_known_values(context, GRID_SAMPLE, o, row, (literal){4, {1, 1, 2, 2}, {-1, 0, 0.5, 0}},
-                     (literal){4, {1, 1, 1, 2}, {0.5, 6}});
-  o = (options){.deform_conv = {sizeof o.deform_conv, 2, .stride = {2, 2}, .dilation = {1, 1}}};
-  check_known_values(context, DEFORM_CONV, o, square, (literal){4, {1, 2, 1, 1}, {0.5, 0.25}},
-                     (literal){4, {1, 1, 1, 1}, {3.125}});
-  o = (options){.upsample = {sizeof o.upsample, 2, .output_size = {1, 4}}};
-  check_known_values(context, UPSAMPLE, o, (literal){4, {1, 1, 1, 2}, {0, 3}}, none,
-                     (literal){4, {1, 1, 1, 4}, {0, 0.75, 2.25, 3}});
-  o = (options){.max_pool = {sizeof o.max_pool, 2, {1, 2}, {1, 2}, .dilation = {1, 1}}};
-  check_known_values(context, MAX_POOL, o, row, none, (literal){4, {1, 1, 1, 2}, {2, 8}});
-  o = (options){.max_unpool = {sizeof o.max_unpool, 2, .kernel_size = {1, 2}, .stride = {1, 2}}};
-  check_known_values(context, MAX_UNPOOL, o, row, (literal){4, {1, 1, 1, 4}, {1, 2, 4, 7}},
-                     (literal){4, {1, 1, 1, 8}, {0, 1, 2, 0, 4, 0, 0, 8}});
-  o = (options){.cross = {.size = sizeof o.cross}};
-  check_known_values(context, CROSS, o, (literal){1, {3}, {1, 2, 3}}, (literal){1, {3}, {4, 5, 6}},
-                     (literal){1, {3}, {-3, 6, -3}});
 }
 
 static void solve(problem* p, recipe r, const pyops_context* context) {
@@ -74,9 +44,11 @@ static double dot(const problem* p, int a, int b) {
   return sum;
 }
 
-/* Every operator is linear in its first input, but for the bias. */
+/* Every operator is linear in its first input, but for what it adds. */
 static void check_adjoint(const problem* p) {
-  const double expected = dot(p, OUTPUT, GRAD_OUTPUT) - dot(p, INPUT + 3, GRAD + 3);
+  const int added = p->op->added_input;
+  const double expected =
+      dot(p, OUTPUT, GRAD_OUTPUT) - (added ? dot(p, INPUT + added, GRAD + added) : 0);
   CHECK(fabs(dot(p, INPUT, GRAD) - expected) <= 1e-10 * (1 + fabs(expected)));
 }
 
@@ -112,8 +84,8 @@ static void test_random_problem(recipe r, const pyops_context* contexts, int cou
 int main(void) {
   pyops_context contexts[3];
   const int count = cpu_contexts(contexts);
-  for (int i = 0; i < count; ++i) test_known_values(&contexts[i]);
-  for (int op = 0; op < OPERATORS; ++op) {
+  for (int op = 0; op < operator_count; ++op) {
+    for (int i = 0; i < count; ++i) test_known_values(&contexts[i], operators[op]);
     for (int seed = 0; seed < SEEDS; ++seed) {
       test_random_problem((recipe){op, seed, 1 + seed % 3, FLOAT64, CONTIGUOUS}, contexts, count);
     }

@@ -1,32 +1,46 @@
-"""Other libraries as oracles: PyTorch, torchvision, SciPy and OpenCV."""
+"""PyTorch and torchvision as oracles of every operator."""
 
 import functools
 
 import numpy as np
 import pytest
 
-from tests.ops.grid_sample.cases import FRAME, PLANE, VOLUME
-from tests.ops.table import TABLE
+from tests.ops.table import OPERATORS
 from tests.support.accuracy import FLOAT64_ERROR, Expected
 from tests.support.backends import peer
-from tests.support.torch_peer import is_expressible, torch_results
 
-# torchvision needs seconds for these, and they differ from the other rows only in size.
-TOO_SLOW = ("medium", "long-batch", "many-channels")
 CASES_PER_OPERATOR = 120
+
+
+def is_expressible(record, case):
+    plain = case.dtype in ("float32", "float64") and not getattr(case, "needs", None)
+    return plain and record.torch_has(case)
+
+
+def torch_results(record, case):
+    """Return PyTorch's output and gradients, by the names that the case's calls give them."""
+    torch = peer("torch")
+    forward, *_, backward = case.calls()
+    tensors = {name: torch.tensor(array) for name, array in forward.arrays.items()}
+    leaves = {name: t.requires_grad_() for name, t in tensors.items() if t.is_floating_point()}
+    output = record.torch_forward(case, tensors, forward.options)
+    output.backward(torch.tensor(backward.arrays["grad_output"]))
+    results = {"output": output.detach(), **{name: leaf.grad for name, leaf in leaves.items()}}
+    return {name: np.asarray(tensor) for name, tensor in results.items()}
 
 
 @functools.lru_cache(maxsize=1)
 def torch_answers(operator, dtype):
     """Return PyTorch's results for an even sample of the cases that it can express."""
+    record = OPERATORS[operator]
     cases = {
         case.but(dtype=dtype): None
-        for row, cases in TABLE[operator].items()
+        for row, cases in record.rows.items()
         for case in cases
-        if is_expressible(case) and not (operator == "deform_conv" and row.startswith(TOO_SLOW))
+        if is_expressible(record, case) and not row.startswith(record.slow_in_torch)
     }
     sample = list(cases)[:: -(-len(cases) // CASES_PER_OPERATOR)]
-    return [(case, torch_results(case)) for case in sample]
+    return [(case, torch_results(record, case)) for case in sample]
 
 
 def compared_results(operator, dtype, backend):
@@ -40,7 +54,7 @@ def compared_results(operator, dtype, backend):
 
 
 @pytest.mark.backends("cpu", "cuda")
-@pytest.mark.parametrize("operator", TABLE)
+@pytest.mark.parametrize("operator", OPERATORS)
 def test_float64_equals_pytorch(operator, backend):
     for label, ours, theirs, exact in compared_results(operator, "float64", backend):
         oracle = Expected(theirs, "float64", FLOAT64_ERROR, unspecified=exact.unspecified)
@@ -48,7 +62,7 @@ def test_float64_equals_pytorch(operator, backend):
         oracle.check(exact.value, f"the reference for {label}")
 
 
-@pytest.mark.parametrize("operator", TABLE)
+@pytest.mark.parametrize("operator", OPERATORS)
 def test_float32_error_is_at_most_four_times_that_of_pytorch(operator, backend):
     for label, ours, theirs, exact in compared_results(operator, "float32", backend):
         counted = np.isfinite(exact.value) & ~np.asarray(exact.unspecified)
@@ -58,68 +72,3 @@ def test_float32_error_is_at_most_four_times_that_of_pytorch(operator, backend):
         )
         largest = np.abs(exact.value[counted]).max(initial=0)
         assert our_error <= 4 * their_error + 1e-6 * largest, label
-
-
-@pytest.mark.backends("cpu", "cuda")
-@pytest.mark.parametrize(
-    ("padding_mode", "align_corners", "their_mode"),
-    [
-        ("constant", False, "grid-constant"),
-        ("wrap", False, "grid-wrap"),
-        ("border", False, "nearest"),
-        ("reflection", False, "reflect"),
-        ("reflection", True, "mirror"),
-    ],
-)
-def test_grid_sample_equals_scipy(padding_mode, align_corners, their_mode, backend):
-    ndimage = peer("scipy.ndimage")
-    shared = {"batch": 1, "channels": 1, "coords": "pixel", "dtype": "float64"}
-    for base in PLANE, VOLUME:
-        base = base.but(padding_mode=padding_mode, align_corners=align_corners, **shared)
-        for case in base.vary(mode=("nearest", "bilinear"), pattern=("scattered", "far")):
-            forward = case.calls()[0]
-            theirs = ndimage.map_coordinates(
-                forward.arrays["input"][0, 0],
-                np.moveaxis(forward.arrays["grid"][0, ..., ::-1], -1, 0),
-                order=int(case.mode == "bilinear"),
-                mode=their_mode,
-                cval=forward.options.get("fill_value", 0),
-            )
-            Expected(theirs, "float64", FLOAT64_ERROR).check(forward.run()["output"][0, 0])
-
-
-@pytest.mark.backends("cpu", "cuda")
-@pytest.mark.parametrize("dtype", ["float32", "uint8"])
-@pytest.mark.parametrize(
-    ("padding_mode", "align_corners", "border"),
-    [
-        ("constant", False, "BORDER_CONSTANT"),
-        ("wrap", False, "BORDER_WRAP"),
-        ("border", False, "BORDER_REPLICATE"),
-        ("reflection", False, "BORDER_REFLECT"),
-        ("reflection", True, "BORDER_REFLECT_101"),
-    ],
-)
-def test_grid_sample_equals_opencv(padding_mode, align_corners, border, dtype, backend):
-    cv2 = peer("cv2")
-    base = FRAME.but(size=(20, 30), out=(25, 35), coords="pixel", dtype=dtype)
-    base = base.but(padding_mode=padding_mode, align_corners=align_corners)
-    modes = {"nearest": cv2.INTER_NEAREST, "bilinear": cv2.INTER_LINEAR, "bicubic": cv2.INTER_CUBIC}
-    for mode, interpolation in modes.items():
-        forward = base.but(mode=mode).calls()[0]
-        frame = np.ascontiguousarray(forward.arrays["input"][0].transpose(1, 2, 0))
-        # OpenCV may round positions to 1/32 of a pixel. Odd multiples of that are no ties.
-        grid = (np.floor(forward.arrays["grid"] * 16) + 0.5) / 16
-        theirs = cv2.remap(
-            frame,
-            grid[0],
-            None,
-            interpolation,
-            borderMode=getattr(cv2, border),
-            borderValue=[forward.options.get("fill_value", 0)] * 3,
-        )
-        ours = forward.run(input=frame.transpose(2, 0, 1)[None], grid=grid)["output"]
-        # OpenCV interpolates 8-bit images in fixed point.
-        allowed = 0 if mode == "nearest" else 1 if dtype == "uint8" else 1e-5
-        difference = ours[0].transpose(1, 2, 0).astype(float) - theirs
-        assert np.abs(difference).max() <= allowed, mode

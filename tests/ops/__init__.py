@@ -1,1 +1,10 @@
-"""The operators' values: a folder for each, and the tests that all of them pass."""
+"""The operators' tests and benchmarks. Each operator has a folder, and a line in NAMES."""
+
+NAMES = (
+    "grid_sample",
+    "deform_conv",
+    "upsample",
+    "max_pool",
+    "max_unpool",
+    "cross",
+)

@@ -4,34 +4,19 @@ Each operator's `cases` module holds a dataclass that describes one case, and `R
 cases by name. A row is one test. To add a case, put it in a row or start a new one.
 """
 
+import importlib
+
 import pytest
 
-from .cross import cases as cross
-from .deform_conv import cases as deform_conv
-from .grid_sample import cases as grid_sample
-from .max_pool import cases as max_pool
-from .max_unpool import cases as max_unpool
-from .upsample import cases as upsample
+from tests.ops import NAMES
 
-TABLE = {
-    "cross": cross.ROWS,
-    "deform_conv": deform_conv.ROWS,
-    "grid_sample": grid_sample.ROWS,
-    "max_pool": max_pool.ROWS,
-    "max_unpool": max_unpool.ROWS,
-    "upsample": upsample.ROWS,
-}
+OPERATORS = {name: importlib.import_module(f"tests.ops.{name}.record").RECORD for name in NAMES}
+TABLE = {name: operator.rows for name, operator in OPERATORS.items()}
 
 
 def one_call_of_each_function(**changes):
     """Return a small float32 call of every public operator, by its name."""
-    cases = [
-        cross.Cross((2, 4, 5, 3)),
-        deform_conv.PLANE,
-        deform_conv.VOLUME,
-        grid_sample.PLANE,
-        *(case for op in (max_pool, max_unpool, upsample) for case in (op.PLANE, op.VOLUME)),
-    ]
+    cases = [case for operator in OPERATORS.values() for case in operator.examples]
     return {call.name: call for case in cases for call in case.but(**changes).calls()}
 
 

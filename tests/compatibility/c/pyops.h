@@ -1,0 +1,345 @@
+/* pyops: spatial sampling operators, forward and backward.
+ *
+ * Tensors are views: the caller owns every argument and every result. A `*_layout` query describes
+ * a forward result; a gradient has its own argument's shape and dtype, and a null gradient is one
+ * that is not wanted. Results are overwritten, and must overlap no other tensor of the call.
+ *
+ * Every function may be called from any thread. None throws, aborts or prints: each returns a
+ * status, and a failure leaves a message for pyops_last_error(). Work on a CUDA device is queued on
+ * the context's stream, and the call returns without waiting unless it says otherwise.
+ *
+ * Structs that begin with `size` may grow: zero them, then set `size` to their sizeof.
+ */
+#ifndef PYOPS_H
+#define PYOPS_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+/* ---- Status ---------------------------------------------------------------------------------- */
+
+enum { PYOPS_ABI_VERSION = 1, PYOPS_MAX_RANK = 16 };
+
+typedef enum pyops_status {
+  PYOPS_OK = 0,
+  PYOPS_ERROR_VALUE = 1,       /* a bad shape, option, pointer or device */
+  PYOPS_ERROR_TYPE = 2,        /* a bad dtype */
+  PYOPS_ERROR_INDEX = 3,       /* a bad pooling index */
+  PYOPS_ERROR_MEMORY = 4,      /* an allocation failed; nothing has leaked */
+  PYOPS_ERROR_UNSUPPORTED = 5, /* valid, but past this backend's limits */
+  PYOPS_ERROR_BACKEND = 6      /* the backend is missing, or its device failed */
+} pyops_status;
+
+/* The PYOPS_ABI_VERSION and the release that the library was built as. */
+int32_t pyops_abi_version(void);
+const char* pyops_version(void);
+
+/* The message of this thread's last failure. It is valid until the thread's next failure. */
+const char* pyops_last_error(void);
+
+/* ---- Tensors --------------------------------------------------------------------------------- */
+
+/* Device types and dtype codes have DLPack's values. */
+enum { PYOPS_DEVICE_CPU = 1, PYOPS_DEVICE_CUDA = 2, PYOPS_DEVICE_XPU = 12 };
+enum {
+  PYOPS_INT = 0,
+  PYOPS_UINT = 1,
+  PYOPS_FLOAT = 2,
+  PYOPS_BFLOAT = 4,
+  PYOPS_COMPLEX = 5,
+  PYOPS_BOOL = 6
+};
+
+typedef struct pyops_device {
+  int32_t type;
+  int32_t id;
+} pyops_device;
+
+typedef struct pyops_dtype {
+  uint8_t code;
+  uint8_t bits;
+  uint16_t lanes; /* always 1 */
+} pyops_dtype;
+
+/* Laid out as DLPack's DLTensor, so a pointer to one may be cast. Shapes are channels-first. */
+typedef struct pyops_tensor {
+  void* data; /* data + byte_offset is the first element, aligned as its type requires */
+  pyops_device device;
+  int32_t ndim; /* at most PYOPS_MAX_RANK */
+  pyops_dtype dtype;
+  const int64_t* shape;   /* at most 2^48 elements in all */
+  const int64_t* strides; /* in elements, of any sign; null means C-contiguous */
+  uint64_t byte_offset;
+} pyops_tensor;
+
+/* What a result must look like. Other strides work too, at the cost of a copy. */
+typedef struct pyops_layout {
+  int32_t ndim;
+  pyops_dtype dtype;
+  int64_t shape[PYOPS_MAX_RANK];
+  int64_t strides[PYOPS_MAX_RANK];
+} pyops_layout;
+
+/* ---- Backends -------------------------------------------------------------------------------- */
+
+enum {
+  PYOPS_BACKEND_AUTO = 0,
+  PYOPS_BACKEND_CPU = 1,
+  PYOPS_BACKEND_CUDA = 2,
+  PYOPS_BACKEND_XPU = 3
+};
+
+/* Where a call runs. A null context is the same as a zeroed one. Tensors must be on that device
+ * or on the host. Host tensors are copied there and back, and the call then waits for them. */
+typedef struct pyops_context {
+  uint32_t size;
+  int32_t backend; /* AUTO runs where the tensors live, and ignores `device` */
+  int32_t device;
+  void* stream; /* a cudaStream_t */
+  /* "baseline", "avx2" or "avx512" caps the CPU's instruction set, and "" leaves it free. Null
+   * means the variable PYOPS_CPU_ISA, as it stood at its first use. */
+  const char* cpu_isa;
+  /* An optional source of workspace on the call's device, used on the calling thread only.
+   * `allocate` returns null when it fails. Everything is released before the call returns, so on
+   * CUDA it must be reused only in the stream's order. */
+  void* (*allocate)(void* allocator, size_t bytes);
+  void (*release)(void* allocator, void* memory);
+  void* allocator;
+} pyops_context;
+
+typedef struct pyops_backend_info {
+  uint32_t size;
+  int32_t available;
+  int32_t threads; /* the most host threads that a call would use now */
+  char instruction_set[32];
+  char reason[512];   /* why the backend is not available */
+  char devices[1024]; /* one line for each */
+} pyops_backend_info;
+
+/* Describes the context's backend. A backend that cannot run is no failure here. */
+pyops_status pyops_describe_backend(const pyops_context* context, pyops_backend_info* info);
+
+/* Memory on the context's device, for callers that have no other way to get it. */
+pyops_status pyops_malloc(const pyops_context* context, size_t bytes, void** memory);
+pyops_status pyops_free(const pyops_context* context, void* memory);
+
+/* Waits for the work queued on the context's stream. */
+pyops_status pyops_synchronize(const pyops_context* context);
+
+/* Copies between two tensors of one shape and dtype, with any strides. Either may be on the host.
+ */
+pyops_status pyops_copy(const pyops_context* context, const pyops_tensor* source,
+                        const pyops_tensor* destination);
+
+/* ---- grid_sample ----------------------------------------------------------------------------- */
+
+enum { PYOPS_MODE_LINEAR = 0, PYOPS_MODE_NEAREST = 1, PYOPS_MODE_CUBIC = 2 };
+enum {
+  PYOPS_PADDING_ZEROS = 0,
+  PYOPS_PADDING_BORDER = 1,
+  PYOPS_PADDING_REFLECTION = 2,
+  PYOPS_PADDING_CONSTANT = 3,
+  PYOPS_PADDING_WRAP = 4
+};
+enum { PYOPS_COORDS_NORMALIZED = 0, PYOPS_COORDS_PIXEL = 1, PYOPS_COORDS_DISPLACEMENT = 2 };
+
+typedef struct pyops_grid_sample_options {
+  uint32_t size;
+  int32_t mode;
+  int32_t padding_mode;
+  int32_t align_corners;
+  int32_t coords;
+  int32_t deterministic;
+  double fill_value;
+  int64_t fill_remainder; /* added to fill_value for 64-bit labels that a double cannot hold */
+} pyops_grid_sample_options;
+
+/* input (N,C,H,W) with grid (N,Ho,Wo,2), or (N,C,D,H,W) with (N,Do,Ho,Wo,3). Either N may be 1. */
+pyops_status pyops_grid_sample_layout(const pyops_grid_sample_options* options,
+                                      const pyops_tensor* input, const pyops_tensor* grid,
+                                      pyops_layout* output);
+pyops_status pyops_grid_sample(const pyops_context* context,
+                               const pyops_grid_sample_options* options, const pyops_tensor* input,
+                               const pyops_tensor* grid, const pyops_tensor* output);
+pyops_status pyops_grid_sample_backward(const pyops_context* context,
+                                        const pyops_grid_sample_options* options,
+                                        const pyops_tensor* grad_output, const pyops_tensor* input,
+                                        const pyops_tensor* grid, const pyops_tensor* grad_input,
+                                        const pyops_tensor* grad_grid);
+
+/* ---- deform_conv ----------------------------------------------------------------------------- */
+
+/* Here and below, an array of three holds `dims` values in the order of the shape. */
+typedef struct pyops_deform_conv_options {
+  uint32_t size;
+  int32_t dims; /* 2 or 3 spatial axes */
+  int64_t stride[3];
+  int64_t padding[3];
+  int64_t dilation[3];
+  int64_t im2col_step; /* images handled at a time; 0 lets the backend choose */
+  int32_t allow_tf32;
+  int32_t deterministic;
+} pyops_deform_conv_options;
+
+/* input (N,C,H,W), offset (N,2*G*kh*kw,Ho,Wo), weight (F,C/groups,kh,kw), and optionally bias (F)
+ * and mask (N,G*kh*kw,Ho,Wo). */
+pyops_status pyops_deform_conv_layout(const pyops_deform_conv_options* options,
+                                      const pyops_tensor* input, const pyops_tensor* offset,
+                                      const pyops_tensor* weight, const pyops_tensor* bias,
+                                      const pyops_tensor* mask, pyops_layout* output);
+pyops_status pyops_deform_conv(const pyops_context* context,
+                               const pyops_deform_conv_options* options, const pyops_tensor* input,
+                               const pyops_tensor* offset, const pyops_tensor* weight,
+                               const pyops_tensor* bias, const pyops_tensor* mask,
+                               const pyops_tensor* output);
+pyops_status pyops_deform_conv_backward(
+    const pyops_context* context, const pyops_deform_conv_options* options,
+    const pyops_tensor* grad_output, const pyops_tensor* input, const pyops_tensor* offset,
+    const pyops_tensor* weight, const pyops_tensor* bias, const pyops_tensor* mask,
+    const pyops_tensor* grad_input, const pyops_tensor* grad_offset,
+    const pyops_tensor* grad_weight, const pyops_tensor* grad_bias, const pyops_tensor* grad_mask);
+
+/* ---- upsample -------------------------------------------------------------------------------- */
+
+enum {
+  PYOPS_RESIZE_SIZE = 0,         /* to output_size */
+  PYOPS_RESIZE_SCALE_FACTOR = 1, /* to floor(n * scale), in float64 */
+  PYOPS_RESIZE_SCALES = 2        /* to trunc(n * scale), in float32 */
+};
+
+typedef struct pyops_upsample_options {
+  uint32_t size;
+  int32_t dims;
+  int32_t resize;
+  int32_t align_corners;
+  int64_t output_size[3]; /* backward reads it from grad_output */
+  double scale[3];
+} pyops_upsample_options;
+
+/* Bilinear for (N,C,H,W), trilinear for (N,C,D,H,W). */
+pyops_status pyops_upsample_layout(const pyops_upsample_options* options, const pyops_tensor* input,
+                                   pyops_layout* output);
+pyops_status pyops_upsample(const pyops_context* context, const pyops_upsample_options* options,
+                            const pyops_tensor* input, const pyops_tensor* output);
+pyops_status pyops_upsample_backward(const pyops_context* context,
+                                     const pyops_upsample_options* options,
+                                     const pyops_tensor* grad_output,
+                                     const pyops_tensor* grad_input);
+
+/* ---- max_pool and max_unpool ----------------------------------------------------------------- */
+
+/* Indices are flat within one plane of the large tensor. The batch axis may be missing. A call that
+ * checks indices waits for the device; with skip_bad_indices it ignores them and does not wait. */
+typedef struct pyops_max_pool_options {
+  uint32_t size;
+  int32_t dims;
+  int64_t kernel_size[3];
+  int64_t stride[3];
+  int64_t padding[3];
+  int64_t dilation[3];
+  int32_t ceil_mode;
+  int32_t skip_bad_indices;
+} pyops_max_pool_options;
+
+/* `indices` is optional: int64, with the shape of `output`. */
+pyops_status pyops_max_pool_layout(const pyops_max_pool_options* options, const pyops_tensor* input,
+                                   pyops_layout* output);
+pyops_status pyops_max_pool(const pyops_context* context, const pyops_max_pool_options* options,
+                            const pyops_tensor* input, const pyops_tensor* output,
+                            const pyops_tensor* indices);
+pyops_status pyops_max_pool_backward(const pyops_context* context,
+                                     const pyops_max_pool_options* options,
+                                     const pyops_tensor* grad_output, const pyops_tensor* indices,
+                                     const pyops_tensor* grad_input);
+
+typedef struct pyops_max_unpool_options {
+  uint32_t size;
+  int32_t dims;
+  int64_t kernel_size[3]; /* backward reads only dims and skip_bad_indices */
+  int64_t stride[3];
+  int64_t padding[3];
+  int64_t output_size[5];     /* the spatial size or the whole shape */
+  int32_t output_size_length; /* 0 for the size that the window implies */
+  int32_t skip_bad_indices;
+  int32_t deterministic;
+} pyops_max_unpool_options;
+
+pyops_status pyops_max_unpool_layout(const pyops_max_unpool_options* options,
+                                     const pyops_tensor* input, const pyops_tensor* indices,
+                                     pyops_layout* output);
+pyops_status pyops_max_unpool(const pyops_context* context, const pyops_max_unpool_options* options,
+                              const pyops_tensor* input, const pyops_tensor* indices,
+                              const pyops_tensor* output);
+pyops_status pyops_max_unpool_backward(const pyops_context* context,
+                                       const pyops_max_unpool_options* options,
+                                       const pyops_tensor* grad_output, const pyops_tensor* indices,
+                                       const pyops_tensor* grad_input);
+
+/* ---- cross ----------------------------------------------------------------------------------- */
+
+typedef struct pyops_cross_options {
+  uint32_t size;
+  int32_t find_axis; /* ignore `axis`, and take the first of length 3 */
+  int64_t axis;      /* of each operand and of the result; negative counts from the end */
+} pyops_cross_options;
+
+/* The operands broadcast, and their dtypes are promoted as in NumPy. */
+pyops_status pyops_cross_layout(const pyops_cross_options* options, const pyops_tensor* x,
+                                const pyops_tensor* y, pyops_layout* output);
+pyops_status pyops_cross(const pyops_context* context, const pyops_cross_options* options,
+                         const pyops_tensor* x, const pyops_tensor* y, const pyops_tensor* output);
+pyops_status pyops_cross_backward(const pyops_context* context, const pyops_cross_options* options,
+                                  const pyops_tensor* grad_output, const pyops_tensor* x,
+                                  const pyops_tensor* y, const pyops_tensor* grad_x,
+                                  const pyops_tensor* grad_y);
+
+/* ---- The emulated XPU ------------------------------------------------------------------------ */
+
+enum { PYOPS_XPU_KUNLUN1 = 0, PYOPS_XPU_KUNLUN2 = 1 };
+enum { PYOPS_XPU_INT31 = 0, PYOPS_XPU_INT16 = 1, PYOPS_XPU_INT8 = 2 };
+enum { PYOPS_XPU_LAUNCH = 0, PYOPS_XPU_HOST_COPY = 1 };
+
+typedef struct pyops_xpu_options {
+  uint32_t size;
+  int32_t model;
+  int32_t gemm;            /* the integers that the matrix engine multiplies */
+  int32_t record;          /* keep a list of events */
+  int64_t memory;          /* bytes of main memory, or 0 for the model's */
+  int64_t fail_allocation; /* the number, from 1, of an allocation to refuse, or 0 */
+} pyops_xpu_options;
+
+typedef struct pyops_xpu_event {
+  const char* name; /* valid for the life of the process */
+  int32_t kind;
+  int64_t dma_bytes;
+  int64_t matrix_ops;
+  int64_t live_bytes;
+  double estimated_seconds;
+} pyops_xpu_event;
+
+typedef struct pyops_xpu_report {
+  uint32_t size;
+  int64_t peak_bytes;
+  int64_t live_bytes;
+  int64_t events; /* how many there are in all */
+} pyops_xpu_report;
+
+/* Makes a card, and gives its number for pyops_context.device. Card 0 is always there, with zeroed
+ * options. A closed card goes away once all its memory has been freed. */
+pyops_status pyops_xpu_open(const pyops_xpu_options* options, int32_t* device);
+pyops_status pyops_xpu_close(int32_t device);
+
+/* Fills in the report, and at most `capacity` of the events, oldest first. */
+pyops_status pyops_xpu_read(int32_t device, pyops_xpu_report* report, pyops_xpu_event* events,
+                            int64_t capacity);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
+#endif
