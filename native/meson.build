@@ -4,6 +4,7 @@ native_sources = files(
   'ops/checks.cpp',
   'ops/copy.cpp',
   'ops/cross.cpp',
+  'ops/deform_attention.cpp',
   'ops/deform_conv.cpp',
   'ops/grid_sample.cpp',
   'ops/max_pool.cpp',

@@ -10,6 +10,11 @@ from pyops._arrays.recycling import release_memory
 from pyops._backends import BackendInfo, available_backends, backend_info, get_backend, use_backend
 from pyops._library import VERSION, BackendError
 from pyops._ops.cross import CrossGrads, cross, cross_backward
+from pyops._ops.deform_attention import (
+    DeformAttentionGrads,
+    deform_attention,
+    deform_attention_backward,
+)
 from pyops._ops.deform_conv import (
     DeformConvGrads,
     deform_conv2d,
@@ -39,6 +44,7 @@ __all__ = [
     "BackendError",
     "BackendInfo",
     "CrossGrads",
+    "DeformAttentionGrads",
     "DeformConvGrads",
     "DeviceArray",
     "GridSampleGrads",
@@ -46,6 +52,8 @@ __all__ = [
     "backend_info",
     "cross",
     "cross_backward",
+    "deform_attention",
+    "deform_attention_backward",
     "deform_conv2d",
     "deform_conv2d_backward",
     "deform_conv3d",

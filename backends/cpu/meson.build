@@ -1,5 +1,9 @@
 cpu_sources = files(
   'ops/cross/cross.cpp',
+  'ops/deform_attention/forward.cpp',
+  'ops/deform_attention/locate.cpp',
+  'ops/deform_attention/point_gradients.cpp',
+  'ops/deform_attention/value_gradient.cpp',
   'ops/deform_conv/backward.cpp',
   'ops/deform_conv/bias.cpp',
   'ops/deform_conv/forward.cpp',
@@ -27,6 +31,8 @@ cpu_sources = files(
 # These gain nothing from wide instructions, so they are compiled once for all modules.
 cpu_common = static_library(
   'cpu_common',
+  'ops/deform_attention/backward.cpp',
+  'ops/deform_attention/softmax.cpp',
   'ops/deform_conv/blocking.cpp',
   'primitives/copy/sum.cpp',
   'runtime/memory.cpp',

@@ -6,6 +6,7 @@ modules += {
       'backend.cpp',
       'ops/copy.cpp',
       'ops/cross.cpp',
+      'ops/deform_attention.cpp',
       'ops/deform_conv/columns.cpp',
       'ops/deform_conv/driver.cpp',
       'ops/grid_sample.cpp',

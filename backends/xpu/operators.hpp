@@ -11,6 +11,8 @@ void run(Card& card, const Sum& request);
 void run(Card& card, const Clear& request);
 void run(Card& card, const Cross& request);
 void run(Card& card, const CrossBackward& request);
+void run(Card& card, const DeformAttention& request);
+void run(Card& card, const DeformAttentionBackward& request);
 void run(Card& card, const DeformConv& request);
 void run(Card& card, const DeformConvBackward& request);
 void run(Card& card, const GridSample& request);

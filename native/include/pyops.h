@@ -177,6 +177,36 @@ pyops_status pyops_grid_sample_backward(const pyops_context* context,
                                         const pyops_tensor* grid, const pyops_tensor* grad_input,
                                         const pyops_tensor* grad_grid);
 
+/* ---- deform_attention ------------------------------------------------------------------------ */
+
+enum { PYOPS_ATTENTION_BILINEAR = 0, PYOPS_ATTENTION_DISCRETE = 1 };
+
+/* `shapes` and `points` are on the host, and are read only during the call. */
+typedef struct pyops_deform_attention_options {
+  uint32_t size;
+  int32_t mode;
+  int32_t softmax;
+  int32_t deterministic;
+  int64_t levels;
+  const int64_t* shapes; /* the height and the width of each level in turn */
+  const int64_t* points; /* a count for each level, or null */
+} pyops_deform_attention_options;
+
+/* value (N,S,M,D), locations (N,Q,M,L,P,2) and weights (N,Q,M,L,P) give (N,Q,M*D). With `points`,
+ * one axis of their sum takes the place of L and P. */
+pyops_status pyops_deform_attention_layout(const pyops_deform_attention_options* options,
+                                           const pyops_tensor* value, const pyops_tensor* locations,
+                                           const pyops_tensor* weights, pyops_layout* output);
+pyops_status pyops_deform_attention(const pyops_context* context,
+                                    const pyops_deform_attention_options* options,
+                                    const pyops_tensor* value, const pyops_tensor* locations,
+                                    const pyops_tensor* weights, const pyops_tensor* output);
+pyops_status pyops_deform_attention_backward(
+    const pyops_context* context, const pyops_deform_attention_options* options,
+    const pyops_tensor* grad_output, const pyops_tensor* value, const pyops_tensor* locations,
+    const pyops_tensor* weights, const pyops_tensor* grad_value, const pyops_tensor* grad_locations,
+    const pyops_tensor* grad_weights);
+
 /* ---- deform_conv ----------------------------------------------------------------------------- */
 
 /* Here and below, an array of three holds `dims` values in the order of the shape. */

@@ -5,9 +5,10 @@
 
 namespace pyops {
 
-extern const Operator kCross, kDeformConv, kGridSample, kMaxPool, kMaxUnpool, kUpsample;
+extern const Operator kCross, kDeformAttention, kDeformConv, kGridSample, kMaxPool, kMaxUnpool,
+    kUpsample;
 
-inline constexpr const Operator* kOperators[] = {&kCross,   &kDeformConv, &kGridSample,
-                                                 &kMaxPool, &kMaxUnpool,  &kUpsample};
+inline constexpr const Operator* kOperators[] = {
+    &kCross, &kDeformAttention, &kDeformConv, &kGridSample, &kMaxPool, &kMaxUnpool, &kUpsample};
 
 }  // namespace pyops

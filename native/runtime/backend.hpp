@@ -8,6 +8,7 @@
 
 #include "ops/copy.hpp"
 #include "ops/cross.hpp"
+#include "ops/deform_attention.hpp"
 #include "ops/deform_conv.hpp"
 #include "ops/grid_sample.hpp"
 #include "ops/max_pool.hpp"
@@ -100,7 +101,7 @@ struct Backend
     : Table<Describe, Allocate, Release, Transfer, Synchronize, Trim, Admit, Boundary, OpenCard,
             CloseCard, ReadCard, Copy, Sum, Clear, GridSample, GridSampleBackward, DeformConv,
             DeformConvBackward, Upsample, UpsampleBackward, MaxPool, MaxPoolBackward, MaxUnpool,
-            MaxUnpoolBackward, Cross, CrossBackward> {};
+            MaxUnpoolBackward, Cross, CrossBackward, DeformAttention, DeformAttentionBackward> {};
 
 // Has the context's backend serve a request.
 template <class Request>
@@ -113,7 +114,7 @@ void submit(const Context& context, const Request& request) {
 }
 
 // Raise this when a request changes, so that a stale module is refused.
-inline constexpr int kBackendVersion = 4;
+inline constexpr int kBackendVersion = 5;
 
 // The body of a module's pyops_backend().
 template <class Run>

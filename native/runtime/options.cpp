@@ -35,13 +35,17 @@ const pyops_option& scalar(const pyops_option& option) {
   return option;
 }
 
-Dims list_of_integers(const pyops_option& option) {
+std::vector<int64_t> long_list(const pyops_option& option) {
   require(option.count != PYOPS_SCALAR, option.name, " must be a list of integers");
+  std::vector<int64_t> list(option.count);
+  for (int i = 0; i < option.count; ++i) list[i] = integer_at(option, i);
+  return list;
+}
+
+Dims list_of_integers(const pyops_option& option) {
   require(option.count <= PYOPS_MAX_RANK, option.name, " must have at most ", int{PYOPS_MAX_RANK},
           " axes, got ", option.count);
-  Dims list;
-  for (; list.rank < option.count; ++list.rank) list[list.rank] = integer_at(option, list.rank);
-  return list;
+  return {long_list(option).data(), option.count};
 }
 
 template <class T>
@@ -124,6 +128,11 @@ Dims NamedOptions::integers(const char* name) {
   return option ? list_of_integers(*option) : Dims{};
 }
 
+std::vector<int64_t> NamedOptions::list(const char* name) {
+  const pyops_option* option = ask({name, PYOPS_KIND_INTEGERS});
+  return option ? long_list(*option) : std::vector<int64_t>{};
+}
+
 std::optional<int64_t> NamedOptions::optional_integer(const char* name) {
   const pyops_option* option = ask({name, PYOPS_KIND_INTEGER, true});
   return option ? std::optional(integer_at(scalar(*option), 0)) : std::nullopt;
@@ -132,6 +141,11 @@ std::optional<int64_t> NamedOptions::optional_integer(const char* name) {
 std::optional<Dims> NamedOptions::optional_integers(const char* name) {
   const pyops_option* option = ask({name, PYOPS_KIND_INTEGERS, true});
   return option ? std::optional(list_of_integers(*option)) : std::nullopt;
+}
+
+std::optional<std::vector<int64_t>> NamedOptions::optional_list(const char* name) {
+  const pyops_option* option = ask({name, PYOPS_KIND_INTEGERS, true});
+  return option ? std::optional(long_list(*option)) : std::nullopt;
 }
 
 bool NamedOptions::optional_per_axis(const char* name, int dims, int64_t* values) {

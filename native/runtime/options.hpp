@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "runtime/tensor.hpp"
 
@@ -26,10 +27,12 @@ class NamedOptions {
   int32_t choice(const char* name, std::span<const pyops_choice> choices);
   void per_axis(const char* name, int dims, int64_t* values, int64_t otherwise);
   Dims integers(const char* name);
+  std::vector<int64_t> list(const char* name);  // of any length
 
   // These may be missing.
   std::optional<int64_t> optional_integer(const char* name);
   std::optional<Dims> optional_integers(const char* name);
+  std::optional<std::vector<int64_t>> optional_list(const char* name);
   bool optional_per_axis(const char* name, int dims, int64_t* values);
   bool optional_per_axis(const char* name, int dims, double* values);
 

@@ -21,6 +21,7 @@ GRID = (
 CONV = (
     "bias=None, stride=1, padding=0, dilation=1, mask=None, *, im2col_step=None, allow_tf32=False"
 )
+ATTENTION = "value, shapes, locations, weights, *, points=None, mode='bilinear', softmax=False"
 WINDOW = "kernel_size, stride=None, padding=0"
 POOL = f"{WINDOW}, dilation=1, ceil_mode=False"
 
@@ -48,6 +49,8 @@ SIGNATURES = {
     **{name.format(n=3, linear="trilinear"): text for name, text in BY_RANK.items()},
     "grid_sample": f"input, grid, {GRID}, {COMMON}",
     "grid_sample_backward": f"grad_output, input, grid, {GRID}, {BACKWARD}",
+    "deform_attention": f"{ATTENTION}, {COMMON}",
+    "deform_attention_backward": f"grad_output, {ATTENTION}, {BACKWARD}",
     "cross": f"x, y, axis=-1, *, {COMMON}",
     "cross_backward": f"grad_output, x, y, axis=-1, *, needs=None, {COMMON}",
     "available_backends": "",
@@ -58,11 +61,20 @@ SIGNATURES = {
     "to_device": "array, backend",
     "BackendInfo": "name, available, reason, instruction_set, threads, devices",
     "CrossGrads": "x, y",
+    "DeformAttentionGrads": "value, locations, weights",
     "DeformConvGrads": "input, offset, weight, bias, mask",
     "GridSampleGrads": "input, grid",
 }
 
-OPERATORS = "cross", "deform_conv", "grid_sample", "max_pool", "max_unpool", "upsample"
+OPERATORS = (
+    "cross",
+    "deform_attention",
+    "deform_conv",
+    "grid_sample",
+    "max_pool",
+    "max_unpool",
+    "upsample",
+)
 RUNTIME = "abi_version version last_error describe_backend malloc free synchronize copy"
 RUNTIME += " release_memory synchronize_device xpu_open xpu_close xpu_read"
 RUNTIME += " describe_pass plan_create plan_run plan_workspace plan_destroy"

@@ -13,6 +13,9 @@ void run(const Context&, const Release&);
 void run(const Context&, const Trim&);
 void run(const Context&, const Transfer&);
 
+void run(const Context&, const DeformAttention&);
+void run(const Context&, const DeformAttentionBackward&);
+
 void run(const Context&, const DeformConv&);
 void run(const Context&, const DeformConvBackward&);
 
