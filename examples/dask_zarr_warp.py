@@ -1,7 +1,7 @@
 """Warp a Zarr volume of 4 GiB through Dask, in a small part of that memory.
 
-The volume and its warped copy are written to a temporary folder, which needs room for both. Needs
-dask, zarr and tabulate.
+The volume and its warped copy are written to a temporary folder, which needs room for both. Chunks
+that several tasks read are kept there too, if there is room. Needs dask, zarr and tabulate.
 """
 
 import argparse
