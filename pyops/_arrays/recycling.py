@@ -27,12 +27,24 @@ def release_memory() -> None:
     check(lib.pyops_release_memory())
 
 
+def make_room(error: MemoryError) -> bool:
+    """Release what pyops keeps, and tell whether what raised `error` is worth another try.
+
+    It is not if an emulated card refused, which its error code shows: nothing is kept there.
+    """
+    if "(xpu " in str(error):
+        return False
+    release_memory()
+    return True
+
+
 def with_room(allocate: Callable[..., _Result], *arguments: Any) -> _Result:
     """Call `allocate`. If memory runs out, release what pyops keeps and call it once more."""
     try:
         return allocate(*arguments)
-    except MemoryError:
-        release_memory()
+    except MemoryError as error:
+        if not make_room(error):
+            raise
     return allocate(*arguments)
 
 
