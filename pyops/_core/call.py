@@ -5,11 +5,12 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from pyops._arrays import LIBRARIES, adopt, dlpack, library_of
+from pyops._arrays.recycling import with_room
 from pyops._arrays.view import Array, RefusedError, View
 from pyops._backends import HOST, Device, choose, cpu_isa, default_device
 from pyops._core.plan import Plan
 from pyops._core.record import Operator, Options, Pass
-from pyops._library import ffi, lib
+from pyops._library import ffi
 
 Needs: TypeAlias = str | Collection[str] | None
 
@@ -122,15 +123,7 @@ def call(
                 "version 1 of it, and must not be exported as a copy"
             )
 
-    try:
-        results = plan.run(pointers, outs)
-    except MemoryError:
-        if plan.device.backend == "xpu":  # Nothing that is released here was on its card.
-            raise
-        results = []
-    if not results:
-        lib.pyops_release_memory()
-        results = plan.run(pointers, outs)
+    results = with_room(plan.run, pointers, outs)
     if borrowing:  # Their owners know nothing of this stream, and may reuse them at once.
         plan.wait(caller)
     idle.append(plan)

@@ -80,7 +80,7 @@ class Plan:
         home: Device,
         device: Device,
     ) -> None:
-        self._library, self._home, self.device = library, home, device
+        self._library, self._home = library, home
         self._plan, layouts = _create(step, options, arguments)
         self._context = Context(device)
         pooled = home.backend == "cuda" and library.pools_memory
