@@ -37,7 +37,7 @@ void copy_rows(Matrix<const From> source, Matrix<To> destination, int64_t rows, 
   }
 }
 
-// Transposes up to a vector's width of rows and columns in registers.
+// Transposes up to a vector's width of rows and columns in registers. The strides are as below.
 template <class V, class From, class To>
 PYOPS_INLINE void transpose_block(Matrix<const From> source, Matrix<To> destination, int rows,
                                   int columns) {
@@ -55,12 +55,40 @@ PYOPS_INLINE void transpose_block(Matrix<const From> source, Matrix<To> destinat
   }
 }
 
+// The lanes in which elements are transposed. Integers keep their bits, and so stand for any type.
+template <class T>
+using TransposedLane =
+    std::conditional_t<std::is_integral_v<T>,
+                       std::conditional_t<sizeof(T) == 8, uint64_t, std::uint32_t>, SumType<T>>;
+
+// For a source with a row stride of 1, and a destination with a column stride of 1.
+template <class From, class To>
+PYOPS_INLINE void transpose_matrix(Matrix<const From> source, Matrix<To> destination, int64_t rows,
+                                   int64_t columns) {
+  using V = Vec<TransposedLane<From>>;
+  constexpr int64_t kN = V::kSize;
+  const int height = std::min(kN, rows), width = std::min(kN, columns);
+  const auto block = [&](int64_t r, int64_t c) __attribute__((always_inline)) {
+    // The last block of each side overlaps the one before it.
+    r = std::min(r, rows - height), c = std::min(c, columns - width);
+    const auto from = source.from(r, c);
+    const auto to = destination.from(r, c);
+    if (height == kN && width == kN) return transpose_block<V>(from, to, kN, kN);
+    transpose_block<V>(from, to, height, width);
+  };
+  // The side with the wider stride is walked along its lines, as a few sequential streams.
+  const bool down = std::abs(source.column_stride) > std::abs(destination.row_stride);
+  for (int64_t outer = 0; outer < (down ? columns : rows); outer += kN) {
+    for (int64_t inner = 0; inner < (down ? rows : columns); inner += kN) {
+      block(down ? inner : outer, down ? outer : inner);
+    }
+  }
+}
+
 // Takes any strides, and is vectorised if each side has one of 1.
 template <class From, class To>
 [[gnu::noinline]] void copy_matrix(Matrix<const From> source, Matrix<To> destination, int64_t rows,
                                    int64_t columns) {
-  using V = Vec<SumType<From>>;
-  constexpr int64_t kN = V::kSize;
   if (destination.row_stride == 1 && (destination.column_stride != 1 || columns == 1)) {
     source = source.transposed(), destination = destination.transposed();
     std::swap(rows, columns);
@@ -68,19 +96,7 @@ template <class From, class To>
   if (destination.column_stride == 1 && source.column_stride == 1) {
     copy_rows(source, destination, rows, columns);
   } else if (destination.column_stride == 1 && source.row_stride == 1) {
-    const auto block = [&](int64_t r, int64_t c) __attribute__((always_inline)) {
-      const auto from = source.from(r, c);
-      const auto to = destination.from(r, c);
-      if (r + kN <= rows && c + kN <= columns) return transpose_block<V>(from, to, kN, kN);
-      transpose_block<V>(from, to, std::min(kN, rows - r), std::min(kN, columns - c));
-    };
-    // The side with the wider stride is walked along its lines, as a few sequential streams.
-    const bool down = std::abs(source.column_stride) > std::abs(destination.row_stride);
-    for (int64_t outer = 0; outer < (down ? columns : rows); outer += kN) {
-      for (int64_t inner = 0; inner < (down ? rows : columns); inner += kN) {
-        block(down ? inner : outer, down ? outer : inner);
-      }
-    }
+    transpose_matrix(source, destination, rows, columns);
   } else {
     for (int64_t r = 0; r < rows; ++r) {
       for (int64_t c = 0; c < columns; ++c) {

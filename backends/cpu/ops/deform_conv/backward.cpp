@@ -10,6 +10,7 @@
 #include "cpu/ops/deform_conv/schedule.hpp"
 #include "cpu/ops/deform_conv/upstream.hpp"
 #include "cpu/runtime/operators.hpp"
+#include "runtime/carver.hpp"
 #include "runtime/threads.hpp"
 #include "runtime/workspace.hpp"
 
@@ -65,7 +66,8 @@ class Backward {
         needs_input_(layer_.grad_weight || layer_.grad_offset || layer_.grad_mask),
         samples_(layer_.taps() * layer_.points()),
         weight_size_(weights_in(layer_)),
-        plane_length_(Planes<T>::length(schedule_.most_pixels())),
+        plane_length_(PackedPlanes<T>::length(schedule_.most_pixels())),
+        carries_pixels_(layer_.grad_input && std::is_same_v<T, float> && samples_ > kShortSum),
         team_(team_size(schedule_.parts * schedule_.sections, 2 * work_of(layer_, kLanes<T>))) {
     allocate(context);
   }
@@ -79,7 +81,7 @@ class Backward {
         const int64_t section = sections.begin + task % sections.size();
         const Range own = schedule_.slabs_of({section, section + 1});
         for (int64_t s = own.begin; s < own.end; ++s) {
-          compute_slab({blocking_.slabs[s], part, section, slabs, scratch_of(thread)});
+          compute_slab({blocking_.slabs[s], part, section, slabs, scratch_[thread]});
         }
       });
       if (layer_.grad_input && schedule_.bands > 1) merge_bands(slabs);
@@ -92,11 +94,18 @@ class Backward {
   }
 
  private:
+  // One thread's buffers.
+  struct Scratch {
+    T *upstream, *columns, *grad_columns, *weights, *grad_weights, *input, *grad_input;
+    T *carried_weights, *carried_input;
+    std::uint8_t* marks;
+  };
+
   struct Task {
     const Slab& slab;
     int64_t part, section;
     Range wave;  // its slabs
-    T* scratch;
+    const Scratch& scratch;
     int64_t tiles = 0;  // so far
   };
 
@@ -113,65 +122,77 @@ class Backward {
   }
 
   void allocate(const Context& context) {
-    const bool banded = schedule_.bands > 1, weighted = bool(layer_.grad_weight);
-    const bool scattered = bool(layer_.grad_input);
-    const int64_t slots = schedule_.first_slots.empty() ? 0 : schedule_.first_slots.back();
-    const int64_t slot_size = layer_.input.batch * slots * samples_, parts = schedule_.parts;
-    Arena<T> shared, own;
-    offset_slots_ = shared.reserve(layer_.grad_offset ? slot_size * layer_.dims : 0);
-    mask_slots_ = shared.reserve(layer_.grad_mask ? slot_size : 0);
-    part_weights_ = shared.reserve(weighted && parts > 1 ? parts * weight_size_ : 0);
-    if (scattered && banded) cut_waves();
-    bands_ = shared.reserve(parts * band_size_);
-
-    const int64_t columns = Upstream<T>::capacity(layer_) * blocking_.largest_pitch;
-    const int64_t weights = blocking_.group_filters * blocking_.largest_pitch;
-    const int64_t planes = blocking_.most_planes * plane_length_;
-    upstream_ = own.reserve(Upstream<T>::scratch_size(layer_, blocking_));
-    columns_ = own.reserve(weighted ? columns : 0);
-    grad_weights_ = own.reserve(weighted ? weights : 0);
-    grad_columns_ = own.reserve(needs_grad_columns_ ? columns : 0);
-    weights_ = own.reserve(needs_grad_columns_ ? weights : 0);
-    input_ = own.reserve(!needs_input_      ? 0
-                         : blocking_.sparse ? patch_size<T>(layer_, blocking_)
-                                            : planes);
-    grad_input_ = own.reserve(!scattered ? 0
-                              : banded   ? blocking_.most_planes * kMergedPixels
-                                         : planes);
-    if (const int64_t excess = own.size - kThreadBytes / int64_t{sizeof(T)}; excess > 0) {
-      team_ = std::clamp<int64_t>((schedule_.budget - shared.size) / excess, 1, team_);
-    }
-
+    if (layer_.grad_input && schedule_.bands > 1) cut_waves();
+    Carver shared(kCacheLine), own(kCacheLine);
+    Scratch unplaced;
+    carve_copies(shared), carve_buffers(own, unplaced);
     // Carries seldom touch their memory, and so do not count against the team.
-    int64_t segments = 0;
-    for (const Slab& slab : blocking_.slabs)
-      segments = std::max(segments, std::ssize(slab.segments));
-    carries_pixels_ = scattered && std::is_same_v<T, float> && samples_ > kShortSum;
-    carried_weights_ = own.reserve(weighted ? weights : 0);
-    carried_input_ = own.reserve(carries_pixels_ ? planes : 0);
-    marks_ = own.reserve(carries_pixels_ ? divide_up(segments * plane_length_, sizeof(T)) : 0);
-    scratch_size_ = own.size;
-    scratch_ = shared.reserve(team_ * scratch_size_);
-    memory_ = Workspace<T>(context, shared.size);
+    if (const int64_t excess = own.bytes() - kThreadBytes; excess > 0) {
+      const int64_t budget = schedule_.budget * int64_t{sizeof(T)};
+      team_ = std::clamp<int64_t>((budget - shared.bytes()) / excess, 1, team_);
+    }
+    carve_carries(own, unplaced);
+
+    memory_ = Workspace<char>(context, shared.bytes() + team_ * own.bytes());
+    Carver carver(kCacheLine, memory_.get());
+    carve_copies(carver);
+    scratch_.resize(team_);
+    for (Scratch& scratch : scratch_)
+      carve_buffers(carver, scratch), carve_carries(carver, scratch);
   }
 
-  T* scratch_of(int thread) const { return memory_.get() + scratch_ + thread * scratch_size_; }
+  void carve_copies(Carver& carver) {
+    const int64_t slots = schedule_.first_slots.empty() ? 0 : schedule_.first_slots.back();
+    const int64_t slot_size = layer_.input.batch * slots * samples_, parts = schedule_.parts;
+    carver(offset_slots_, layer_.grad_offset ? slot_size * layer_.dims : 0);
+    carver(mask_slots_, layer_.grad_mask ? slot_size : 0);
+    carver(part_weights_, layer_.grad_weight && parts > 1 ? parts * weight_size_ : 0);
+    carver(bands_, parts * band_size_);
+  }
+
+  void carve_buffers(Carver& carver, Scratch& scratch) const {
+    const int64_t columns = Upstream<T>::capacity(layer_) * blocking_.largest_pitch;
+    const int64_t input = blocking_.sparse ? patch_size<T>(layer_, blocking_) : slab_planes();
+    const int64_t grad_input =
+        schedule_.bands > 1 ? blocking_.most_planes * kMergedPixels : slab_planes();
+    carver(scratch.upstream, Upstream<T>::scratch_size(layer_, blocking_));
+    carver(scratch.columns, layer_.grad_weight ? columns : 0);
+    carver(scratch.grad_weights, layer_.grad_weight ? slab_weights() : 0);
+    carver(scratch.grad_columns, needs_grad_columns_ ? columns : 0);
+    carver(scratch.weights, needs_grad_columns_ ? slab_weights() : 0);
+    carver(scratch.input, needs_input_ ? input : 0);
+    carver(scratch.grad_input, layer_.grad_input ? grad_input : 0);
+  }
+
+  void carve_carries(Carver& carver, Scratch& scratch) const {
+    int64_t segments = 0;
+    for (const Slab& slab : blocking_.slabs) {
+      segments = std::max<int64_t>(segments, slab.segments.size());
+    }
+    carver(scratch.carried_weights, layer_.grad_weight ? slab_weights() : 0);
+    carver(scratch.carried_input, carries_pixels_ ? slab_planes() : 0);
+    carver(scratch.marks, carries_pixels_ ? segments * plane_length_ : 0);
+  }
+
+  // The most elements that a slab has of each.
+  int64_t slab_weights() const { return blocking_.group_filters * blocking_.largest_pitch; }
+  int64_t slab_planes() const { return blocking_.most_planes * plane_length_; }
 
   // A band's copy of the input's gradient. Bands are counted over the whole batch.
-  Planes<T> planes_of(int64_t band, Range wave) const {
-    return {memory_.get() + bands_ + band * band_size_, schedule_.pixels_of(band % schedule_.bands),
+  PackedPlanes<T> planes_of(int64_t band, Range wave) const {
+    return {bands_ + band * band_size_, schedule_.pixels_of(band % schedule_.bands),
             blocking_.slabs[wave.begin].first_plane()};
   }
 
   void compute_slab(Task task) const {
     const Slab& slab = task.slab;
-    T* grad_weights = task.scratch + grad_weights_;
+    T* grad_weights = task.scratch.grad_weights;
     if (needs_grad_columns_) {
-      pack_weights(layer_, blocking_, slab, {0, blocking_.group_filters}, task.scratch + weights_);
+      pack_weights(layer_, blocking_, slab, {0, blocking_.group_filters}, task.scratch.weights);
     }
     if (layer_.grad_weight) {
       // Products run over whole vectors, and stale bits in the padding could be slow subnormals.
-      std::fill_n(task.scratch + columns_, Upstream<T>::capacity(layer_) * slab.pitch, T(0));
+      std::fill_n(task.scratch.columns, Upstream<T>::capacity(layer_) * slab.pitch, T(0));
       std::fill_n(grad_weights, blocking_.group_filters * slab.pitch, T(0));
     }
     const Range bands =
@@ -179,10 +200,10 @@ class Backward {
     for (int64_t band = bands.begin; band < bands.end; ++band) compute_band(task, band);
     if (layer_.grad_weight) {
       if (task.tiles >= kTilesPerCarry) {
-        add_carried(grad_weights, task.scratch + carried_weights_,
+        add_carried(grad_weights, task.scratch.carried_weights,
                     blocking_.group_filters * slab.pitch);
       }
-      T* copy = memory_.get() + part_weights_ + task.part * weight_size_;
+      T* copy = part_weights_ + task.part * weight_size_;
       unpack_weights(layer_, blocking_, slab, grad_weights,
                      schedule_.parts > 1 ? copy : layer_.grad_weight.as<T>());
     }
@@ -194,23 +215,23 @@ class Backward {
     const Range points = schedule_.points_of(band % schedule_.bands);
     const Range pixels = schedule_.pixels_of(band % schedule_.bands);
     Sweep<T> sweep{.input = {nullptr, pixels, slab.first_plane()}};
-    if (layer_.grad_weight) sweep.columns = task.scratch + columns_;
-    if (needs_grad_columns_) sweep.grad_columns = task.scratch + grad_columns_;
+    if (layer_.grad_weight) sweep.columns = task.scratch.columns;
+    if (needs_grad_columns_) sweep.grad_columns = task.scratch.grad_columns;
     if (needs_input_) {
-      sweep.input.data = task.scratch + input_;
+      sweep.input.data = task.scratch.input;
       if (!blocking_.sparse) pack_planes(layer_.input, image, slab, pixels, sweep.input);
     }
     if (layer_.grad_input) {
-      sweep.grad_input = {task.scratch + grad_input_, pixels, slab.first_plane()};
+      sweep.grad_input = {task.scratch.grad_input, pixels, slab.first_plane()};
       if (schedule_.bands > 1) sweep.grad_input = planes_of(band, task.wave);
       std::fill_n(sweep.grad_input.of(slab.segments[0]),
-                  (slab.end_plane() - slab.first_plane()) * Planes<T>::length(pixels.size()), T(0));
+                  (slab.end_plane() - slab.first_plane()) * PackedPlanes<T>::length(pixels.size()),
+                  T(0));
     }
     const auto carries_of = [&](const Segment& segment) -> PixelCarries<T> {
       if (!carries_pixels_) return {};
-      const Planes<T> carried{task.scratch + carried_input_, pixels, slab.first_plane()};
-      auto* marks = reinterpret_cast<std::uint8_t*>(task.scratch + marks_);
-      return {marks + (&segment - slab.segments.data()) * plane_length_,
+      const PackedPlanes<T> carried{task.scratch.carried_input, pixels, slab.first_plane()};
+      return {task.scratch.marks + (&segment - slab.segments.data()) * plane_length_,
               sweep.grad_input.of(segment), carried.of(segment), pixels.size() + 1, segment.pitch};
     };
     for (const Segment& segment : slab.segments) {
@@ -219,9 +240,9 @@ class Backward {
 
     for (int64_t t = 0; t * kTilePoints < points.size(); ++t) {
       const Tile tile(layer_, image, points.piece(t, kTilePoints));
-      Upstream<T> upstream(layer_, blocking_, slab, tile, task.scratch + upstream_);
+      Upstream<T> upstream(layer_, blocking_, slab, tile, task.scratch.upstream);
       if (needs_grad_columns_) {
-        upstream.find_grad_columns(task.scratch + weights_, task.scratch + grad_columns_);
+        upstream.find_grad_columns(task.scratch.weights, task.scratch.grad_columns);
       }
       for (const Segment& segment : slab.segments) {
         sweep.grad = offset_gradients(task, segment, image);
@@ -229,9 +250,9 @@ class Backward {
         sweep_segment(layer_, blocking_, slab, segment, tile, sweep);
       }
       if (!sweep.columns) continue;
-      upstream.add_grad_weights(sweep.columns, task.scratch + grad_weights_);
+      upstream.add_grad_weights(sweep.columns, task.scratch.grad_weights);
       if (++task.tiles % kTilesPerCarry == 0) {
-        carry(task.scratch + grad_weights_, task.scratch + carried_weights_,
+        carry(task.scratch.grad_weights, task.scratch.carried_weights,
               blocking_.group_filters * slab.pitch, task.tiles == kTilesPerCarry);
       }
     }
@@ -256,8 +277,8 @@ class Backward {
         schedule_.first_slots[group] + task.section - schedule_.first_sections[group];
     const int64_t start = (image * schedule_.first_slots.back() + slot) * samples_;
     const int64_t first_channel = group * (layer_.input.channels / layer_.offset_groups);
-    T* offset = memory_.get() + offset_slots_ + start * dims;
-    T* mask = memory_.get() + mask_slots_ + start;
+    T* offset = offset_slots_ + start * dims;
+    T* mask = mask_slots_ + start;
     const Slab& first_slab =
         blocking_.slabs[schedule_.slabs_of({task.section, task.section + 1}).begin];
     return {{layer_.grad_offset ? offset : nullptr, dtype_of<T>()},
@@ -273,11 +294,11 @@ class Backward {
     parallel_for(team_, layer_.input.batch * slabs * pieces, [&](int64_t task, int thread) {
       const int64_t image = task / pieces / slabs;
       const Range pixels = all.piece(task % pieces, kMergedPixels);
-      T* sums = scratch_of(thread) + grad_input_;
+      T* sums = scratch_[thread].grad_input;
       for (const Segment& segment : blocking_.slabs[wave.begin + task / pieces % slabs].segments) {
         std::fill_n(sums, pixels.size() * segment.pitch, T(0));
         for (int64_t band = 0; band < schedule_.bands; ++band) {
-          const Planes<T> planes = planes_of(image * schedule_.bands + band, wave);
+          const PackedPlanes<T> planes = planes_of(image * schedule_.bands + band, wave);
           const int64_t first = std::max(pixels.begin, planes.pixels.begin);
           const int64_t count = std::min(pixels.end, planes.pixels.end) - first;
           if (count <= 0) continue;
@@ -295,19 +316,18 @@ class Backward {
     const int64_t pieces = divide_up(weight_size_, kMergedElements);
     const int team = team_size(pieces, schedule_.parts * weight_size_);
     parallel_for(team, pieces, [&](int64_t piece, int) {
-      add_copies(memory_.get() + part_weights_, schedule_.parts, weight_size_, piece,
-                 layer_.grad_weight);
+      add_copies(part_weights_, schedule_.parts, weight_size_, piece, layer_.grad_weight);
     });
   }
 
-  void merge_slots(int64_t slots, int64_t per_sample, const Array& gradient) const {
+  void merge_slots(const T* slots, int64_t per_sample, const Array& gradient) const {
     const std::vector<int64_t>& first = schedule_.first_slots;
     const int64_t size = samples_ * per_sample, pieces = divide_up(size, kMergedElements);
     const int64_t groups = layer_.offset_groups, tasks = layer_.input.batch * groups * pieces;
     const int team = team_size(tasks, layer_.input.batch * first.back() * size);
     parallel_for(team, tasks, [&](int64_t task, int) {
       const int64_t image = task / pieces / groups, group = task / pieces % groups;
-      add_copies(memory_.get() + slots + (image * first.back() + first[group]) * size,
+      add_copies(slots + (image * first.back() + first[group]) * size,
                  first[group + 1] - first[group], size, task % pieces,
                  advanced(gradient, task / pieces * size));
     });
@@ -319,16 +339,13 @@ class Backward {
   const bool needs_grad_columns_, needs_input_;
   const int64_t samples_;  // of one offset group of one image
   const int64_t weight_size_, plane_length_;
+  const bool carries_pixels_;
   int team_;
-  bool carries_pixels_;
   int64_t waves_ = 1, band_size_ = 0;
 
-  Workspace<T> memory_;
-  // In the workspace.
-  int64_t offset_slots_, mask_slots_, part_weights_, bands_, scratch_, scratch_size_;
-  // In a thread's scratch.
-  int64_t upstream_, columns_, grad_columns_, weights_, grad_weights_, input_, grad_input_;
-  int64_t carried_weights_, carried_input_, marks_;
+  Workspace<char> memory_;
+  T *offset_slots_, *mask_slots_, *part_weights_, *bands_;  // the copies
+  std::vector<Scratch> scratch_;                            // for each thread
 };
 
 }  // namespace

@@ -9,6 +9,7 @@
 #include "cpu/ops/deform_conv/sampler.hpp"
 #include "cpu/primitives/gemm.hpp"
 #include "cpu/runtime/operators.hpp"
+#include "runtime/carver.hpp"
 #include "runtime/threads.hpp"
 #include "runtime/workspace.hpp"
 
@@ -41,13 +42,15 @@ class Forward {
       : layer_(request), blocking_(request, kLanes<T>, kSlabBytes / sizeof(T)) {
     const int64_t work = work_of(layer_, kLanes<T>) + layer_.input.elements() / kLanes<T>;
     team_ = team_size(work, work);
-    image_size_ = blocking_.planes() * Planes<T>::length(layer_.input.pixels());
+    image_size_ = blocking_.planes() * PackedPlanes<T>::length(layer_.input.pixels());
     if (blocking_.sparse) image_size_ = 0;
     const int64_t fitting = kWaveBytes / sizeof(T) / std::max<int64_t>(image_size_, 1);
     waves_ = divide_up(layer_.input.batch, std::max<int64_t>(fitting, 1));
     const int64_t images = divide_up(layer_.input.batch, waves_);
     cut_runs(images);
-    allocate(context, images);
+    weights_.resize(blocking_.slabs.size()), scratch_.resize(team_);
+    memory_ = Workspace<char>(context, carve(nullptr, images));
+    carve(memory_.get(), images);
   }
 
   void compute() const {
@@ -60,7 +63,7 @@ class Forward {
       parallel_for(team_, images.size() * runs * blocks, [&](int64_t task, int thread) {
         const int64_t image = task / blocks / runs;
         compute_block(images.begin + image, planes_of(image), runs_[task / blocks % runs],
-                      piece(task % blocks, size, layer_.points()), scratch_of(thread));
+                      piece(task % blocks, size, layer_.points()), scratch_[thread]);
       });
     }
   }
@@ -101,38 +104,45 @@ class Forward {
                     most_points_);
   }
 
-  void allocate(const Context& context, int64_t images) {
-    const int64_t filters = blocking_.group_filters;
-    Arena<T> shared, own;
-    for (const Slab& slab : blocking_.slabs) {
-      weights_.push_back(shared.reserve(
-          blocking_.lanewise ? filters * slab.pitch : round_up(filters, kLanes<T>) * slab.depth));
-    }
-    bias_ = shared.reserve(layer_.filters + kLanes<T>);
-    images_ = shared.reserve(images * image_size_);
+  // One thread's buffers.
+  struct Scratch {
+    T *columns, *sums, *patch;
+  };
+
+  Scratch carve_scratch(Carver& carver) const {
     // The weights pass through the columns on their way to a strip.
-    const int64_t rows = std::max(std::min<int64_t>(kTilePoints, layer_.points()),
-                                  blocking_.lanewise ? 0 : std::min(kStrip, filters));
-    columns_ = own.reserve(rows * blocking_.largest_pitch);
-    sums_ = own.reserve(round_up(most_points_, kLanes<T>) * run_filters_);
-    patch_ = own.reserve(blocking_.sparse ? patch_size<T>(layer_, blocking_) : 0);
-    scratch_size_ = own.size;
-    scratch_ = shared.reserve(team_ * scratch_size_);
-    memory_ = Workspace<T>(context, shared.size);
+    const int64_t rows =
+        std::max(std::min<int64_t>(kTilePoints, layer_.points()),
+                 blocking_.lanewise ? 0 : std::min(kStrip, blocking_.group_filters));
+    return {carver.take<T>(rows * blocking_.largest_pitch),
+            carver.take<T>(round_up(most_points_, kLanes<T>) * run_filters_),
+            carver.take<T>(blocking_.sparse ? patch_size<T>(layer_, blocking_) : 0)};
   }
 
-  T* scratch_of(int thread) const { return memory_.get() + scratch_ + thread * scratch_size_; }
-  T* weights_of(int64_t slab) const { return memory_.get() + weights_[slab]; }
-  Planes<T> planes_of(int64_t image) const {
-    return {memory_.get() + images_ + image * image_size_, {0, layer_.input.pixels()}, 0};
+  // Returns the bytes that the buffers take.
+  int64_t carve(void* block, int64_t images) {
+    const int64_t filters = blocking_.group_filters;
+    Carver carver(kCacheLine, block);
+    for (std::size_t s = 0; s < weights_.size(); ++s) {
+      const Slab& slab = blocking_.slabs[s];
+      carver(weights_[s],
+             blocking_.lanewise ? filters * slab.pitch : round_up(filters, kLanes<T>) * slab.depth);
+    }
+    carver(bias_, layer_.filters + kLanes<T>);
+    carver(images_, images * image_size_);
+    for (Scratch& scratch : scratch_) scratch = carve_scratch(carver);
+    return carver.bytes();
+  }
+
+  PackedPlanes<T> planes_of(int64_t image) const {
+    return {images_ + image * image_size_, {0, layer_.input.pixels()}, 0};
   }
 
   void pack_all_weights() const {
-    T* bias = memory_.get() + bias_;
-    std::fill_n(bias, layer_.filters + kLanes<T>, T(0));
+    std::fill_n(bias_, layer_.filters + kLanes<T>, T(0));
     with_storage<T>(layer_.input.dtype, [&]<class S>(S) {
       for (int64_t f = 0; layer_.bias && f < layer_.filters; ++f) {
-        bias[f] = widen(layer_.bias.as<S>()[f]);
+        bias_[f] = widen(layer_.bias.as<S>()[f]);
       }
     });
 
@@ -142,9 +152,9 @@ class Forward {
     parallel_for(team, tasks, [&](int64_t task, int thread) {
       const Slab& slab = blocking_.slabs[task % slabs];
       const Range filters = piece(task / slabs, kStrip, blocking_.group_filters);
-      T* packed = weights_of(task % slabs);
+      T* packed = weights_[task % slabs];
       if (blocking_.lanewise) return pack_weights(layer_, blocking_, slab, filters, packed);
-      T *rows = scratch_of(thread) + columns_, *strip = packed + filters.begin * slab.depth;
+      T *rows = scratch_[thread].columns, *strip = packed + filters.begin * slab.depth;
       const int64_t width = round_up(filters.size(), kLanes<T>);
       pack_weights(layer_, blocking_, slab, filters, rows);
       if (filters.size() < width) std::fill_n(strip, width * slab.depth, T(0));
@@ -164,15 +174,15 @@ class Forward {
     });
   }
 
-  void compute_block(int64_t image, Planes<T> planes, const Run& run, Range points,
-                     T* scratch) const {
+  void compute_block(int64_t image, PackedPlanes<T> planes, const Run& run, Range points,
+                     const Scratch& scratch) const {
     // A row for each point, and a column for each filter. Vectors run along whichever has stride 1.
-    const Matrix<T> sums =
-        blocking_.lanewise ? Matrix<T>{scratch + sums_, 1, round_up(points.size(), kLanes<T>)}
-                           : Matrix<T>{scratch + sums_, round_up(run.filters.size(), kLanes<T>)};
+    const Matrix<T> sums = blocking_.lanewise
+                               ? Matrix<T>{scratch.sums, 1, round_up(points.size(), kLanes<T>)}
+                               : Matrix<T>{scratch.sums, round_up(run.filters.size(), kLanes<T>)};
     start_from_bias(sums, points.size(), run.filters);
-    if (blocking_.sparse) planes.data = scratch + patch_;
-    const Sweep<T> sweep{planes, scratch + columns_};
+    if (blocking_.sparse) planes.data = scratch.patch;
+    const Sweep<T> sweep{planes, scratch.columns};
 
     // Tiles are of even length, as a short one would wait for its weights.
     const int64_t length = round_up(divide_up(points.size(), divide_up(points.size(), kTilePoints)),
@@ -192,7 +202,7 @@ class Forward {
   }
 
   void start_from_bias(Matrix<T> sums, int64_t points, Range filters) const {
-    const T* bias = memory_.get() + bias_ + filters.begin;
+    const T* bias = bias_ + filters.begin;
     if (blocking_.lanewise) {
       for (int64_t f = 0; f < filters.size(); ++f) {
         std::fill_n(sums.at(0, f), sums.column_stride, bias[f]);
@@ -205,7 +215,7 @@ class Forward {
   void add_products(int64_t s, const T* columns, int64_t points, Range filters,
                     Matrix<T> sums) const {
     const Slab& slab = blocking_.slabs[s];
-    const T* weights = weights_of(s) + (filters.begin - slab.filters.begin) * slab.depth;
+    const T* weights = weights_[s] + (filters.begin - slab.filters.begin) * slab.depth;
     for (int64_t f = 0; f < filters.size(); f += kStrip) {
       const int64_t width = std::min(kStrip, sums.row_stride - f);
       multiply<T>(
@@ -234,7 +244,7 @@ class Forward {
 
     for (int64_t c = 0; c < slab.width; c += kN) {
       multiply_lanewise<T>({.a = {columns + c, slab.pitch, tap_stride},
-                            .b = {weights_of(s) + c, tap_stride, slab.pitch},
+                            .b = {weights_[s] + c, tap_stride, slab.pitch},
                             .c = partials,
                             .rows = points,
                             .depth = layer_.taps(),
@@ -260,10 +270,10 @@ class Forward {
   int64_t waves_, image_size_, most_points_, run_filters_ = 0;
   std::vector<Run> runs_;
 
-  Workspace<T> memory_;
-  std::vector<int64_t> weights_;                    // in the workspace, for each slab
-  int64_t bias_, images_, scratch_, scratch_size_;  // in the workspace
-  int64_t columns_, sums_, patch_;                  // in a thread's scratch
+  Workspace<char> memory_;
+  std::vector<T*> weights_;  // for each slab
+  T *bias_, *images_;
+  std::vector<Scratch> scratch_;  // for each thread
 };
 
 }  // namespace

@@ -86,7 +86,7 @@ void write_rows(const Rows& rows, Matrix<const T> values) {
 
 template <class T>
 void pack_planes(const Image& input, int64_t image, const Slab& slab, Range pixels,
-                 const Planes<T>& planes) {
+                 const PackedPlanes<T>& planes) {
   for (const Segment& segment : slab.segments) {
     T* values = planes.at(segment, pixels.begin);
     if (pixels.begin == planes.pixels.begin) std::fill_n(planes.of(segment), segment.pitch, T(0));
@@ -127,8 +127,8 @@ template void read_rows(const Rows&, Matrix<float>);
 template void read_rows(const Rows&, Matrix<double>);
 template void write_rows(const Rows&, Matrix<const float>);
 template void write_rows(const Rows&, Matrix<const double>);
-template void pack_planes(const Image&, int64_t, const Slab&, Range, const Planes<float>&);
-template void pack_planes(const Image&, int64_t, const Slab&, Range, const Planes<double>&);
+template void pack_planes(const Image&, int64_t, const Slab&, Range, const PackedPlanes<float>&);
+template void pack_planes(const Image&, int64_t, const Slab&, Range, const PackedPlanes<double>&);
 template void pack_weights(const DeformLayer&, const Blocking&, const Slab&, Range, float*);
 template void pack_weights(const DeformLayer&, const Blocking&, const Slab&, Range, double*);
 template void unpack_weights(const DeformLayer&, const Blocking&, const Slab&, const float*,

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <type_traits>
-#include <utility>
 
 #include "cpu/ops/deform_conv/blocking.hpp"
 #include "cpu/primitives/matrix.hpp"
@@ -12,21 +11,10 @@
 
 namespace pyops::cpu::deform {
 
-// Lays out buffers of T in one block of workspace, each on cache lines of its own.
-template <class T>
-struct Arena {
-  int64_t size = 0;
-
-  // Returns the buffer's offset.
-  int64_t reserve(int64_t count) {
-    return std::exchange(size, size + round_up(count, kCacheLine / sizeof(T)));
-  }
-};
-
 // Packed planes that hold some `pixels` of an image. Each begins with a spare pixel that stands for
 // all those outside the image: it reads as zeros, and what is added to it is dropped.
 template <class T>
-struct Planes {
+struct PackedPlanes {
   T* data;
   Range pixels;
   int64_t first_plane;
@@ -113,7 +101,7 @@ void write_rows(const Rows& rows, Matrix<const T> values);
 // Fills some `pixels` of a slab's planes, and the spare pixel along with the first ones.
 template <class T>
 void pack_planes(const Image& input, int64_t image, const Slab& slab, Range pixels,
-                 const Planes<T>& planes);
+                 const PackedPlanes<T>& planes);
 
 // A slab's weights have a row for each filter of a group, in the order and with the pitch of its
 // columns. Packing takes the rows of some `filters`.

@@ -184,7 +184,7 @@ PYOPS_INLINE void sum_products(const T* products, Vec<T> (&dots)[kCorners]) {
 // Copies the corners' pixels from the input to a patch, which then serves as their plane.
 template <class S, class T>
 [[gnu::noinline]] void fetch_corners(const Image& input, int64_t image, const Segment& segment,
-                                     const Planes<T>& patch, S& samples) {
+                                     const PackedPlanes<T>& patch, S& samples) {
   int64_t used = segment.pitch;
   std::fill_n(patch.data, (1 + samples.taps * samples.points * S::kCorners) * segment.pitch, T(0));
   for (int t = 0; t < samples.taps; ++t) {

@@ -29,11 +29,11 @@ struct OffsetGradients {
 template <class T>
 struct Sweep {
   // If the input is sparse, `data` is instead scratch space of patch_size().
-  Planes<T> input;
+  PackedPlanes<T> input;
   T* columns;  // a row for each point
   const T* grad_columns;
-  Planes<T> grad_input;     // of the same pixels as `input`
-  PixelCarries<T> carries;  // of the segment's plane of `grad_input`
+  PackedPlanes<T> grad_input;  // of the same pixels as `input`
+  PixelCarries<T> carries;     // of the segment's plane of `grad_input`
   OffsetGradients grad;
 };
 

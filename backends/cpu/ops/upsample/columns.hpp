@@ -11,6 +11,7 @@
 #include "cpu/ops/upsample/band.hpp"
 #include "cpu/ops/upsample/lines.hpp"
 #include "cpu/primitives/carries.hpp"
+#include "cpu/primitives/matrix.hpp"
 #include "cpu/primitives/simd.hpp"
 
 namespace pyops::cpu::upsample {
@@ -183,19 +184,14 @@ class Columns {
     Real* const from = reinterpret_cast<Real*>(scratch_.source);
     Real* const to = reinterpret_cast<Real*>(scratch_.target);
     for (int64_t x = 0; x < band_.sources.size() * channels_; x += kWidth) {
-      transpose_square({source.data + x, source.pitch}, {from + x * kWidth, kWidth});
+      transpose_block<V, Real, Real>({source.data + x, 1, source.pitch},
+                                     {from + x * kWidth, kWidth}, kWidth, kWidth);
     }
     sum_pixels(from, to, channels_ * kWidth);
     for (int64_t x = 0; x < band_.targets.size() * channels_; x += kWidth) {
-      transpose_square({to + x * kWidth, kWidth}, {target.data + x, target.pitch});
+      transpose_block<V, Real, Real>({to + x * kWidth, 1, kWidth}, {target.data + x, target.pitch},
+                                     kWidth, kWidth);
     }
-  }
-
-  static PYOPS_INLINE void transpose_square(Lines<Real> source, Lines<Real> target) {
-    V rows[kWidth];
-    unroll<kWidth>([&](int i) { rows[i] = V::load(source[i]); });
-    transpose(rows);
-    unroll<kWidth>([&](int i) { rows[i].store(target[i]); });
   }
 
   int64_t channels_;

@@ -16,6 +16,7 @@
 #include "cpu/ops/upsample/plan.hpp"
 #include "cpu/ops/upsample/rows.hpp"
 #include "cpu/runtime/operators.hpp"
+#include "runtime/carver.hpp"
 #include "runtime/threads.hpp"
 #include "runtime/workspace.hpp"
 
@@ -23,27 +24,15 @@ namespace pyops::cpu {
 namespace upsample {
 namespace {
 
-// Reading and writing take turns, so prefetches must reach past a whole turn of short rows.
+// Reading alternates with writing, so prefetches must reach past a whole batch of short rows.
 constexpr int64_t kPrefetchBytes = 16384;
-
-// Hands out aligned pieces of a block. Without a block, it only adds up their sizes.
-struct Carver {
-  std::byte* block = nullptr;
-  int64_t used = 0;
-
-  template <class T>
-  T* take(int64_t count) {
-    const int64_t start = std::exchange(used, used + round_up(count * sizeof(T), kCacheLine));
-    return block ? reinterpret_cast<T*>(block + start) : nullptr;
-  }
-};
 
 // One thread's tables and lines.
 template <class Real>
 struct alignas(kCacheLine) Tile {
   Band<Real> x, y, z, same;  // `same` stands in for y on the side of the x step where it is not
   Lines<Real> summed;        // a batch, before the x step
-  Lines<Real> resized;       // two batches in turn, since a row may read a line of each
+  Lines<Real> resized;       // a ring of two batches, since a row may read a line of each
   Real* carried;             // a line, if some target sums very many rows
   Columns<Real> columns;
 
@@ -237,10 +226,10 @@ class Task {
 template <class T>
 void resize(const Context& context, const Plan& plan) {
   using State = Tile<SumType<T>>;
-  Carver sizer;
+  Carver sizer(kCacheLine);
   State(plan, sizer);
-  const Workspace<std::byte> scratch(context, plan.team * (sizeof(State) + sizer.used));
-  Carver carver{scratch.get()};
+  const Workspace<std::byte> scratch(context, plan.team * (sizeof(State) + sizer.bytes()));
+  Carver carver(kCacheLine, scratch.get());
   State* const tiles = carver.take<State>(plan.team);
   for (int thread = 0; thread < plan.team; ++thread) new (tiles + thread) State(plan, carver);
 

@@ -91,23 +91,11 @@ void convert_contiguous(Tile tile) {
 // For a source that is contiguous along columns, and a destination along rows.
 template <class T>
 void copy_transposed(Tile tile) {
-  using V = Vec<std::conditional_t<sizeof(T) == 8, uint64_t, std::uint32_t>>;
-  constexpr int kWidth = V::kSize;
+  constexpr int kWidth = kLanes<TransposedLane<T>>;
   if (tile.row.size < kWidth || tile.column.size < kWidth) return copy_elements<T, T>(tile);
-  const int64_t from = tile.row.source_stride, to = tile.column.destination_stride;
-  // The last square of each side overlaps the one before it.
-  for (int64_t column = 0; column < tile.column.size; column += kWidth) {
-    const int64_t j = std::min(column, tile.column.size - kWidth);
-    for (int64_t row = 0; row < tile.row.size; row += kWidth) {
-      const int64_t i = std::min(row, tile.row.size - kWidth);
-      const T* source = static_cast<const T*>(tile.source) + i * from + j;
-      T* destination = static_cast<T*>(tile.destination) + j * to + i;
-      V square[kWidth];
-      unroll<kWidth>([&](int k) { square[k] = V::load(source + k * from); });
-      transpose(square);
-      unroll<kWidth>([&](int k) { square[k].store(destination + k * to); });
-    }
-  }
+  transpose_matrix<T, T>({static_cast<const T*>(tile.source), 1, tile.row.source_stride},
+                         {static_cast<T*>(tile.destination), tile.column.destination_stride},
+                         tile.column.size, tile.row.size);
 }
 
 template <class Action>

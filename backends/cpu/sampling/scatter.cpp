@@ -9,15 +9,15 @@
 // Where many points pile up, as in a corner under `border`, the sums carry (carries.hpp).
 #include <cmath>
 
-#include "cpu/ops/grid_sample/gradients.hpp"
-#include "cpu/ops/grid_sample/locate.hpp"
-#include "cpu/ops/grid_sample/pixels.hpp"
 #include "cpu/primitives/carries.hpp"
+#include "cpu/sampling/locator.hpp"
+#include "cpu/sampling/passes.hpp"
+#include "cpu/sampling/pixels.hpp"
 #include "runtime/carver.hpp"
 #include "runtime/threads.hpp"
 #include "runtime/workspace.hpp"
 
-namespace pyops::cpu::grid {
+namespace pyops::cpu::sampling {
 namespace {
 
 // Channels are added in units of 1, kQuad or kWideUnit, and a task has at most kMostChannels.
@@ -38,9 +38,9 @@ constexpr int kPointsPerCarry = kShortSum / 2;
 // How the result is split into tasks.
 class Split {
  public:
-  Split(const GridSampleBackward& request, const Footprint& footprint)
-      : image_(request.grad_input), span_(footprint.span), size_(size_of(sum_dtype(image_.dtype))) {
-    const int64_t points = request.input.batch * request.points(), channels = image_.channels;
+  Split(const Sampler& sampler, const Image& result, const Footprint& footprint)
+      : image_(result), span_(footprint.span), size_(size_of(sum_dtype(image_.dtype))) {
+    const int64_t points = sampler.input.batch * sampler.points(), channels = image_.channels;
     team = team_size(image_.elements(), points * channels * footprint.taps + image_.elements() / 4);
     const int narrow = image_.channels_last() ? kQuad : 2 * kQuad;
     unit = pitch = channels == 1 ? 1 : channels <= narrow ? kQuad : kWideUnit;
@@ -240,8 +240,8 @@ PYOPS_INLINE void tally(const Tile& tile, const Group<Real>& group, unsigned poi
 }
 
 template <int kUnit, class Real>
-void scatter(const Located<Real>& tile, const Footprint& footprint, const Strip& upstream,
-             const Band<Real> band) {
+void scatter_tile(const Located<Real>& tile, const Footprint& footprint, const Strip& upstream,
+                  const Band<Real> band) {
   constexpr int kRun = std::max(kRunValues / kUnit, kLanes<float>);
   alignas(kCacheLine) Real buffer[kRun * (kUnit == kWideUnit ? kMostChannels : kUnit) + kWideUnit];
   tile.for_each_run(kRun, [&](auto groups, Range run) {
@@ -263,19 +263,20 @@ void scatter(const Located<Real>& tile, const Footprint& footprint, const Strip&
 
 // Fills in the reaches unless they are known, and returns their average length.
 template <class Real>
-double measure_reaches(const Context& context, const Locator& locator, int team, Reaches reaches) {
+double measure_reaches(const Context& context, const Locator& locator, int team,
+                       const Reaches& reaches) {
   const Tiling tiling(locator.sampler);
-  const int64_t tiles = locator.sampler.input.batch * tiling.per_grid;
+  const int64_t tiles = locator.sampler.input.batch * tiling.per_image;
   if (!reaches.found) {
     const int64_t capacity = locator.capacity<Real>(tiling.tile_points);
     const Workspace<Group<Real>> groups(context, team * capacity);
     parallel_for(team, tiles, [&](int64_t task, int thread) {
-      const Tile tile = tiling(task / tiling.per_grid, task % tiling.per_grid);
-      reaches.tiles[task] = locator.locate(tile, groups.get() + thread * capacity).origins;
+      const Tile tile = tiling(task / tiling.per_image, task % tiling.per_image);
+      reaches.tiles.get()[task] = locator.locate(tile, groups.get() + thread * capacity).origins;
     });
   }
   double total = 0;
-  for (const Range& reach : std::span(reaches.tiles, tiles)) total += reach.size();
+  for (const Range& reach : std::span(reaches.tiles.get(), tiles)) total += reach.size();
   return total / tiles;
 }
 
@@ -294,14 +295,14 @@ struct Scratch {
 };
 
 template <class Real>
-void sum_bands(const Context& context, const GridSampleBackward& request, Reaches reaches) {
-  const Image& result = request.grad_input;
+void sum_bands(const Context& context, const Sampler& sampler, const Image& upstream,
+               const Image& result, Reaches& reaches) {
   Image flat = result;  // Offsets count pixels.
   flat.stride[0] = 1, flat.stride[1] = flat.size[0], flat.stride[2] = flat.size[0] * flat.size[1];
-  const Locator locator(request, flat, false);
-  const Tiling tiling(request);
+  const Locator locator(sampler, flat, false);
+  const Tiling tiling(sampler);
   const int64_t span = locator.footprint.span, pixels = result.pixels();
-  Split split(request, locator.footprint);
+  Split split(sampler, result, locator.footprint);
   const bool banded = split.bands > 1;
   if (banded) split.cut_bands(measure_reaches<Real>(context, locator, split.team, reaches));
 
@@ -310,14 +311,14 @@ void sum_bands(const Context& context, const GridSampleBackward& request, Reache
   const int64_t chunks = split.chunks(), tasks = split.parts() * bands;
   const int team = static_cast<int>(std::min<int64_t>(split.affordable_team(), tasks));
   const int64_t capacity = locator.capacity<Real>(tiling.tile_points);
-  const int64_t sharers = request.input.batch / result.batch;
-  const bool carries = std::is_same_v<Real, float> && sharers * request.points() > kShortSum;
+  const int64_t sharers = sampler.input.batch / result.batch;
+  const bool carries = std::is_same_v<Real, float> && sharers * sampler.points() > kShortSum;
   Carver sizer(kCacheLine);
   Scratch<Real>(sizer, split, capacity, carries);
   const Workspace<char> memory(context, team * sizer.bytes());
-  const auto kernel = split.unit == 1       ? scatter<1, Real>
-                      : split.unit == kQuad ? scatter<kQuad, Real>
-                                            : scatter<kWideUnit, Real>;
+  const auto kernel = split.unit == 1       ? scatter_tile<1, Real>
+                      : split.unit == kQuad ? scatter_tile<kQuad, Real>
+                                            : scatter_tile<kWideUnit, Real>;
 
   parallel_for(team, tasks, [&](int64_t task, int thread) {
     const Range own = piece(task % bands, band_pixels, pixels);
@@ -336,12 +337,12 @@ void sum_bands(const Context& context, const GridSampleBackward& request, Reache
     if (carries) band.carries.start();
 
     for (int64_t n = image * sharers; n < (image + 1) * sharers; ++n) {
-      const Range* reach = reaches.tiles + n * tiling.per_grid;
-      for (int64_t t = 0; t < tiling.per_grid; ++t) {
+      const Range* reach = reaches.tiles.get() + n * tiling.per_image;
+      for (int64_t t = 0; t < tiling.per_image; ++t) {
         if (banded && (reach[t].end <= band.origins.begin || reach[t].begin >= own.end)) continue;
         const Tile tile = tiling(n, t);
         kernel(locator.locate(tile, scratch.groups), locator.footprint,
-               strip_of(request.grad_output, n, tile.first).from(channels.begin, 0), band);
+               strip_of(upstream, n, tile.first).from(channels.begin, 0), band);
       }
     }
     if (carries) band.carries.finish();
@@ -353,9 +354,11 @@ void sum_bands(const Context& context, const GridSampleBackward& request, Reache
 
 }  // namespace
 
-void input_gradient(const Context& context, const GridSampleBackward& request, Reaches reaches) {
-  with_type<float, double>(sum_dtype(request.input.dtype),
-                           [&]<class Real>(Real) { sum_bands<Real>(context, request, reaches); });
+void scatter(const Context& context, const Sampler& sampler, const Image& upstream,
+             const Image& result, Reaches& reaches) {
+  with_type<float, double>(sum_dtype(sampler.input.dtype), [&]<class Real>(Real) {
+    sum_bands<Real>(context, sampler, upstream, result, reaches);
+  });
 }
 
-}  // namespace pyops::cpu::grid
+}  // namespace pyops::cpu::sampling

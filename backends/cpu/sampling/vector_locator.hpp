@@ -4,9 +4,15 @@
 // axis. The others go through the whole of ops/sampling.hpp, and seams and fill values add to that.
 #pragma once
 
-#include "cpu/ops/grid_sample/locate.hpp"
+#include "cpu/sampling/locator.hpp"
 
-namespace pyops::cpu::grid {
+namespace pyops::cpu::sampling {
+
+// Of a vector of points, by axis. Only displacements have origins, which are whole pixels.
+template <class Coord>
+struct Coordinates {
+  Vec<Coord> coordinate[3], origin[3];
+};
 
 // If the coordinates are wider than the sums, a vector is half a group.
 template <class Real, class Coord, Mode kMode>
@@ -15,14 +21,11 @@ class VectorLocator {
   using V = Vec<Coord>;
   using Index = typename V::Index;
   using Offset = typename Index::Lane;
+  using Input = Coordinates<Coord>;
   using AxisTaps = Taps<kMode, V>;
   static constexpr int kSide = taps_of(kMode);
 
  public:
-  struct Input {
-    V coordinate[3], origin[3];
-  };
-
   // The least and the greatest origin in each lane.
   struct Extent {
     Index low = std::numeric_limits<Offset>::max(), high = std::numeric_limits<Offset>::min();
@@ -46,7 +49,7 @@ class VectorLocator {
 
   // The commonest call, whose interior points can do without any choices.
   bool is_usual() const {
-    return dims_ == 2 && !sampler_.displacement && !slopes_ && axes_[0].scale != 0 &&
+    return dims_ == 2 && !sampler_.displaced() && !slopes_ && axes_[0].scale != 0 &&
            axes_[1].scale != 0;
   }
 
@@ -258,11 +261,11 @@ class VectorLocator {
     value.store(reinterpret_cast<To*>(&member.raw) + lane);
   }
 
-  const GridSampler& sampler_;
+  const Sampler& sampler_;
   const std::array<Axis<Coord>, 3> axes_;
   const int dims_;
   const bool slopes_;
   Offset lowest_, highest_[3], strides_[3];
 };
 
-}  // namespace pyops::cpu::grid
+}  // namespace pyops::cpu::sampling

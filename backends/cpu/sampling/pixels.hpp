@@ -4,7 +4,7 @@
 #include "cpu/primitives/stream.hpp"
 #include "runtime/image.hpp"
 
-namespace pyops::cpu::grid {
+namespace pyops::cpu::sampling {
 
 // Consecutive pixels or points of an array. One of the strides is 1.
 struct Strip {
@@ -48,4 +48,4 @@ void read_pixels(const Strip& source, const Pixels<Real>& pixels);
 template <class Real>
 void write_pixels(const Pixels<Real>& pixels, const Strip& destination);
 
-}  // namespace pyops::cpu::grid
+}  // namespace pyops::cpu::sampling

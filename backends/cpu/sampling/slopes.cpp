@@ -1,19 +1,21 @@
-// The gradient of the grid. The loop over channels only sums upstream gradient times pixel, for
-// each tap of each point, with the forward pass's three ways of reading. Weights and slopes are
+// The gradient of the coordinates. The loop over channels only sums upstream gradient times pixel,
+// for each tap of each point, with interpolate.cpp's three ways of reading. Weights and slopes are
 // applied to those sums afterwards, once a point.
 //
 // A group has a vector of sums for each tap, and then one of the upstream gradient alone.
-#include "cpu/ops/grid_sample/fetch.hpp"
-#include "cpu/ops/grid_sample/gradients.hpp"
-#include "cpu/ops/grid_sample/sweep.hpp"
+#include "cpu/sampling/fetch.hpp"
+#include "cpu/sampling/passes.hpp"
+#include "cpu/sampling/sweep.hpp"
 
-namespace pyops::cpu::grid {
+namespace pyops::cpu::sampling {
 namespace {
 
 struct Job {
-  const GridSampleBackward& request;
-  const Source& source;
+  const Sampler& sampler;
+  const SampledImage& sampled;
   const Footprint& footprint;
+  const Image& upstream;
+  const SlopeSink& sink;
 };
 
 // ---- A point in each lane ----
@@ -22,13 +24,13 @@ struct Job {
 template <int kSide, class T, class Real = SumType<T>>
 void sum_planes(const Job& job, const Located<Real>& tile, Vec<Real>* all_sums) {
   using V = Vec<Real>;
-  const Image& input = job.source.image();
+  const Image& input = job.sampled.image();
   const Footprint& footprint = job.footprint;
-  const Strip upstream = strip_of(job.request.grad_output, tile.batch, tile.first);
-  const int64_t ahead = job.source.lookahead(footprint, tile.origins), taps = footprint.taps;
+  const Strip upstream = strip_of(job.upstream, tile.batch, tile.first);
+  const int64_t ahead = job.sampled.lookahead(footprint, tile.origins), taps = footprint.taps;
   alignas(kVectorBytes) T packed[kLargestTile];
   for (int64_t c = 0; c < input.channels; ++c) {
-    const T* plane = job.source.data<T>(tile.batch) + c * input.channel_stride;
+    const T* plane = job.sampled.data<T>(tile.batch) + c * input.channel_stride;
     const T* gradients = upstream.array.as<T>() + c * upstream.channel_stride;
     if (upstream.pixel_stride != 1) {
       for (int p = 0; p < tile.count; ++p) packed[p] = gradients[p * upstream.pixel_stride];
@@ -67,10 +69,10 @@ template <class T>
 void sum_quads(const Job& job, const Located<float>& tile, Vec<float>* sums) {
   using V = Vec<float>;
   const Footprint& footprint = job.footprint;
-  const T* image = job.source.data<T>(tile.batch);
-  const Strip upstream = strip_of(job.request.grad_output, tile.batch, tile.first);
-  const int channels = static_cast<int>(job.request.input.channels);
-  const int64_t ahead = job.source.lookahead(footprint, tile.origins);
+  const T* image = job.sampled.data<T>(tile.batch);
+  const Strip upstream = strip_of(job.upstream, tile.batch, tile.first);
+  const int channels = static_cast<int>(job.sampler.input.channels);
+  const int64_t ahead = job.sampled.lookahead(footprint, tile.origins);
   const auto is_channel = (V::Index::iota() & (kQuad - 1)) < channels;
   alignas(kVectorBytes) float buffer[kQuadRun * kQuad + V::kSize] = {};
   tile.for_each_run(kQuadRun, [&](auto groups, Range points) {
@@ -100,7 +102,7 @@ void sum_quads(const Job& job, const Located<float>& tile, Vec<float>* sums) {
 
 // A batch of taps shares the loads of the upstream gradient.
 template <class T, class Real>
-[[gnu::noinline]] void sum_group(const PixelSource<T> source, const Footprint& footprint,
+[[gnu::noinline]] void sum_group(const PixelView<T> sampled, const Footprint& footprint,
                                  const Group<Real>& group, const Pixels<Real> upstream,
                                  Vec<Real>* sums) {
   using V = Vec<Real>;
@@ -112,18 +114,18 @@ template <class T, class Real>
 
   for (int t = 0; t < footprint.taps; t += kTapBatch) {
     const T* taps[kTapBatch];
-    unroll<kTapBatch>([&](int k) { taps[k] = source.image + footprint.tap[t + k].offset; });
+    unroll<kTapBatch>([&](int k) { taps[k] = sampled.image + footprint.tap[t + k].offset; });
     for (int p = 0; p < count; ++p) {
       const int64_t origin = group.origin[p];
       V dots[kTapBatch] = {};
       const auto add = [&](int64_t c, const auto& load) __attribute__((always_inline)) {
-        if (t == 0) prefetch<2>(source.image, origin + c + source.ahead);
+        if (t == 0) prefetch<2>(sampled.image, origin + c + sampled.ahead);
         const V gradient = V::load(upstream.data + p * upstream.pitch + c);
         unroll<kTapBatch>(
             [&](int k) { dots[k] = fma(gradient, load(taps[k] + origin + c), dots[k]); });
       };
       for (int c = 0; c < whole; c += V::kSize) add(c, [](const T* at) { return V::load(at); });
-      if (rest && origin <= source.last_safe_origin) {
+      if (rest && origin <= sampled.last_safe_origin) {
         add(whole, [&](const T* at) { return select(in_rest, V::load(at), V(0)); });
       } else if (rest) {
         add(whole, [&](const T* at) { return V::load(at, rest); });
@@ -155,21 +157,21 @@ template <class Real>
 
 template <class T, class Real = SumType<T>>
 void sum_pixels(const Job& job, const Located<Real>& tile, Vec<Real>* all_sums) {
-  const Source& source = job.source;
+  const SampledImage& sampled = job.sampled;
   const Footprint& footprint = job.footprint;
   if constexpr (std::is_same_v<Real, float>) {
-    if (source.has_quads(footprint, tile.origins)) return sum_quads<T>(job, tile, all_sums);
+    if (sampled.has_quads(footprint, tile.origins)) return sum_quads<T>(job, tile, all_sums);
   }
   constexpr int kWidth = kLanes<Real>;
-  const Strip upstream = strip_of(job.request.grad_output, tile.batch, tile.first);
-  PixelSource<T> from = source.pixels<T>(footprint, tile);
+  const Strip upstream = strip_of(job.upstream, tile.batch, tile.first);
+  PixelView<T> from = sampled.pixels<T>(footprint, tile);
   alignas(kVectorBytes) Real buffer[kStagedValues];
   std::fill_n(all_sums, tile.groups.size() * (footprint.taps + 1), Vec<Real>(0));
-  const int64_t all = source.image().channels;
-  for (int64_t c = 0; c < all; c += source.chunk()) {
-    const int channels = static_cast<int>(std::min<int64_t>(source.chunk(), all - c));
+  const int64_t all = sampled.image().channels;
+  for (int64_t c = 0; c < all; c += sampled.chunk()) {
+    const int channels = static_cast<int>(std::min<int64_t>(sampled.chunk(), all - c));
     const int pitch = round_up(channels, kWidth);
-    from.image = source.data<T>(tile.batch) + c;
+    from.image = sampled.data<T>(tile.batch) + c;
     Vec<Real>* sums = all_sums;
     tile.for_each_run(kLanes<float>, [&](auto groups, Range points) {
       read_pixels(upstream.from(c, points.begin),
@@ -178,7 +180,7 @@ void sum_pixels(const Job& job, const Located<Real>& tile, Vec<Real>* all_sums) 
         const Pixels<Real> own{buffer + (group.first - points.begin) * pitch, channels, pitch,
                                group.count};
         sum_group(from, footprint, group, own, sums);
-        if (!group.whole && job.request.fill != 0) sums[footprint.taps] += sum_channels(own);
+        if (!group.whole && job.sampler.fill != 0) sums[footprint.taps] += sum_channels(own);
         sums += footprint.taps + 1;
       }
     });
@@ -225,7 +227,6 @@ template <int kDims, int kSide, class Real>
 template <int kDims, int kSide, class Real>
 void write_gradient(const Job& job, const Located<Real>& tile, Vec<Real>* sums) {
   using V = Vec<Real>;
-  const GridSampleBackward& request = job.request;
   const Footprint& footprint = job.footprint;
   alignas(kVectorBytes) Real buffer[kLargestTile * kDims];
   V total[kDims] = {};
@@ -242,7 +243,7 @@ void write_gradient(const Job& job, const Located<Real>& tile, Vec<Real>* sums) 
     unroll<kDims>([&](int a) __attribute__((always_inline)) {
       if (!group.whole) {
         // Without a fill, the background's slope is 0 or NaN whatever comes from upstream.
-        const V upstream = request.fill != 0 ? sums[footprint.taps] : V(1);
+        const V upstream = job.sampler.fill != 0 ? sums[footprint.taps] : V(1);
         const V slope = group.background_slope[a];
         points[a] += group.adds ? total[a] : select(slope != 0, slope * upstream, 0);
       }
@@ -252,11 +253,7 @@ void write_gradient(const Job& job, const Located<Real>& tile, Vec<Real>* sums) 
     for (int a = 0; a < kDims; ++a) points[a].store(buffer + group.first * kDims + a * V::kSize);
     sums += footprint.taps + 1;
   }
-  const int64_t values = request.points() * kDims, first = tile.batch * values + tile.first * kDims;
-  const bool streamed =
-      request.input.batch * values * size_of(request.grad_grid.dtype) >= kStreamedBytes;
-  write_pixels(Pixels<Real>{buffer, 1, 1, tile.count * kDims},
-               Strip{request.grad_grid, 1, 1, streamed}.from(first));
+  job.sink(tile, {buffer, dtype_of<Real>()});
 }
 
 template <class Real>
@@ -266,7 +263,7 @@ template <class Real>
 Kernel<Real> choose_sums(const Job& job) {
   Kernel<Real> kernel = nullptr;
   const auto choose = [&]<class T>(T) {
-    kernel = job.source.image().channels_last()   ? sum_pixels<T>
+    kernel = job.sampled.image().channels_last()  ? sum_pixels<T>
              : !has_adjacent_slots(job.footprint) ? sum_planes<1, T>
              : job.footprint.side == 2            ? sum_planes<2, T>
                                                   : sum_planes<4, T>;
@@ -274,7 +271,7 @@ Kernel<Real> choose_sums(const Job& job) {
   if constexpr (std::is_same_v<Real, double>) {
     choose(double{});
   } else {
-    with_type<float, Half, BFloat16>(job.source.image().dtype, choose);
+    with_type<float, Half, BFloat16>(job.sampled.image().dtype, choose);
   }
   return kernel;
 }
@@ -297,24 +294,26 @@ bool is_flat(const Image& image) {
 
 }  // namespace
 
-void grid_gradient(const Context& context, const GridSampleBackward& request, Reaches& reaches) {
-  Source source(context, request);
-  const Locator locator(request, source.image(), true);
-  const Job job{request, source, locator.footprint};
-  const Tiling tiling(request);
-  const int64_t pitch = source.image().stride[0];
-  reaches.found = reaches.tiles && is_flat(source.image());
-  with_type<float, double>(sum_dtype(request.input.dtype), [&]<class Real>(Real) {
+void find_slopes(const Context& context, const Sampler& sampler, const Image& upstream,
+                 const SlopeSink& sink, Reaches& reaches) {
+  SampledImage sampled(context, sampler);
+  const Locator locator(sampler, sampled.image(), true);
+  const Job job{sampler, sampled, locator.footprint, upstream, sink};
+  const Tiling tiling(sampler);
+  const int64_t pitch = sampled.image().stride[0];
+  reaches.found = reaches.tiles.get() && is_flat(sampled.image());
+  with_type<float, double>(sum_dtype(sampler.input.dtype), [&]<class Real>(Real) {
     const Kernel<Real> sum = choose_sums<Real>(job), write = choose_writer<Real>(job.footprint);
-    sweep<Real>(context, locator, source, job.footprint.taps + 1,
-                [&](const Located<Real>& tile, Vec<Real>* sums) {
-                  sum(job, tile, sums);
-                  write(job, tile, sums);
-                  if (!reaches.found) return;
-                  reaches.tiles[tile.batch * tiling.per_grid + tile.first / tiling.tile_points] = {
-                      tile.origins.begin / pitch, (tile.origins.end - 1) / pitch + 1};
-                });
+    sweep<Real>(
+        context, locator, sampled, job.footprint.taps + 1,
+        [&](const Located<Real>& tile, Vec<Real>* sums) {
+          sum(job, tile, sums);
+          write(job, tile, sums);
+          if (!reaches.found) return;
+          reaches.tiles.get()[tile.batch * tiling.per_image + tile.first / tiling.tile_points] = {
+              tile.origins.begin / pitch, (tile.origins.end - 1) / pitch + 1};
+        });
   });
 }
 
-}  // namespace pyops::cpu::grid
+}  // namespace pyops::cpu::sampling

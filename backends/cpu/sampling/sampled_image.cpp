@@ -1,11 +1,11 @@
-#include "cpu/ops/grid_sample/source.hpp"
+#include "cpu/sampling/sampled_image.hpp"
 
 #include <vector>
 
-#include "cpu/ops/grid_sample/pixels.hpp"
+#include "cpu/sampling/pixels.hpp"
 #include "runtime/threads.hpp"
 
-namespace pyops::cpu::grid {
+namespace pyops::cpu::sampling {
 namespace {
 
 // A copy is sampled into planes, which want long runs of points; the input into pixels, which want
@@ -27,7 +27,7 @@ int64_t padded_channels(const Image& input) {
 }
 
 // Whether most of some consecutive points are many rows from the one before them.
-bool is_scattered(const GridSampler& sampler) {
+bool is_scattered(const Sampler& sampler) {
   constexpr int64_t kPoints = 32, kRows = 16;
   if (sampler.points() < kPoints) return false;
   const Locator locator(sampler, sampler.input, false);
@@ -51,7 +51,7 @@ bool can_copy(const Image& input) {
 
 // With channels in lanes a tap costs a fraction of what it does in a plane. Scattered taps miss the
 // cache in every plane, and one of them then costs as much as copying a few pixels.
-bool copy_pays(const GridSampler& sampler) {
+bool copy_pays(const Sampler& sampler) {
   // Fewer channels leave too many lanes empty: of a quad, and of whole vectors.
   constexpr int64_t kFewestScatteredChannels = 3, kFewestChannels = 8;
   // What the copy and the transposition of the result cost for each pixel.
@@ -91,7 +91,7 @@ void copy_images(const Image& input, int64_t first, int64_t images, const Image&
 
 }  // namespace
 
-Source::Source(const Context& context, const GridSampler& sampler)
+SampledImage::SampledImage(const Context& context, const Sampler& sampler)
     : input_(sampler.input), image_(sampler.input), round_(input_.batch) {
   if (can_copy(input_) && copy_pays(sampler)) {
     image_.dtype = sum_dtype(input_.dtype);
@@ -110,7 +110,7 @@ Source::Source(const Context& context, const GridSampler& sampler)
       static_cast<int>(std::min<int64_t>(input_.channels, copy_.get() ? kCopyChunk : kPixelChunk));
 }
 
-int64_t Source::load(int64_t batch) {
+int64_t SampledImage::load(int64_t batch) {
   const int64_t images = std::min(round_, input_.batch - batch);
   if (copy_.get()) {
     first_ = batch;
@@ -120,22 +120,22 @@ int64_t Source::load(int64_t batch) {
   return images;
 }
 
-int64_t Source::last_safe_origin(const Footprint& footprint, int lanes) const {
+int64_t SampledImage::last_safe_origin(const Footprint& footprint, int lanes) const {
   int64_t last =
       (copy_.get() ? image_.stride[0] : image_.channels) - round_up(image_.channels, lanes);
   for (int a = 0; a < 3; ++a) last += std::max<int64_t>((image_.size[a] - 1) * image_.stride[a], 0);
   return last - footprint.span;
 }
 
-bool Source::has_quads(const Footprint& footprint, Range origins) const {
+bool SampledImage::has_quads(const Footprint& footprint, Range origins) const {
   return image_.channels_last() && image_.channels <= kQuad &&
          origins.end - 1 <= last_safe_origin(footprint, kQuad);
 }
 
-int64_t Source::lookahead(const Footprint& footprint, Range origins) const {
+int64_t SampledImage::lookahead(const Footprint& footprint, Range origins) const {
   const int outer = footprint.dims - 1;
   const bool compact = 2 * origins.size() < image_.size[outer] * std::abs(footprint.stride[outer]);
   return compact ? footprint.tap[footprint.taps - 1].offset + kRowsAhead * footprint.stride[1] : 0;
 }
 
-}  // namespace pyops::cpu::grid
+}  // namespace pyops::cpu::sampling

@@ -1,20 +1,21 @@
-#include "cpu/ops/grid_sample/sweep.hpp"
+#include "cpu/sampling/sweep.hpp"
 
 #include "cpu/primitives/prefetch.hpp"
 #include "runtime/threads.hpp"
 
-namespace pyops::cpu::grid {
+namespace pyops::cpu::sampling {
 namespace {
 
-// Grids with few points are located this many at a time, so that their cache misses overlap.
+// Images with few points are located this many at a time, so that their cache misses overlap.
 constexpr int64_t kMostBundled = 8;
 // Neighbouring points mostly share their cache lines, so one in this many stands for all.
 constexpr int kPointsPerPrefetch = 4;
 
 template <class Real>
-void prefetch_tile(const Source& source, const Footprint& footprint, const Located<Real>& tile) {
-  const int64_t bytes = size_of(source.image().dtype);
-  const char* image = source.bytes(tile.batch);
+void prefetch_tile(const SampledImage& sampled, const Footprint& footprint,
+                   const Located<Real>& tile) {
+  const int64_t bytes = size_of(sampled.image().dtype);
+  const char* image = sampled.bytes(tile.batch);
   for (int t = 0; t < footprint.taps; t += footprint.side) {
     for (const Group<Real>& group : tile.groups) {
       for (int p = 0; p < group.count; p += kPointsPerPrefetch) {
@@ -27,13 +28,13 @@ void prefetch_tile(const Source& source, const Footprint& footprint, const Locat
 }  // namespace
 
 template <class Real>
-void sweep(const Context& context, const Locator& locator, Source& source, int vectors,
+void sweep(const Context& context, const Locator& locator, SampledImage& sampled, int vectors,
            const std::function<void(const Located<Real>&, Vec<Real>*)>& kernel) {
   const Image& input = locator.sampler.input;
   const Tiling tiling(locator.sampler);
-  const int64_t tiles = input.batch * tiling.per_grid, taps = locator.footprint.taps;
+  const int64_t tiles = input.batch * tiling.per_image, taps = locator.footprint.taps;
   const int team = team_size(tiles, input.batch * tiling.points * (input.channels + 1) * taps);
-  const bool sparse = tiling.per_grid == 1 && tiling.points * taps < input.pixels();
+  const bool sparse = tiling.per_image == 1 && tiling.points * taps < input.pixels();
   const int64_t bundle =
       sparse ? std::min({kMostBundled, kLargestTile / tiling.points, divide_up(tiles, team)}) : 1;
   const int64_t capacity = locator.capacity<Real>(tiling.tile_points);
@@ -41,15 +42,15 @@ void sweep(const Context& context, const Locator& locator, Source& source, int v
   const Workspace<Vec<Real>> scratch(context, team * capacity * vectors);
 
   for (int64_t first = 0, images; first < input.batch; first += images) {
-    images = source.load(first);
-    const int64_t total = images * tiling.per_grid;
+    images = sampled.load(first);
+    const int64_t total = images * tiling.per_image;
     parallel_for(team, divide_up(total, bundle), [&](int64_t task, int thread) {
       const Range some = piece(task, bundle, total);
       Located<Real> located[kMostBundled];
       for (int64_t i = 0, n = some.begin; n < some.end; ++i, ++n) {
-        located[i] = locator.locate(tiling(first + n / tiling.per_grid, n % tiling.per_grid),
+        located[i] = locator.locate(tiling(first + n / tiling.per_image, n % tiling.per_image),
                                     groups.get() + (thread * bundle + i) * capacity);
-        if (bundle > 1) prefetch_tile(source, locator.footprint, located[i]);
+        if (bundle > 1) prefetch_tile(sampled, locator.footprint, located[i]);
       }
       for (int64_t i = 0; i < some.size(); ++i) {
         kernel(located[i], scratch.get() + thread * capacity * vectors);
@@ -58,9 +59,9 @@ void sweep(const Context& context, const Locator& locator, Source& source, int v
   }
 }
 
-template void sweep(const Context&, const Locator&, Source&, int,
+template void sweep(const Context&, const Locator&, SampledImage&, int,
                     const std::function<void(const Located<float>&, Vec<float>*)>&);
-template void sweep(const Context&, const Locator&, Source&, int,
+template void sweep(const Context&, const Locator&, SampledImage&, int,
                     const std::function<void(const Located<double>&, Vec<double>*)>&);
 
-}  // namespace pyops::cpu::grid
+}  // namespace pyops::cpu::sampling

@@ -1,22 +1,21 @@
-// grid_sample. Planes are sampled with a point in each lane, one plane at a time for a whole tile.
-// Channels-last images are sampled with the channels in the lanes, so that a tap is a plain load:
-// several points to a vector if there are four channels at most, and else one point at a time.
-// Source (source.hpp) may turn planes into such an image. Results are staged in the L1 cache, and
+// Interpolation. Planes are sampled with a point in each lane, one plane at a time for a whole
+// tile. Channels-last images are sampled with the channels in the lanes, so that a tap is a plain
+// load: several points to a vector if there are four channels at most, and else one point at a
+// time. A SampledImage may copy planes into such an image. Results are staged in the L1 cache, and
 // leave it in whole lines.
 //
 // All three multiply every tap, and repeat a sum without the taps of weight 0 if it comes out NaN.
-#include "cpu/ops/grid_sample/fetch.hpp"
-#include "cpu/ops/grid_sample/sweep.hpp"
-#include "cpu/runtime/operators.hpp"
+#include "cpu/sampling/fetch.hpp"
+#include "cpu/sampling/passes.hpp"
+#include "cpu/sampling/sweep.hpp"
 
-namespace pyops::cpu {
-namespace grid {
+namespace pyops::cpu::sampling {
 namespace {
 
 struct Job {
-  const GridSample& request;
-  const Source& source;
+  const SampledImage& sampled;
   const Footprint& footprint;
+  const Image& output;
 };
 
 // ---- A point in each lane ----
@@ -64,14 +63,14 @@ template <class T, class Real>
 template <int kSide, class T, class Real = SumType<T>>
 void sample_planes(const Job& job, const Located<Real>& tile) {
   using V = Vec<Real>;
-  const Image& input = job.source.image();
+  const Image& input = job.sampled.image();
   const Footprint& footprint = job.footprint;
-  const Strip output = strip_of(job.request.output, tile.batch, tile.first);
+  const Strip output = strip_of(job.output, tile.batch, tile.first);
   const bool adjacent = has_adjacent_slots(footprint);
-  const int64_t ahead = job.source.lookahead(footprint, tile.origins);
+  const int64_t ahead = job.sampled.lookahead(footprint, tile.origins);
   alignas(kVectorBytes) Real results[kLargestTile];
   for (int64_t c = 0; c < input.channels; ++c) {
-    const T* plane = job.source.data<T>(tile.batch) + c * input.channel_stride;
+    const T* plane = job.sampled.data<T>(tile.batch) + c * input.channel_stride;
     for (const Group<Real>& group : tile.groups) {
       prefetch_blocks<kPlanePointsPerLine>(plane, group, ahead);
       V sum = adjacent ? blend_rows<kSide>(plane, footprint, group) : V(Real(NAN));
@@ -127,8 +126,8 @@ template <class T>
 template <class T>
 void sample_quads(const Job& job, const Located<float>& tile) {
   const Footprint& footprint = job.footprint;
-  const T* image = job.source.data<T>(tile.batch);
-  const int64_t ahead = job.source.lookahead(footprint, tile.origins);
+  const T* image = job.sampled.data<T>(tile.batch);
+  const int64_t ahead = job.sampled.lookahead(footprint, tile.origins);
   alignas(kVectorBytes) float results[kLargestTile * kQuad + kLanes<float>];
   for (const Group<float>& group : tile.groups) {
     prefetch_blocks<kQuadsPerLine<T>>(image, group, ahead);
@@ -137,7 +136,7 @@ void sample_quads(const Job& job, const Located<float>& tile) {
       redo_quads(image, footprint, group, own);
     }
   }
-  const Image& output = job.request.output;
+  const Image& output = job.output;
   write_pixels(Pixels<float>{results, static_cast<int>(output.channels), kQuad, tile.count},
                strip_of(output, tile.batch, tile.first));
 }
@@ -173,7 +172,7 @@ template <class T, class Real>
 }
 
 template <class T, class Real>
-[[gnu::noinline]] void blend_pixels(const PixelSource<T> source, const Footprint& footprint,
+[[gnu::noinline]] void blend_pixels(const PixelView<T> sampled, const Footprint& footprint,
                                     const Group<Real>& group, const Pixels<Real> staged) {
   using V = Vec<Real>;
   const int channels = staged.channels, pitch = staged.pitch;
@@ -186,14 +185,14 @@ template <class T, class Real>
       const V weight = group.tap_weight(footprint, t + k);
       has_zero = has_zero | (weight == 0);
       weight.store(weights[k]);
-      taps[k] = source.image + tap[k].offset;
+      taps[k] = sampled.image + tap[k].offset;
     });
     const bool starts = t == 0 && !group.adds;
     Real* sums = staged.data;
     for (int p = 0, count = group.count; p < count; ++p, sums += pitch) {
       const int64_t origin = group.origin[p];
       const V background = group.background[p];
-      if (group.flags[p] || origin > source.last_safe_origin) [[unlikely]] {
+      if (group.flags[p] || origin > sampled.last_safe_origin) [[unlikely]] {
         for (int c = 0; starts && c < pitch; c += V::kSize) background.store(sums + c);
         for (int k = 0; k < kTapBatch; ++k) {
           if (weights[k][p] != 0) add_pixel(taps[k] + origin, weights[k][p], channels, sums);
@@ -203,7 +202,7 @@ template <class T, class Real>
       V weight[kTapBatch];
       unroll<kTapBatch>([&](int k) { weight[k] = weights[k][p]; });
       for (int64_t c = 0; c < pitch; c += V::kSize) {
-        if (t == 0) prefetch<2>(source.image, origin + c + source.ahead);
+        if (t == 0) prefetch<2>(sampled.image, origin + c + sampled.ahead);
         V sum = starts ? background : V::load(sums + c);
         unroll<kTapBatch>([&](int k) { sum = fma(V::load(taps[k] + origin + c), weight[k], sum); });
         sum.store(sums + c);
@@ -211,24 +210,24 @@ template <class T, class Real>
     }
   }
   const unsigned suspects = (has_zero & (group.flags == 0) & V::first(group.count)).bits();
-  if (suspects) redo_pixels(source.image, footprint, group, suspects, staged);
+  if (suspects) redo_pixels(sampled.image, footprint, group, suspects, staged);
 }
 
 template <class T, class Real = SumType<T>>
 void sample_pixels(const Job& job, const Located<Real>& tile) {
-  const Source& source = job.source;
+  const SampledImage& sampled = job.sampled;
   if constexpr (std::is_same_v<Real, float>) {
-    if (source.has_quads(job.footprint, tile.origins)) return sample_quads<T>(job, tile);
+    if (sampled.has_quads(job.footprint, tile.origins)) return sample_quads<T>(job, tile);
   }
   constexpr int kWidth = kLanes<Real>;
-  const Strip output = strip_of(job.request.output, tile.batch, tile.first);
-  PixelSource<T> from = source.pixels<T>(job.footprint, tile);
+  const Strip output = strip_of(job.output, tile.batch, tile.first);
+  PixelView<T> from = sampled.pixels<T>(job.footprint, tile);
   alignas(kVectorBytes) Real buffer[kStagedValues];
-  const int64_t all = source.image().channels;
-  for (int64_t c = 0; c < all; c += source.chunk()) {
-    const int channels = static_cast<int>(std::min<int64_t>(source.chunk(), all - c));
+  const int64_t all = sampled.image().channels;
+  for (int64_t c = 0; c < all; c += sampled.chunk()) {
+    const int channels = static_cast<int>(std::min<int64_t>(sampled.chunk(), all - c));
     const int pitch = round_up(channels, kWidth);
-    from.image = source.data<T>(tile.batch) + c;
+    from.image = sampled.data<T>(tile.batch) + c;
     tile.for_each_run(kStagedValues / pitch / kWidth * kWidth, [&](auto groups, Range points) {
       for (const Group<Real>& group : groups) {
         Real* own = buffer + (group.first - points.begin) * pitch;
@@ -240,79 +239,11 @@ void sample_pixels(const Job& job, const Located<Real>& tile) {
   }
 }
 
-// ---- Nearest, which copies bits ----
-
-// Shorter pixels are copied by element, which beats a call of memcpy.
-constexpr int64_t kLongPixelBytes = 32;
-
-// Of a group's results, which are `step` apart, replaces those of points that touch no pixel.
-template <class T>
-[[gnu::noinline]] void replace_outside(const Group<float>& group, T fill, T nan, T* run,
-                                       int64_t step) {
-  if constexpr (sizeof(T) <= sizeof(int32_t)) {
-    if (step == 1) {
-      using Bits = Vec<int32_t>;
-      const Bits outside = select((group.flags & kUndefined) == 0, Bits(fill), Bits(nan));
-      return select(group.flags == 0, Bits::load(run), outside).store(run);
-    }
-  }
-  for (unsigned left = (group.flags != 0).bits(); left; left &= left - 1) {
-    const int p = std::countr_zero(left);
-    run[p * step] = group.flags[p] & kUndefined ? nan : fill;
-  }
-}
-
-template <class T>
-void copy_nearest(const Job& job, const Located<float>& tile) {
-  using G = Group<float>;
-  const Image& input = job.source.image();
-  const T* image = job.source.data<T>(tile.batch);
-  const Strip output = strip_of(job.request.output, tile.batch, tile.first);
-  const int64_t channels = input.channels;
-  const T fill = static_cast<T>(job.request.fill_bits), nan = static_cast<T>(job.request.nan_bits);
-  const auto outside = [&](int flags) { return flags & kUndefined ? nan : fill; };
-
-  if (input.channels_last() && channels * int64_t{sizeof(T)} >= kLongPixelBytes) {
-    for (const G& group : tile.groups) {
-      for (int p = 0; p < group.count; ++p) {
-        T* pixel = output.array.as<T>() + (group.first + p) * output.pixel_stride;
-        group.flags[p] ? std::fill_n(pixel, channels, outside(group.flags[p]))
-                       : std::copy_n(image + group.origin[p], channels, pixel);
-      }
-    }
-    return;
-  }
-  // A run of the result is one plane, or all channels.
-  const int64_t step = input.channels_last() ? channels : 1;
-  const int64_t ahead = job.source.lookahead(job.footprint, tile.origins);
-  alignas(kVectorBytes) T staged[kLargestTile * kLongPixelBytes / sizeof(T)];
-  // Whole groups can go straight to a result that is not streamed.
-  const bool direct = !output.streamed && tile.count % G::kPoints == 0;
-  for (int64_t first = 0; first < channels; first += step) {
-    T* const destination = output.from(first, 0).array.template as<T>();
-    T* const results = direct ? destination : staged;
-    for (int64_t c = 0; c < step; ++c) {
-      const T* plane = image + (first + c) * input.channel_stride;
-      for (const G& group : tile.groups) {
-        prefetch_blocks<kPlanePointsPerLine>(plane, group, ahead);
-        T* run = results + group.first * step + c;
-        if (step == 1) {
-          unroll<G::kPoints>([&](int p) { run[p] = plane[group.origin[p]]; });
-        } else {
-          unroll<G::kPoints>([&](int p) { run[p * step] = plane[group.origin[p]]; });
-        }
-        if (!group.whole) replace_outside(group, fill, nan, run, step);
-      }
-    }
-    if (!direct) write_bytes(destination, staged, tile.count * step * sizeof(T), output.streamed);
-  }
-}
-
 template <class Real>
 auto choose_kernel(const Job& job) {
-  using std::int16_t, std::int8_t, std::uint16_t, std::uint32_t, std::uint8_t;
+  using std::int16_t, std::int8_t, std::uint16_t, std::uint8_t;
   void (*kernel)(const Job&, const Located<Real>&) = nullptr;
-  const Image& image = job.source.image();
+  const Image& image = job.sampled.image();
   const auto choose = [&]<class T>(T) {
     kernel = image.channels_last()     ? sample_pixels<T>
              : job.footprint.side == 2 ? sample_planes<2, T>
@@ -320,9 +251,6 @@ auto choose_kernel(const Job& job) {
   };
   if constexpr (std::is_same_v<Real, double>) {
     choose(double{});
-  } else if (job.request.mode == Mode::nearest) {
-    with_type<uint8_t, uint16_t, uint32_t, uint64_t>(bits_dtype(image.dtype),
-                                                     [&]<class T>(T) { kernel = copy_nearest<T>; });
   } else {
     with_type<float, Half, BFloat16, uint8_t, int8_t, uint16_t, int16_t>(image.dtype, choose);
   }
@@ -330,19 +258,17 @@ auto choose_kernel(const Job& job) {
 }
 
 }  // namespace
-}  // namespace grid
 
-void run(const Context& context, const GridSample& request) {
-  grid::Source source(context, request);
-  const grid::Locator locator(request, source.image(), false);
-  const grid::Job job{request, source, locator.footprint};
+void interpolate(const Context& context, const Sampler& sampler, const Image& output) {
+  SampledImage sampled(context, sampler);
+  const Locator locator(sampler, sampled.image(), false);
+  const Job job{sampled, locator.footprint, output};
   const auto sample = [&]<class Real>(Real) {
-    const auto kernel = grid::choose_kernel<Real>(job);
-    grid::sweep<Real>(context, locator, source, 0,
-                      [&](const auto& tile, Vec<Real>*) { kernel(job, tile); });
+    const auto kernel = choose_kernel<Real>(job);
+    sweep<Real>(context, locator, sampled, 0,
+                [&](const auto& tile, Vec<Real>*) { kernel(job, tile); });
   };
-  const bool wide = request.input.dtype == DType::f64 && request.mode != Mode::nearest;
-  wide ? sample(double{}) : sample(float{});
+  sampler.input.dtype == DType::f64 ? sample(double{}) : sample(float{});
 }
 
-}  // namespace pyops::cpu
+}  // namespace pyops::cpu::sampling

@@ -8,11 +8,11 @@
 
 #include <algorithm>
 
-#include "cpu/ops/grid_sample/locate.hpp"
-#include "cpu/ops/grid_sample/pixels.hpp"
 #include "cpu/primitives/prefetch.hpp"
+#include "cpu/sampling/pixels.hpp"
+#include "cpu/sampling/stencil.hpp"
 
-namespace pyops::cpu::grid {
+namespace pyops::cpu::sampling {
 
 // Rows are fetched two at a time, so that they share the loads of their origins.
 template <class R>
@@ -190,4 +190,4 @@ PYOPS_INLINE void prefetch_blocks(const T* image, const Group<Real>& group, int6
   }
 }
 
-}  // namespace pyops::cpu::grid
+}  // namespace pyops::cpu::sampling

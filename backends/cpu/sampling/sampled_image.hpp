@@ -1,21 +1,21 @@
 // The image that kernels read: the input, or a channels-last copy of a few of its images at a time.
 #pragma once
 
-#include "cpu/ops/grid_sample/locate.hpp"
+#include "cpu/sampling/locator.hpp"
 #include "runtime/workspace.hpp"
 
-namespace pyops::cpu::grid {
+namespace pyops::cpu::sampling {
 
 // A channels-last image, for a kernel that takes one point at a time.
 template <class T>
-struct PixelSource {
+struct PixelView {
   const T* image;
   int64_t last_safe_origin, ahead;
 };
 
-class Source {
+class SampledImage {
  public:
-  Source(const Context& context, const GridSampler& sampler);
+  SampledImage(const Context& context, const Sampler& sampler);
 
   const Image& image() const { return image_; }
   // The channels that are staged at a time.
@@ -43,7 +43,7 @@ class Source {
   int64_t lookahead(const Footprint& footprint, Range origins) const;
 
   template <class T, class Real>
-  PixelSource<T> pixels(const Footprint& footprint, const Located<Real>& tile) const {
+  PixelView<T> pixels(const Footprint& footprint, const Located<Real>& tile) const {
     return {data<T>(tile.batch), last_safe_origin(footprint, kLanes<Real>),
             lookahead(footprint, tile.origins)};
   }
@@ -56,4 +56,4 @@ class Source {
   int chunk_;
 };
 
-}  // namespace pyops::cpu::grid
+}  // namespace pyops::cpu::sampling

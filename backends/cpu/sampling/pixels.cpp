@@ -1,12 +1,12 @@
 // Reading transposes in registers, straight from the planes. Writing rearranges the pixels in a
 // small buffer first, so that each plane, or the whole strip, gets one run of whole cache lines.
-#include "cpu/ops/grid_sample/pixels.hpp"
+#include "cpu/sampling/pixels.hpp"
 
 #include <algorithm>
 
 #include "cpu/primitives/simd.hpp"
 
-namespace pyops::cpu::grid {
+namespace pyops::cpu::sampling {
 namespace {
 
 // Pixels of a plane in the buffer, which then takes a third of the L1 cache at most.
@@ -269,4 +269,4 @@ template void read_pixels(const Strip&, const Pixels<double>&);
 template void write_pixels(const Pixels<float>&, const Strip&);
 template void write_pixels(const Pixels<double>&, const Strip&);
 
-}  // namespace pyops::cpu::grid
+}  // namespace pyops::cpu::sampling

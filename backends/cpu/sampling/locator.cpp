@@ -1,0 +1,51 @@
+#include "cpu/sampling/locator.hpp"
+
+#include <algorithm>
+
+namespace pyops::cpu::sampling {
+namespace {
+
+// A call with much work in few points has smaller tiles, down to a cache line of each plane, until
+// there are enough for a large team.
+constexpr int64_t kWantedTiles = 64, kSmallestTile = 16, kLeastTileValues = 8192;
+
+}  // namespace
+
+Footprint::Footprint(const Image& image, int dims, int side)
+    : dims(dims), side(side), taps(0), span(0) {
+  for (int a = 0; a < 3; ++a) {
+    stride[a] = image.size[a] > 1 ? image.stride[a] : 0;
+    for (int k = 0; k < kLongestSide; ++k) {
+      slot[a][k] = std::min<int64_t>(k, image.size[a] - 1) * stride[a];
+    }
+  }
+  for (std::uint8_t z = 0; z < (dims == 3 ? side : 1); ++z) {
+    for (std::uint8_t y = 0; y < side; ++y) {
+      for (std::uint8_t x = 0; x < side; ++x) {
+        const int64_t offset = slot[0][x] + slot[1][y] + slot[2][z];
+        tap[taps++] = {offset, untouched(0, x) | untouched(1, y) | untouched(2, z), {x, y, z}};
+        span = std::max(span, offset);
+      }
+    }
+  }
+}
+
+Tiling::Tiling(const Sampler& sampler) : points(sampler.points()), tile_points(kLargestTile) {
+  const Image& input = sampler.input;
+  while (tile_points > kSmallestTile && tile_points * input.channels >= 2 * kLeastTileValues &&
+         input.batch * divide_up(points, tile_points) < kWantedTiles) {
+    tile_points /= 2;
+  }
+  per_image = divide_up(points, tile_points);
+  tile_points = std::min(tile_points, points);
+}
+
+Locator::Locator(const Sampler& sampler, const Image& image, bool slopes)
+    : sampler(sampler), footprint(image, sampler.dims, taps_of(sampler.mode)), slopes(slopes) {
+  for (int a = 0; a < sampler.dims; ++a) {
+    std::get<0>(axes)[a] = sampler.axis<float>(a);
+    std::get<1>(axes)[a] = sampler.axis<double>(a);
+  }
+}
+
+}  // namespace pyops::cpu::sampling
