@@ -34,6 +34,8 @@ constexpr int64_t kMostBands = 512;
 constexpr int64_t kFreeBytes = 6 << 20;
 // A block carries after about this many points with its origin. Its neighbours add terms too.
 constexpr int kPointsPerCarry = kShortSum / 2;
+// One in this many is tallied.
+constexpr unsigned kPointsPerTally = 32;
 
 // How the result is split into tasks.
 class Split {
@@ -226,17 +228,27 @@ PYOPS_INLINE void scatter_nearest(const Group<Real>& group, unsigned points, con
   for_each_point<kUnit, Real>(points & (group.flags == 0).bits(), add);
 }
 
-// Tallies one point of a group at its origin. Every band that a block reaches sees all the points
-// with that origin, so a pixel carries at the same points however the image is cut.
+// Tallies a sample of some groups' points at their origins. Every band that a block reaches sees
+// all the points with that origin, so a pixel carries at the same points however the image is cut.
 template <class Real>
-PYOPS_INLINE void tally(const Tile& tile, const Group<Real>& group, unsigned points,
-                        const Footprint& footprint, const Band<Real>& band) {
-  constexpr int kPoints = kLanes<Real>;
-  const int p = hash_of((uint64_t(tile.batch) << 32) + tile.first + group.first) % kPoints;
-  const int in_band = points >> p & 1;  // No branch: for scattered points it is a toss-up.
-  const int64_t origin = in_band * (group.origin[p] - band.first);
-  if (!band.carries.tally(origin, in_band, kPointsPerCarry / kPoints)) return;
-  for (int t = 0; t < footprint.taps; ++t) band.carries.carry_at(origin + footprint.tap[t].offset);
+[[gnu::noinline]] void tally(const Tile& tile, std::span<const Group<Real>> groups,
+                             const Footprint& footprint, const Band<Real>& band) {
+  constexpr unsigned kPoints = kLanes<Real>;
+  const PixelCarries<Real> carries = band.carries;
+  const Range origins = band.origins;
+  uint64_t choices = hash_of((uint64_t(tile.batch) << 32) + tile.first + groups[0].first);
+  for (std::size_t first = 0; first < groups.size(); first += kPointsPerTally / kPoints) {
+    choices = std::rotr(choices, std::countr_zero(kPointsPerTally));
+    const std::size_t number = first + choices % kPointsPerTally / kPoints;
+    if (number >= groups.size()) break;
+    const Group<Real>& group = groups[number];
+    const int p = choices % kPoints;
+    // No branch: for scattered points it is a toss-up.
+    const int in_band = origins.contains(group.origin[p]) & (p < group.count);
+    const int64_t origin = in_band * (group.origin[p] - band.first);
+    if (!carries.tally(origin, in_band, kPointsPerCarry / kPointsPerTally)) continue;
+    for (int t = 0; t < footprint.taps; ++t) carries.carry_at(origin + footprint.tap[t].offset);
+  }
 }
 
 template <int kUnit, class Real>
@@ -244,6 +256,7 @@ void scatter_tile(const Located<Real>& tile, const Footprint& footprint, const S
                   const Band<Real> band) {
   constexpr int kRun = std::max(kRunValues / kUnit, kLanes<float>);
   alignas(kCacheLine) Real buffer[kRun * (kUnit == kWideUnit ? kMostChannels : kUnit) + kWideUnit];
+  auto untallied = tile.groups.begin();
   tile.for_each_run(kRun, [&](auto groups, Range run) {
     bool read = false;
     for (const Group<Real>& group : groups) {
@@ -256,7 +269,9 @@ void scatter_tile(const Located<Real>& tile, const Footprint& footprint, const S
       const Real* gradients = buffer + (group.first - run.begin) * band.pitch;
       footprint.taps == 1 ? scatter_nearest<kUnit>(group, points, gradients, band)
                           : scatter_group<kUnit>(group, points, footprint, gradients, band);
-      if (band.carries) tally(tile, group, points, footprint, band);
+    }
+    if (band.carries && (run.end % kShortSum == 0 || run.end == tile.count)) {
+      tally(tile, std::span(std::exchange(untallied, groups.end()), groups.end()), footprint, band);
     }
   });
 }

@@ -14,6 +14,10 @@ struct Coordinates {
   Vec<Coord> coordinate[3], origin[3];
 };
 
+// What a loop over points is compiled for, so that it has no choices to make about it. The `usual`
+// call has 2-D positions and wants no slopes.
+enum class Known { nothing, positions, displacements, usual };
+
 // If the coordinates are wider than the sums, a vector is half a group.
 template <class Real, class Coord, Mode kMode>
 class VectorLocator {
@@ -47,22 +51,26 @@ class VectorLocator {
     }
   }
 
-  // The commonest call, whose interior points can do without any choices.
-  bool is_usual() const {
-    return dims_ == 2 && !sampler_.displaced() && !slopes_ && axes_[0].scale != 0 &&
-           axes_[1].scale != 0;
+  // The most that is known of this call.
+  Known known() const {
+    if (sampler_.displaced()) return Known::displacements;
+    const bool usual = dims_ == 2 && !slopes_ && axes_[0].scale != 0 && axes_[1].scale != 0;
+    return usual ? Known::usual : Known::positions;
   }
 
-  // Succeeds if no tap is beyond an edge. kUsual needs is_usual().
-  template <bool kUsual>
+  // Succeeds if no tap is beyond an edge. kKnown is known().
+  template <Known kKnown>
   PYOPS_INLINE bool place_interior(const Input& input, G& group, int lane, Extent& extent) const {
+    constexpr bool kUsual = kKnown == Known::usual;
     if (kUsual && slopes_) __builtin_unreachable();
     Index origin = 0;
     typename V::Mask interior;
     unroll<3>([&](auto a) __attribute__((always_inline)) {
       if (a == 2 && (kUsual || dims_ == 2)) return;
       Axis<Coord> plain = axes_[a];
-      if (kUsual && (plain.scale == 0 || plain.displaced)) __builtin_unreachable();
+      if (kUsual && plain.scale == 0) __builtin_unreachable();
+      plain.displaced = kKnown == Known::displacements;
+      if (plain.displaced) plain.scale = 1;
       plain.padding = Padding::constant;
       AxisTaps taps;
       taps.locate(plain, input.coordinate[a], input.origin[a]);

@@ -72,8 +72,7 @@ struct Walk {
   PYOPS_INLINE void run() {
     const int stop = round_up(tile.count, kPoints);
     for (int point = 0, length = kPoints; point < stop;) {
-      const int edge = vector.is_usual() ? take<Place::interior, true>(point, stop)
-                                         : take<Place::interior>(point, stop);
+      const int edge = take_interior(point, stop);
       if (edge == stop) break;
       length = edge - point < kShortRun ? kBackoff * length : kPoints;
       point = std::min(edge + length, stop);
@@ -82,8 +81,15 @@ struct Walk {
     }
   }
 
+  PYOPS_INLINE int take_interior(int point, int stop) {
+    const Known known = vector.known();
+    if (known == Known::usual) return take<Place::interior, Known::usual>(point, stop);
+    return known == Known::positions ? take<Place::interior, Known::positions>(point, stop)
+                                     : take<Place::interior, Known::displacements>(point, stop);
+  }
+
   // Returns the first point that is left: `stop`, or that of a group which `kPlace` cannot serve.
-  template <Place kPlace, bool kUsual = false>
+  template <Place kPlace, Known kKnown = Known::nothing>
   [[gnu::noinline]] int take(int point, int stop) {
     // Copies, which the stores to groups cannot alias. Only the interior has the registers for all.
     const std::conditional_t<kPlace == Place::interior, Vector, const Vector&> vector =
@@ -91,8 +97,10 @@ struct Walk {
     auto extent = this->extent;
     Group<Real>* end = this->end;
 
-    const int dims = kUsual ? 2 : sampler.dims, count = tile.count;
-    auto cursor = reader.from(point, dims, !kUsual && sampler.displaced());
+    const int dims = kKnown == Known::usual ? 2 : sampler.dims, count = tile.count;
+    const bool displaced =
+        kKnown == Known::nothing ? sampler.displaced() : kKnown == Known::displacements;
+    auto cursor = reader.from(point, dims, displaced);
     Coordinates<Coord> input{};
     const auto place_group = [&](Group<Real>& group) __attribute__((always_inline)) {
       group.first = point, group.count = std::min(kPoints, count - point);
@@ -101,7 +109,7 @@ struct Walk {
       for (int lane = 0; lane < kPoints; lane += kLanes<Coord>) {
         cursor.read(point, lane, input);
         if constexpr (kPlace == Place::interior) {
-          if (!vector.template place_interior<kUsual>(input, group, lane, extent)) return false;
+          if (!vector.template place_interior<kKnown>(input, group, lane, extent)) return false;
         } else if constexpr (kPlace == Place::edge) {
           vector.place_at_edge(input, group, lane, extent);
         } else {
