@@ -99,6 +99,16 @@ if get_option('tests')
 endif
 
 if for_python
+  subdir('native/bridges')
+  shared_module(
+    'pyops_torch',
+    torch_bridge_sources,
+    include_directories: native_includes,
+    dependencies: [dependency('dl'), declare_dependency(link_with: libpyops)],
+    install_rpath: '$ORIGIN',
+    override_options: light_optimization,
+    kwargs: common,
+  )
   install_subdir(
     'pyops',
     install_dir: python.get_install_dir(),
@@ -106,7 +116,7 @@ if for_python
     install_tag: 'python-runtime',
   )
   custom_target(
-    input: ['native/make_ffi.py', 'native/include/pyops.h'],
+    input: ['native/make_ffi.py', 'native/include/pyops.h', torch_bridge_header],
     output: '__init__.py',
     command: [python, '@INPUT@', '@OUTPUT@'],
     install: true,

@@ -1,4 +1,4 @@
-"""Turn pyops.h into a cffi module, which imports far faster than the header parses."""
+"""Turn C headers into a cffi module, which imports far faster than they parse."""
 
 import re
 import sys
@@ -6,8 +6,9 @@ from pathlib import Path
 
 from cffi import FFI
 
-header, output = sys.argv[1:]
-source = re.sub(r"#ifdef __cplusplus.*?#endif", "", Path(header).read_text(), flags=re.DOTALL)
+*headers, output = sys.argv[1:]
+source = "".join(Path(header).read_text() for header in headers)
+source = re.sub(r"#ifdef __cplusplus.*?#endif", "", source, flags=re.DOTALL)
 ffi = FFI()
 ffi.cdef(re.sub(r"^#.*", "", source, flags=re.MULTILINE))
 ffi.set_source("_pyops", None)

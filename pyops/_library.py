@@ -15,7 +15,7 @@ class BackendError(RuntimeError):
     __module__ = "pyops"
 
 
-_EXCEPTIONS = {
+EXCEPTIONS = {
     lib.PYOPS_ERROR_VALUE: ValueError,
     lib.PYOPS_ERROR_TYPE: TypeError,
     lib.PYOPS_ERROR_INDEX: IndexError,
@@ -35,7 +35,7 @@ VERSION = text(lib.pyops_version())
 def fail(status: int, name: str | None = None) -> NoReturn:
     """Raise this thread's last failure, under `name` in place of the C function's own."""
     message = text(lib.pyops_last_error())
-    raise _EXCEPTIONS[status](f"{name}:{message.partition(':')[2]}" if name else message)
+    raise EXCEPTIONS[status](f"{name}:{message.partition(':')[2]}" if name else message)
 
 
 def check(status: int, name: str | None = None) -> None:

@@ -32,12 +32,27 @@ class Pass:
         self.results = tuple(text(operand.name) for operand in info.results[0 : info.result_count])
         """A gradient has the name of its argument."""
         self.parameters = tuple(map(_parameter, info.parameters[0 : info.parameter_count]))
+        self.linear = ("grad_output",) if suffix else operator.linear
+        """The arguments in which the pass is linear, each while the others are held."""
         self._converters = {p.name: p.converter() for p in self.parameters}
 
     def title(self, options: Options) -> str:
         """Name the public function, for messages."""
         functions = self.operator.functions
         return (functions[options["dims"]] if functions else self.operator.name) + self.suffix
+
+    def shape_of(self, result: str, shapes: Mapping[str, Any], options: Options) -> Sequence[Any]:
+        """Give a result's shape from those of the arguments. Sizes may be symbolic."""
+        if not self.suffix:
+            return self.operator.shape(**shapes, **options)
+        shape: Shape = (
+            shapes[result] if result in shapes else self.operator.input_shape(**shapes, **options)
+        )
+        return shape
+
+    def is_image(self, result: str) -> bool:
+        """Tell whether a result can be channels-last, as the forward pass's first argument can."""
+        return not self.suffix or result == self.results[0]
 
     def convert(self, options: Options) -> dict[str, Hashable]:
         """Check the options of this pass, and leave out any others and those that are None."""
@@ -104,6 +119,10 @@ class Operator:
         Gives the result's shape. It takes the arguments' shapes and the options as keywords, with
         one value for each axis where that applies. Sizes may be symbolic, so it uses only
         arithmetic, and leaves all checks to libpyops.
+    input_shape : callable, optional
+        The same for a backward pass that does not take the input. By default it is an option.
+    linear : tuple of str, optional
+        The arguments in which the forward pass is linear, which gives their tangents.
     second : Derivative, optional
         The derivative of the backward pass, if pyops' own passes can express it.
     functions : mapping, optional
@@ -117,11 +136,14 @@ class Operator:
         name: str,
         shape: Callable[..., Sequence[Any]],
         *,
+        input_shape: Callable[..., Shape] = lambda input_shape, **_: input_shape,
+        linear: tuple[str, ...] = (),
         second: Derivative | None = None,
         functions: Mapping[int, str] | None = None,
         floating: Callable[[str, Options], bool] = lambda name, options: False,
     ) -> None:
         self.name, self.shape, self.functions, self.floating = name, shape, functions, floating
+        self.input_shape, self.linear = input_shape, linear
         self.forward, self.backward = Pass(self, ""), Pass(self, "_backward")
         self.first = Derivative(self.backward.arguments[1:], self._by_backward_pass)
         self.second = second

@@ -44,7 +44,12 @@ def _second_derivative(apply: Apply, made: Made, upstream: Arrays) -> Arrays:
     return grads
 
 
-CROSS = Operator("cross", _shape, second=Derivative(("grad_output", "x", "y"), _second_derivative))
+CROSS = Operator(
+    "cross",
+    _shape,
+    linear=("x", "y"),
+    second=Derivative(("grad_output", "x", "y"), _second_derivative),
+)
 
 
 def cross(

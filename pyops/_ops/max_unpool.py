@@ -19,7 +19,13 @@ def _shape(
     return (*input[:-dims], *output_size[-dims:])
 
 
-MAX_UNPOOL = Operator("max_unpool", _shape, functions={2: "max_unpool2d", 3: "max_unpool3d"})
+MAX_UNPOOL = Operator(
+    "max_unpool",
+    _shape,
+    input_shape=lambda indices, **_: indices,
+    linear=("input",),
+    functions={2: "max_unpool2d", 3: "max_unpool3d"},
+)
 
 
 def max_unpool2d(

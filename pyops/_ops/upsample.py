@@ -32,6 +32,7 @@ def _second_derivative(apply: Apply, made: Made, upstream: Arrays) -> Arrays:
 UPSAMPLE = Operator(
     "upsample",
     _shape,
+    linear=("input",),
     second=Derivative((), _second_derivative),
     functions={2: "upsample_bilinear", 3: "upsample_trilinear"},
     floating=lambda name, options: True,

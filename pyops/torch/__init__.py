@@ -1,21 +1,35 @@
-"""pyops for PyTorch: differentiable functions, deformable layers, and `accelerate`."""
+"""pyops for PyTorch: `enable` and `accelerate`, differentiable functions, and deformable layers."""
 
 try:
-    import torch  # noqa: F401
+    import torch
 except ModuleNotFoundError as error:
     if error.name != "torch":
         raise
     message = "pyops.torch needs PyTorch: install it with `pip install torch`"
     raise ModuleNotFoundError(message, name="torch") from None
 
-from pyops.torch._accelerate import Run, accelerate
-from pyops.torch._cross import cross
-from pyops.torch._deform_conv import deform_conv2d, deform_conv3d
-from pyops.torch._grid_sample import grid_sample
-from pyops.torch._max_pool import max_pool2d, max_pool3d
-from pyops.torch._max_unpool import max_unpool2d, max_unpool3d
+if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 10):
+    raise ImportError(
+        f"pyops.torch needs PyTorch 2.10 or later, but this is {torch.__version__}: "
+        "upgrade it with `pip install --upgrade torch`"
+    )
+
+from pyops.torch._accelerate import accelerate
+from pyops.torch._enable import disable, enable
+from pyops.torch._functions import (
+    cross,
+    deform_conv2d,
+    deform_conv3d,
+    grid_sample,
+    max_pool2d,
+    max_pool3d,
+    max_unpool2d,
+    max_unpool3d,
+    upsample_bilinear,
+    upsample_trilinear,
+)
 from pyops.torch._modules import DeformConv2d, DeformConv3d
-from pyops.torch._upsample import upsample_bilinear, upsample_trilinear
+from pyops.torch._run import Run
 
 __all__ = [
     "DeformConv2d",
@@ -25,6 +39,8 @@ __all__ = [
     "cross",
     "deform_conv2d",
     "deform_conv3d",
+    "disable",
+    "enable",
     "grid_sample",
     "max_pool2d",
     "max_pool3d",

@@ -1,84 +1,85 @@
-"""Run an unmodified model on pyops, by a torch function mode that swaps calls for stand-ins.
+"""Run a block of a model on pyops, by a torch function mode that swaps calls for stand-ins.
 
-A mode taxes every call, but nothing cheaper does its job. Replacing attributes misses built-in
-functions that were imported by name. A dispatch key stops higher-order operators such as
+A mode taxes every call, but nothing cheaper is bound to a block. Replacing attributes misses
+built-in functions that were imported by name. A dispatch key stops higher-order operators such as
 `torch.cond`, and is not part of the key of `torch.compile`'s cache.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import cache
-from typing import Any
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial, update_wrapper, wraps
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch._C._functorch import CInterpreter, peek_interpreter_stack
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
 import pyops
-from pyops.torch import _library as lib
-from pyops.torch import _stand_ins
+from pyops.torch import _served
 from pyops.torch._operator import PLAIN_TYPES, is_transformed
+from pyops.torch._run import EMPTY, INVALID, NO_BACKEND, REASONS, Run, blocks
 
-# How pyops, a stand-in or an operator's schema turns a call down. A device fault is not among them.
-_REFUSALS = (ValueError, TypeError, IndexError, AttributeError, RuntimeError)
-_FAULTS = (pyops.BackendError, torch.OutOfMemoryError)
-
-
-@dataclass
-class Run:
-    """What happened inside an `accelerate` block.
-
-    Attributes
-    ----------
-    calls : collections.Counter
-        The forward calls that pyops ran, by the name of its function.
-    skipped : collections.Counter
-        The calls that it left to PyTorch, by the same names.
-    """
-
-    calls: Counter[str] = field(default_factory=Counter)
-    skipped: Counter[str] = field(default_factory=Counter)
-
-
-@cache
-def _has_cuda() -> bool:
-    return "cuda" in pyops.available_backends()
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_TRANSFORM = "transform"
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _serves_cuda() -> bool:
     """A backend that was asked for by name gets its call, and says so if it cannot run."""
-    return _has_cuda() or pyops.get_backend() != "auto"
+    return _served.has_cuda() or pyops.get_backend() != "auto"
 
 
-def _is_ordinary(tensor: Tensor) -> bool:
-    return (
-        type(tensor) in PLAIN_TYPES
-        and tensor.layout == torch.strided
-        and not tensor.is_nested
-        and (tensor.is_cpu or (tensor.is_cuda and _serves_cuda()))
-        and tensor.numel() > 0
-        and not lib.has_tangent(tensor)
-    )
+def _unfit(tensor: Tensor) -> str | None:
+    if type(tensor) not in PLAIN_TYPES:
+        return "tensor subclass"
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return "layout"
+    if not (tensor.is_cpu or (tensor.is_cuda and _serves_cuda())):
+        return NO_BACKEND
+    if tensor.numel() == 0:
+        return EMPTY
+    # A tangent cannot be seen while compiling.
+    if forward_ad._current_level >= 0 and (
+        is_compiling() or forward_ad.unpack_dual(tensor).tangent is not None
+    ):
+        return _TRANSFORM
+    return None
+
+
+def _accepts(stand_in: _served.StandIn, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    try:
+        inspect.signature(stand_in).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
 
 
 def _attempt(
-    stand_in: Callable[..., Tensor | None], args: Sequence[Any], kwargs: dict[str, Any]
-) -> Tensor | None:
-    if not is_compiling() and is_transformed():
-        return None
+    stand_in: _served.StandIn, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Tensor | str:
+    """Return the result, or the reason why PyTorch must get the call."""
+    if isinstance(peek_interpreter_stack(), CInterpreter) if is_compiling() else is_transformed():
+        return _TRANSFORM
+    if "out" in kwargs:
+        return "out"
     for value in (*args, *kwargs.values()):
-        if isinstance(value, Tensor) and not _is_ordinary(value):
-            return None
+        reason = _unfit(value) if isinstance(value, Tensor) else None
+        if reason is not None:
+            return reason
+    if is_compiling():
+        return stand_in(*args, **kwargs)
     try:
         return stand_in(*args, **kwargs)
-    except _FAULTS:
-        raise
-    except _REFUSALS:
-        return None
+    except (ValueError, TypeError, IndexError, NotImplementedError) as error:
+        # Only a kernel's refusal, or a call in another form, is a reason. A bug must be seen.
+        if hasattr(error, "pyops_status"):
+            return REASONS[error.pyops_status]
+        if _accepts(stand_in, args, kwargs):
+            raise
+        return INVALID
 
 
 class _Takeover(TorchFunctionMode):
@@ -90,32 +91,62 @@ class _Takeover(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         # Every PyTorch call of the block passes here, and nearly all end with this one test.
-        if getattr(func, "__name__", None) not in _stand_ins.NAMES:
+        if getattr(func, "__name__", None) not in _served.NAMES:
             return func(*args, **kwargs) if kwargs else func(*args)
         kwargs = kwargs or {}
-        found = _stand_ins.find(func, kwargs)
+        found = _served.find(func, kwargs)
         if found is not None:
             name, stand_in = found
             result = _attempt(stand_in, args, kwargs)
-            if result is not None:
+            if not isinstance(result, str):
                 return result
             if not is_compiling():  # a count would be compiled in as a constant
-                self.run.skipped[name] += 1
+                self.run._skip(name, result)
         return func(*args, **kwargs)
 
 
-@contextmanager
-def accelerate() -> Iterator[Run]:
+class _Block:
+    def __enter__(self) -> Run:
+        pyops.get_backend()  # a bad PYOPS_BACKEND is an error, not a reason to skip every call
+        self._mode = _Takeover(Run())
+        self._mode.__enter__()
+        blocks.open.append(self._mode.run)
+        return self._mode.run
+
+    def __exit__(self, *failure: Any) -> None:
+        blocks.open.pop()
+        self._mode.__exit__(*failure)
+
+    def __call__(self, function: _Function) -> _Function:
+        if inspect.isfunction(function):  # It may be about to become a method.
+
+            @wraps(function)
+            def wrapper(*args: Any, **kwargs: Any) -> Any:
+                return _accelerated(function, *args, **kwargs)
+
+            return cast(_Function, wrapper)
+        # Unlike a closure, this is copied and pickled with the layer that a method is bound to.
+        return cast(
+            _Function, update_wrapper(partial(_accelerated, function), function, updated=())
+        )
+
+
+def _accelerated(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with _Block():
+        return function(*args, **kwargs)
+
+
+def accelerate() -> _Block:
     """Run PyTorch's sampling operators on pyops, inside a `with` block on this thread.
 
-    This takes over `grid_sample`, bilinear and trilinear `interpolate`, `max_unpool`, `cross` and
-    torchvision's `deform_conv2d`, however the model imported them. Their backward passes run on
-    pyops too, also after the block. A call that pyops cannot serve goes to PyTorch.
+    This takes over the same calls as `enable`, and `torch.compile` sees it. Their backward passes
+    run on pyops too, also after the block. A call that pyops cannot serve goes to PyTorch. Every
+    PyTorch call in the block takes a few microseconds longer.
 
-    Yields
-    ------
-    Run
-        The counts of calls taken over and of calls left to PyTorch.
+    Returns
+    -------
+    context manager
+        It gives a `Run`, and is a decorator too.
 
     Examples
     --------
@@ -126,11 +157,4 @@ def accelerate() -> Iterator[Run]:
     >>> run
     Run(calls=Counter({'upsample_bilinear': 1}), skipped=Counter())
     """
-    pyops.get_backend()  # a bad PYOPS_BACKEND is an error, not a reason to skip every call
-    run = Run()
-    lib.tallies.open.append(run.calls)
-    try:
-        with _Takeover(run):
-            yield run
-    finally:
-        lib.tallies.open.pop()
+    return _Block()

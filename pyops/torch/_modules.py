@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from pyops._core.options import Ints
-from pyops.torch import _library as lib
-from pyops.torch._deform_conv import deform_conv2d, deform_conv3d
+from pyops.torch._arguments import per_axis
+from pyops.torch._functions import deform_conv2d, deform_conv3d
 
 
 class _DeformConv(nn.Module):
@@ -41,10 +41,10 @@ class _DeformConv(nn.Module):
                 f"got {in_channels}, {out_channels} and {groups}"
             )
         self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
-        self.kernel_size = tuple(lib.per_axis(layer, "kernel_size", kernel_size, self._dims))
-        self.stride = tuple(lib.per_axis(layer, "stride", stride, self._dims))
-        self.padding = tuple(lib.per_axis(layer, "padding", padding, self._dims))
-        self.dilation = tuple(lib.per_axis(layer, "dilation", dilation, self._dims))
+        self.kernel_size = per_axis(layer, "kernel_size", kernel_size, self._dims)
+        self.stride = per_axis(layer, "stride", stride, self._dims)
+        self.padding = per_axis(layer, "padding", padding, self._dims)
+        self.dilation = per_axis(layer, "dilation", dilation, self._dims)
         if min(self.kernel_size) < 1:
             raise ValueError(f"{layer}: kernel_size must be positive, got {kernel_size}")
 

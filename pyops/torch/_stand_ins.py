@@ -1,45 +1,80 @@
-"""Stand-ins for PyTorch's and torchvision's functions, with their signatures.
+"""For `accelerate`: stand-ins for PyTorch's and torchvision's functions, with their signatures.
 
-A stand-in returns what the original would, with the same dtype and strides, and saves the same
-tensors for backward. It returns None for a call that the original must get instead: one with an
-option that pyops lacks, or one that PyTorch rejects although pyops would accept it.
+A stand-in returns what the original would, with the same dtype and strides. For a call that the
+original must get instead it returns the reason: an option that pyops lacks, or arguments that
+PyTorch rejects although pyops would accept them. It raises only what a kernel raises.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.nn import functional
 
-from pyops.torch import _cross, _deform_conv, _grid_sample, _max_unpool, _upsample
-from pyops.torch import _library as lib
-from pyops.torch._grid_sample import ATEN_MODES, ATEN_PADDINGS
+from pyops._core.record import Arrays
+from pyops.torch._adapter import Adapter
+from pyops.torch._arguments import (
+    INTEGERS,
+    REALS,
+    autocasts,
+    chosen_backend,
+    in_widest,
+    is_channels_last,
+    wraps_scalar,
+)
+from pyops.torch._rules import ATEN_MODES, ATEN_PADDINGS
+from pyops.torch._run import DTYPE, INVALID, SCALE
+from pyops.torch._table import CROSS, DEFORM_CONV, GRID_SAMPLE, MAX_UNPOOL, UPSAMPLE
 
 
-def _one_floating_type(first: Tensor, *others: Tensor) -> bool:
-    return first.is_floating_point() and all(other.dtype == first.dtype for other in others)
+def _serve(adapter: Adapter, tensors: Arrays, cast: bool = True, **options: Any) -> Tensor:
+    options = {**options, "backend": chosen_backend(), "counted": True}
+    run = adapter.with_autocast if cast else adapter.forward
+    return run(tensors, options, ("output",))["output"]
 
 
-def _is_usual_size(value: Any) -> bool:
-    """PyTorch rejects most of the other forms that pyops takes: arrays, ranges and bools."""
-    return isinstance(value, (tuple, list)) or not isinstance(value, (bool, Iterable))
+def _are_tensors(*values: Any) -> bool:
+    return all(isinstance(value, Tensor) for value in values)
+
+
+def _is_number(value: Any, kinds: tuple[type, ...] = INTEGERS) -> bool:
+    if isinstance(value, bool) or not isinstance(value, kinds):
+        return False
+    return is_compiling() or not isinstance(value, (int, float)) or abs(value) < 2**63
+
+
+def _per_axis(value: Any, dims: int, kinds: tuple[type, ...] = INTEGERS) -> tuple[Any, ...] | None:
+    """Return a number for each axis, or None for a form that PyTorch may reject."""
+    items = value if isinstance(value, (tuple, list)) else [value] * dims
+    items = [item.item() if wraps_scalar(item) else item for item in items]
+    return tuple(items) if len(items) == dims and all(_is_number(n, kinds) for n in items) else None
 
 
 # ---- grid_sample ----
 
 
-def _sample(input: Tensor, grid: Tensor, mode: str, padding: str, corners: bool) -> Tensor | None:
+def _sample(
+    input: Tensor, grid: Tensor, mode: Any, padding: Any, corners: Any, cast: bool
+) -> Tensor | str:
     known = mode in ATEN_MODES and padding in ATEN_PADDINGS and isinstance(corners, bool)
-    if not known or (mode, input.ndim) == ("bicubic", 5) or input.shape[0] != grid.shape[0]:
-        return None
-    if not _one_floating_type(input, grid):
-        return None
-    options = (mode, padding, corners, "normalized", 0)
-    result: Tensor = _grid_sample.forward(input, grid, *options, False, lib.chosen_backend(), True)
-    return result
+    if not known or (mode, input.ndim) == ("bicubic", 5) or input.shape[:1] != grid.shape[:1]:
+        return INVALID
+    tensors: Arrays = {"input": input, "grid": grid}
+    tensors = GRID_SAMPLE.cast(tensors) if cast else tensors
+    if not input.is_floating_point() or tensors["input"].dtype != tensors["grid"].dtype:
+        return DTYPE
+    return _serve(
+        GRID_SAMPLE,
+        tensors,
+        cast=False,
+        mode=mode,
+        padding_mode=padding,
+        align_corners=corners,
+        coords="normalized",
+        fill_value=0,
+        channels_last=False,
+    )
 
 
 def grid_sample(
@@ -48,9 +83,11 @@ def grid_sample(
     mode: str = "bilinear",
     padding_mode: str = "zeros",
     align_corners: bool | None = None,
-) -> Tensor | None:
+) -> Tensor | str:
+    if not _are_tensors(input, grid):
+        return INVALID
     corners = False if align_corners is None else align_corners
-    return _sample(*_grid_sample.autocast(input, grid), mode, padding_mode, corners)
+    return _sample(input, grid, mode, padding_mode, corners, cast=True)
 
 
 def grid_sampler(
@@ -60,13 +97,13 @@ def grid_sampler(
     interpolation_mode: int,
     padding_mode: int,
     align_corners: bool,
-) -> Tensor | None:
-    if dims not in (None, input.ndim - 2) or min(interpolation_mode, padding_mode) < 0:
-        return None
-    if dims is None or input.is_cpu:  # CUDA autocast leaves the forms for one rank alone
-        input, grid = _grid_sample.autocast(input, grid)
-    options = (ATEN_MODES[interpolation_mode], ATEN_PADDINGS[padding_mode], align_corners)
-    return _sample(input, grid, *options)
+) -> Tensor | str:
+    known = all(_is_number(code) and 0 <= code < 3 for code in (interpolation_mode, padding_mode))
+    if not known or not _are_tensors(input, grid) or dims not in (None, input.ndim - 2):
+        return INVALID
+    mode, padding = ATEN_MODES[interpolation_mode], ATEN_PADDINGS[padding_mode]
+    # CUDA autocast leaves the forms for one rank alone.
+    return _sample(input, grid, mode, padding, align_corners, cast=dims is None or input.is_cpu)
 
 
 # ---- interpolate ----
@@ -80,36 +117,52 @@ def _saved_tensors_are_hooked() -> bool:
         return True
 
 
+def keeps_an_axis(input: Tensor, scales: Sequence[float]) -> bool:
+    """Without aligned corners, PyTorch's kernels differ on whether such an axis is copied."""
+    return any(n < n * s < n + 1 for n, s in zip(input.shape[2:], scales, strict=True))
+
+
+def composed_is_channels_last(input: Tensor) -> bool:
+    """For a deterministic gradient on a GPU, PyTorch composes `interpolate` from other operators.
+
+    That form ignores autocast, and has this rule for its layout.
+    """
+    return is_channels_last(input) and input.shape[1] >= 16
+
+
 def upsample(
     dims: int,
     input: Tensor,
     output_size: Any,
     align_corners: bool,
     scale_factors: Any,
-    cast: bool = True,
-) -> Tensor | None:
-    if (
-        input.ndim != dims + 2
-        or not input.is_floating_point()
-        or not isinstance(align_corners, bool)
-    ):
-        return None
-    size = scale = None
-    if output_size is not None:
-        size = lib.per_axis("interpolate", "size", output_size, dims)
-    if scale_factors is not None:
-        scale = lib.per_axis("interpolate", "scale_factor", scale_factors, dims, real=True)
-        # PyTorch's kernels differ on whether an axis that keeps its size is copied.
-        axes = zip(input.shape[2:], scale, strict=True)
-        if not align_corners and any(n < n * s < n + 1 for n, s in axes):
-            return None
-    input = _upsample.autocast(input) if cast else input
-    how = (lib.chosen_backend(), lib.is_channels_last(input), True)
-    result: Tensor = _upsample.forward(input, size, dims, scale, None, align_corners, *how)
-    return result
+    composed: bool = False,
+) -> Tensor | str:
+    if not _are_tensors(input) or input.ndim != dims + 2 or not isinstance(align_corners, bool):
+        return INVALID
+    if not input.is_floating_point():
+        return DTYPE
+    size = None if output_size is None else _per_axis(output_size, dims)
+    scale = None if scale_factors is None else _per_axis(scale_factors, dims, REALS)
+    if (output_size is None) == (scale_factors is None) or (size is None and scale is None):
+        return INVALID
+    if scale is not None and not align_corners and keeps_an_axis(input, scale):
+        return SCALE
+    return _serve(
+        UPSAMPLE,
+        {"input": input},
+        cast=not composed,
+        dims=dims,
+        size=size,
+        scale_factor=scale,
+        scales=None,
+        align_corners=align_corners,
+        channels_last=composed_is_channels_last(input) if composed else is_channels_last(input),
+    )
 
 
 def interpolate(
+    dims: int,
     input: Tensor,
     size: Any = None,
     scale_factor: Any = None,
@@ -117,23 +170,23 @@ def interpolate(
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
-) -> Tensor | None:
-    dims = 2 if mode == "bilinear" else 3
-    # For a deterministic gradient on a GPU, PyTorch composes this from other operators. That form
-    # ignores autocast, and saves tensors that a checkpoint's recomputation would expect of us.
+) -> Tensor | str:
+    if not _are_tensors(input) or input.ndim != dims + 2:
+        return INVALID
+    if antialias:
+        return "antialias"
+    # The composed form saves tensors that a checkpoint's recomputation would expect of us.
     composed = not input.is_cpu and torch.are_deterministic_algorithms_enabled()
     if composed and not is_compiling() and _saved_tensors_are_hooked():
-        return None
-    if antialias or not (_is_usual_size(size) and _is_usual_size(scale_factor)):
-        return None
+        return "checkpoint"
     if recompute_scale_factor:
-        if size is not None:
-            return None
-        scale = lib.per_axis("interpolate", "scale_factor", scale_factor, dims, real=True)
+        scale = _per_axis(scale_factor, dims, REALS)
+        if size is not None or scale is None:
+            return INVALID
         size = [torch.sym_int(n * s) for n, s in zip(input.shape[2:], scale, strict=True)]
         scale_factor = None
     corners = False if align_corners is None else align_corners
-    return upsample(dims, input, size, corners, scale_factor, cast=not composed)
+    return upsample(dims, input, size, corners, scale_factor, composed)
 
 
 # ---- max_unpool ----
@@ -146,101 +199,108 @@ def max_unpool(
     kernel_size: Any,
     stride: Any = None,
     padding: Any = 0,
-    output_size: Sequence[int] | None = None,
-) -> Tensor | None:
-    # Checking the indices waits for the device, which a CUDA graph cannot do.
-    if input.is_cuda and not is_compiling() and torch.cuda.is_current_stream_capturing():
-        return None
-    if indices.dtype != torch.int64 or not (
-        input.is_floating_point() and _is_usual_size(output_size)
-    ):
-        return None
-    window = _max_unpool.window_of("max_unpool", dims, kernel_size, stride, padding)
-    size = default = _max_unpool.default_size(input, *window)
+    output_size: Any = None,
+) -> Tensor | str:
+    kernel, pads = _per_axis(kernel_size, dims), _per_axis(padding, dims)
+    steps = kernel if stride is None else _per_axis(stride, dims)
+    if kernel is None or steps is None or pads is None or not _are_tensors(input, indices):
+        return INVALID
+    if input.ndim <= dims or not (output_size is None or isinstance(output_size, (tuple, list))):
+        return INVALID
+    if indices.dtype != torch.int64 or not input.is_floating_point():
+        return DTYPE
+    axes = zip(input.shape[-dims:], kernel, steps, pads, strict=True)
+    size = tuple([(n - 1) * step + k - 2 * pad for n, k, step, pad in axes])
     if output_size is not None:
-        size = list(output_size[2:] if len(output_size) == dims + 2 else output_size)
-        if any(abs(n - d) >= step for n, d, step in zip(size, default, window[1], strict=True)):
-            return None
+        asked = _per_axis(output_size[2:] if len(output_size) == dims + 2 else output_size, dims)
+        if asked is None or any(
+            abs(a - n) >= step for a, n, step in zip(asked, size, steps, strict=True)
+        ):
+            return INVALID
+        size = asked
+    if not all(_is_number(n) for n in size):
+        return INVALID
     if dims == 1:  # as an image one pixel wide
-        input, indices, size = input.unsqueeze(-1), indices.unsqueeze(-1), [*size, 1]
-        window = [[*steps, last] for steps, last in zip(window, (1, 1, 0), strict=True)]
-    input = _max_unpool.autocast(input)
-    # Of PyTorch's kernels, only the CPU's for images keeps that layout.
-    channels_last = input.is_cpu and dims < 3 and lib.is_channels_last(input)
-    how = (True, channels_last, lib.chosen_backend(), True)
-    result: Tensor = _max_unpool.forward(input, indices, *window, size, *how)
+        input, indices = input.unsqueeze(-1), indices.unsqueeze(-1)
+        size, kernel, steps, pads = (*size, 1), (*kernel, 1), (*steps, 1), (*pads, 0)
+    result = _serve(
+        MAX_UNPOOL,
+        {"input": input, "indices": indices},
+        dims=len(size),
+        kernel_size=kernel,
+        stride=steps,
+        padding=pads,
+        output_size=size,
+        check_indices=True,
+        # Of PyTorch's kernels, only the CPU's for images keeps that layout.
+        channels_last=input.is_cpu and dims < 3 and is_channels_last(input),
+    )
     return result.squeeze(-1) if dims == 1 else result
 
 
 # ---- cross ----
 
 
-def linalg_cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Tensor | None:
-    if input.ndim != other.ndim or input.dtype != other.dtype:
-        return None
-    result: Tensor = _cross.forward(input, other, dim, lib.chosen_backend(), True)
-    return result
+def linalg_cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Tensor | str:
+    if not _are_tensors(input, other) or input.ndim != other.ndim or not _is_number(dim):
+        return INVALID
+    if input.dtype != other.dtype:
+        return DTYPE
+    return _serve(CROSS, {"x": input, "y": other}, cast=False, axis=dim)
 
 
-def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor | None:
-    if lib.autocasts(input, "cuda"):
-        input, other = lib.promoted(input, other)
-    return linalg_cross(input, other, dim=_cross.first_axis_of_3(input) if dim is None else dim)
+def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor | str:
+    if not _are_tensors(input, other):
+        return INVALID
+    if autocasts(input, "cuda"):
+        input, other = in_widest({"x": input, "y": other}).values()
+    if dim is None:
+        axes = [axis for axis, length in enumerate(input.shape) if length == 3]
+        return linalg_cross(input, other, dim=axes[0]) if axes else INVALID
+    return linalg_cross(input, other, dim=dim)
 
 
 # ---- deform_conv2d ----
 
 
 def deform_conv2d(
-    input: Tensor, weight: Tensor, offset: Tensor, mask: Tensor, bias: Tensor, *options: Any
-) -> Tensor | None:
-    *window, groups, offset_groups, use_mask = options
-    tensors = (input, offset, weight, bias, mask)
-    dtypes = {tensor.dtype for tensor in tensors}
-    if len(dtypes) > 1 and (torch.float64 in dtypes or not lib.autocasts(input, "cuda")):
-        return None
+    input: Tensor,
+    weight: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    bias: Tensor,
+    stride_h: int,
+    stride_w: int,
+    pad_h: int,
+    pad_w: int,
+    dilation_h: int,
+    dilation_w: int,
+    groups: int,
+    offset_groups: int,
+    use_mask: bool,
+) -> Tensor | str:
+    tensors = {"input": input, "offset": offset, "weight": weight, "bias": bias, "mask": mask}
+    stride, padding = _per_axis((stride_h, stride_w), 2), _per_axis((pad_h, pad_w), 2)
+    dilation = _per_axis((dilation_h, dilation_w), 2)
+    if stride is None or padding is None or dilation is None or not _are_tensors(*tensors.values()):
+        return INVALID
+    if (input.ndim, weight.ndim, offset.ndim) != (4, 4, 4):
+        return INVALID
+    dtypes = {tensor.dtype for tensor in tensors.values()}
+    if len(dtypes) > 1 and (torch.float64 in dtypes or not autocasts(input, "cuda")):
+        return DTYPE
     taps = weight.shape[2] * weight.shape[3]
     if (input.shape[1], offset.shape[1]) != (groups * weight.shape[1], offset_groups * 2 * taps):
-        return None
-    how = (None, False, False, lib.chosen_backend(), True)
-    return _deform_conv.run(tensors, use_mask, window[0:2], window[2:4], window[4:6], *how)
-
-
-# ---- The table ----
-
-StandIn = tuple[str, Callable[..., Tensor | None]]  # the pyops function's name, and the stand-in
-_aten = torch.ops.aten
-
-_STAND_INS: dict[Any, StandIn] = {
-    functional.grid_sample: ("grid_sample", grid_sample),
-    torch.grid_sampler: ("grid_sample", partial(grid_sampler, None)),
-    torch.grid_sampler_2d: ("grid_sample", partial(grid_sampler, 2)),
-    torch.grid_sampler_3d: ("grid_sample", partial(grid_sampler, 3)),
-    functional.max_unpool1d: ("max_unpool2d", partial(max_unpool, 1)),
-    functional.max_unpool2d: ("max_unpool2d", partial(max_unpool, 2)),
-    functional.max_unpool3d: ("max_unpool3d", partial(max_unpool, 3)),
-    torch.cross: ("cross", cross),
-    Tensor.cross: ("cross", cross),
-    torch.linalg.cross: ("cross", linalg_cross),
-    # The forms that an exported program calls.
-    _aten.grid_sampler.default: ("grid_sample", partial(grid_sampler, None)),
-    _aten.upsample_bilinear2d.vec: ("upsample_bilinear", partial(upsample, 2)),
-    _aten.upsample_trilinear3d.vec: ("upsample_trilinear", partial(upsample, 3)),
-    _aten.cross.default: ("cross", cross),
-    _aten.linalg_cross.default: ("cross", linalg_cross),
-}
-_INTERPOLATE = functional.interpolate
-# torchvision need not be installed, and may be imported later, so its operator is known by name.
-_DEFORM_CONV_NAMES = ("deform_conv2d", "deform_conv2d.default")
-NAMES = {*(function.__name__ for function in (*_STAND_INS, _INTERPOLATE)), *_DEFORM_CONV_NAMES}
-
-
-def find(function: Any, options: dict[str, Any]) -> StandIn | None:
-    """Return the stand-in for a call, or None if the call is none of pyops' business."""
-    if function is _INTERPOLATE:
-        mode = options.get("mode")
-        return (f"upsample_{mode}", interpolate) if mode in ("bilinear", "trilinear") else None
-    if function.__name__ in _DEFORM_CONV_NAMES:
-        is_torchvision = str(function).startswith("torchvision.")
-        return ("deform_conv2d", deform_conv2d) if is_torchvision else None
-    return _STAND_INS.get(function)
+        return INVALID
+    return _serve(
+        DEFORM_CONV,
+        tensors,
+        dims=2,
+        masked=bool(use_mask),  # torchvision saves a placeholder for a missing mask
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        im2col_step=None,
+        allow_tf32=False,
+        channels_last=False,
+    )

@@ -1,4 +1,4 @@
-"""PyTorch's own calls that `accelerate` must serve, with a way to draw their tensors."""
+"""PyTorch's own calls that `enable` and `accelerate` must serve, and how to draw their tensors."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -58,6 +58,15 @@ def masked_layer(d):
     ]
 
 
+def everything(x, grid):
+    """Calls each kind of operator once."""
+    x = bilinear(F.grid_sample(x, grid, align_corners=True), scale_factor=2)
+    x = F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2)
+    x = deform_conv2d(x, x[:, :2], x.new_ones(3, 3, 1, 1))
+    return torch.linalg.cross(x, x.roll(1, 1).sin(), dim=1)
+
+
+KINDS = ("grid_sample", "upsample_bilinear", "max_unpool2d", "deform_conv2d", "cross")
 IMAGE = image(2, 3, 4, 5)
 SERVED = {
     "sample": Call("grid_sample", sample, image_and_grid),
@@ -72,6 +81,9 @@ SERVED = {
     ),
     "sampler_2d": Call(
         "grid_sample", lambda x, g: torch.grid_sampler_2d(x, g, 0, 2, False), image_and_grid
+    ),
+    "sample_few_points": Call(
+        "grid_sample", sample, lambda d: [d.image(2, 3, 4, 5), d.uniform(2, 2, 3, 2)]
     ),
     "resize": Call("upsample_bilinear", partial(bilinear, size=(7, 3)), IMAGE),
     "resize_one_channel": Call("upsample_bilinear", partial(bilinear, size=6), image(2, 1, 4, 5)),
@@ -94,6 +106,7 @@ SERVED = {
         partial(F.max_unpool2d, kernel_size=2, output_size=(9, 11)),
         pooled(2, 1, 3, 4, 5),
     ),
+    "unpool_overlapping": Call("max_unpool2d", torch.nn.MaxUnpool2d(3, 2), pooled(2, 2, 3, 4, 5)),
     "unpool_unbatched": Call("max_unpool2d", torch.nn.MaxUnpool2d(2), pooled(2, 3, 1, 5)),
     "unpool_volume": Call("max_unpool3d", torch.nn.MaxUnpool3d(2), pooled(3, 2, 3, 2, 2, 3)),
     "cross": Call("cross", torch.linalg.cross, vectors),

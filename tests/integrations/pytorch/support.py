@@ -1,6 +1,8 @@
 """Devices and seeded tensors. Importing this skips a test module if PyTorch is missing."""
 
+import contextlib
 import importlib
+import re
 
 import pytest
 
@@ -10,8 +12,8 @@ from tests.support.backends import peer
 torch = peer("torch")
 ops = importlib.import_module("pyops.torch")
 
-_HAS_CUDA = torch.cuda.is_available() and "cuda" in pyops.available_backends()
-needs_cuda = pytest.mark.skipif(not _HAS_CUDA, reason="no GPU")
+HAS_CUDA = torch.cuda.is_available() and "cuda" in pyops.available_backends()
+needs_cuda = pytest.mark.skipif(not HAS_CUDA, reason="no GPU")
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 
 
@@ -55,19 +57,38 @@ def gradients(result, tensors, **options):
 
 
 class Spy:
-    """Records the keyword arguments of each call of some plain pyops functions."""
+    """Records the calls of some passes that pyops.torch's own operators hand to the bridge."""
 
-    def __init__(self, monkeypatch, *names):
+    def __init__(self, monkeypatch, *passes):
         self.calls = []
-        for name in names:
-            monkeypatch.setattr(pyops, name, self._recording(name, getattr(pyops, name)))
+        bridge = importlib.import_module("pyops.torch._bridge")
+        make_recipe = bridge._recipe
 
-    def _recording(self, name, function):
-        def call(*args, **options):
-            self.calls.append((name, args, options))
-            return function(*args, **options)
+        def recipe(step, values, needs, channels_last, backend, *place):
+            if step.name in passes:
+                options = dict(zip((p.name for p in step.parameters), values, strict=True))
+                self.calls.append(options | {"needs": needs, "backend": backend})
+            return make_recipe(step, values, needs, channels_last, backend, *place)
 
-        return call
+        monkeypatch.setattr(bridge, "_recipe", recipe)
 
     def option(self, key):
-        return [options[key] for _, _, options in self.calls]
+        return [options[key] for options in self.calls]
+
+
+def pass_of(function):
+    """Name the forward pass of a public function."""
+    return re.sub(r"\dd$|_\w+linear$", "", function)
+
+
+@contextlib.contextmanager
+def enabled():
+    try:
+        yield ops.enable()
+    finally:
+        ops.disable()
+
+
+on_each_takeover = pytest.mark.parametrize(
+    "takeover", [enabled, ops.accelerate], ids=["enable", "accelerate"]
+)

@@ -1,6 +1,8 @@
-"""Under `accelerate`, a call behaves as PyTorch's own does."""
+"""What holds for `accelerate` alone: its scope, its skips, and `torch.compile`."""
 
 import contextlib
+import copy
+import pickle
 import threading
 from functools import partial
 
@@ -9,17 +11,18 @@ import pytest
 import pyops
 from tests.support.backends import peer
 
-from .served import (
-    SERVED,
-    F,
-    bilinear,
-    deform_conv2d,
-    image_and_grid,
-    sample,
-    trilinear,
-    volume_and_grid,
+from .served import KINDS, SERVED, bilinear, everything, image_and_grid, sample
+from .support import (
+    Draw,
+    Spy,
+    differentiable,
+    gradients,
+    needs_cuda,
+    on_each_device,
+    ops,
+    pass_of,
+    torch,
 )
-from .support import Draw, Spy, differentiable, gradients, needs_cuda, on_each_device, ops, torch
 
 assert_close, checkpoint = torch.testing.assert_close, peer("torch.utils.checkpoint")
 on_each_call = pytest.mark.parametrize("call", SERVED.values(), ids=SERVED)
@@ -34,77 +37,12 @@ def accelerated(call, tensors, function=None):
 
 
 @on_each_device
-@on_each_call
-@pytest.mark.parametrize("channels_last", [False, True])
-def test_results_gradients_and_strides(call, device, channels_last):
-    tensors = call.draw(Draw(device, channels_last=channels_last))
-    actual, expected = accelerated(call, tensors), call.function(*tensors)
-    assert_close(actual, expected, check_stride=True, atol=1e-10, rtol=0)
-    for ours, theirs in zip(gradients(actual, tensors), gradients(expected, tensors), strict=True):
-        assert_close(ours, theirs, atol=1e-10, rtol=0)
-        assert ours.squeeze().stride() == theirs.squeeze().stride()
-
-
-@on_each_device
 @pytest.mark.parametrize("name", ["sample", "resize", "unpool", "cross", "deform"])
 def test_backward_after_the_block_runs_on_pyops(name, device, monkeypatch):
     call = SERVED[name]
-    tensors, spy = call.draw(Draw(device)), Spy(monkeypatch, f"{call.name}_backward")
+    tensors, spy = call.draw(Draw(device)), Spy(monkeypatch, f"{pass_of(call.name)}_backward")
     gradients(accelerated(call, tensors), tensors)
     assert len(spy.calls) == 1
-
-
-@on_each_device
-@on_each_call
-@pytest.mark.parametrize("narrow", ["all", "first", "none"])
-def test_autocast(call, device, narrow):
-    half = torch.bfloat16 if device == "cpu" else torch.float16
-    count = {"all": None, "first": 1, "none": 0}[narrow]
-    tensors = [
-        t.half().float().to(half).float() if t.requires_grad else t for t in call.draw(Draw(device))
-    ]
-    exact = call.function(*tensors)
-    tensors[:count] = [t.to(half) if t.requires_grad else t for t in tensors[:count]]
-    with torch.autocast(device, half):
-        try:
-            expected = call.function(*tensors)
-        except RuntimeError as error:
-            if "not implemented for" in str(error) and narrow == "all":
-                expected = exact.to(half)  # PyTorch lacks a kernel that pyops has
-            else:
-                with ops.accelerate(), pytest.raises(type(error)):
-                    call.function(*tensors)
-                return
-        actual = accelerated(call, tensors)
-    assert (actual.dtype, actual.stride()) == (expected.dtype, expected.stride())
-    # PyTorch's own half kernels are too coarse to compare with.
-    assert_close(actual.float(), exact, atol=1e-5 if actual.dtype != half else 0.03, rtol=0.01)
-    assert [g.dtype for g in gradients(actual, tensors)] == [
-        t.dtype for t in differentiable(tensors)
-    ]
-
-
-@on_each_device
-@on_each_call
-def test_inference_mode(call, device):
-    with torch.inference_mode():
-        tensors = [tensor.detach() for tensor in call.draw(Draw(device))]
-        result = accelerated(call, tensors)
-        assert result.is_inference()
-        assert_close(result, call.function(*tensors))
-
-
-@on_each_device
-@on_each_call
-def test_result_may_be_changed_in_place(call, device):
-    def doubled(*tensors):
-        return call.function(*tensors).mul_(2)
-
-    tensors = call.draw(Draw(device))
-    assert_close(
-        gradients(accelerated(call, tensors, doubled), tensors),
-        gradients(doubled(*tensors), tensors),
-    )
 
 
 def saved_by(function, tensors):
@@ -179,37 +117,6 @@ def test_deterministic_interpolate_on_cuda(deterministic):
     assert_close(gradients(result, tensors), gradients(call.function(tensors[0].sin()), tensors))
 
 
-@on_each_device
-@on_each_call
-def test_create_graph_works_where_it_does_in_pytorch(call, device):
-    tensors = call.draw(Draw(device))
-
-    def penalty_gradients(result):
-        firsts = gradients(result.sin(), tensors, create_graph=True)
-        return torch.autograd.grad(sum(g.square().sum() for g in firsts), differentiable(tensors))
-
-    try:
-        expected = penalty_gradients(call.function(*tensors))
-    except RuntimeError:
-        with pytest.raises(RuntimeError, match=r"derivative"):
-            penalty_gradients(accelerated(call, tensors))
-    else:
-        assert_close(penalty_gradients(accelerated(call, tensors)), expected)
-
-
-@pytest.mark.parametrize("name", ["sample", "resize", "unpool", "cross"])
-def test_batched_gradients(name):
-    call = SERVED[name]
-    first, *others = call.draw(Draw())
-    jacobian = partial(
-        torch.autograd.functional.jacobian,
-        lambda x: call.function(x, *others),
-        first,
-        vectorize=True,
-    )
-    assert_close(accelerated(call, (), jacobian), jacobian())
-
-
 def forward_mode(function, x):
     with torch.autograd.forward_ad.dual_level():
         dual = torch.autograd.forward_ad.make_dual(x, x.cos())
@@ -234,88 +141,15 @@ def test_transforms_and_other_tensors_go_to_pytorch(transform):
     with ops.accelerate() as run:
         actual = transform(function, x)
     assert (run.calls, run.skipped) == ({}, {"upsample_bilinear": 1})
+    assert {reason for _, reason in run.reasons} < {
+        "transform",
+        "tensor subclass",
+        "backend cannot run",
+    }
     assert_close(actual, transform(function, x))
 
 
 X, GRID = (tensor.detach() for tensor in image_and_grid(Draw()))
-INDICES = torch.zeros_like(X, dtype=torch.int64)
-OFFSET, WEIGHT = X.new_zeros(2, 2, 4, 5), X.new_ones(1, 3, 1, 1)
-
-
-@pytest.mark.parametrize(
-    ("name", "function"),
-    [
-        ("upsample_bilinear", lambda: bilinear(X, 2, antialias=True)),
-        ("upsample_bilinear", lambda: bilinear((100 * X.abs()).byte(), 9)),
-        ("upsample_bilinear", lambda: bilinear(X, scale_factor=(1.1, 2))),
-        ("grid_sample", lambda: sample(X[:0], GRID[:0])),
-        ("cross", lambda: torch.cross(X, X.sin(), 1, out=torch.empty_like(X))),
-        ("cross", lambda: torch.cross((9 * X).short(), (9 * X.sin()).short(), 1)),
-    ],
-)
-def test_what_pyops_lacks_goes_to_pytorch(name, function):
-    with ops.accelerate() as run:
-        actual = function()
-    assert (run.calls, run.skipped) == ({}, {name: 1})
-    assert torch.equal(actual, function())
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda: sample(X, GRID[..., :1]),
-        lambda: sample(X[:1], GRID),
-        lambda: sample(X, GRID.float()),
-        lambda: sample(X.long(), GRID, mode="nearest"),
-        lambda: sample(X, GRID, mode="linear"),
-        lambda: sample(X, GRID, padding_mode="wrap"),
-        lambda: sample(X, GRID.numpy()),
-        lambda: sample(*volume_and_grid(Draw()), mode="bicubic"),
-        lambda: torch.grid_sampler_3d(X, GRID, 0, 0, False),
-        lambda: bilinear(X),
-        lambda: bilinear(X, 3, 2.0),
-        lambda: bilinear(X, 2.5),
-        lambda: bilinear(X, (0, 2)),
-        lambda: bilinear(X, True),
-        lambda: bilinear(X, range(2, 4)),
-        lambda: bilinear(X, scale_factor=X.new_ones(2).numpy()),
-        lambda: bilinear(X, 3, recompute_scale_factor=True),
-        lambda: trilinear(X, 3),
-        lambda: F.max_unpool2d(X, INDICES - 1, 2),
-        lambda: F.max_unpool2d(X, INDICES.int(), 2),
-        lambda: F.max_unpool2d(X, INDICES, 2, output_size=(20, 20)),
-        lambda: torch.linalg.cross(X, X),
-        lambda: torch.linalg.cross(X[0], X[0, :, 0], dim=0),
-        lambda: torch.linalg.cross(X, X.float(), dim=1),
-        lambda: deform_conv2d(X, OFFSET[..., 1:], WEIGHT),
-        lambda: deform_conv2d(X, OFFSET.float(), WEIGHT),
-    ],
-)
-def test_invalid_calls_fail_with_pytorchs_error(function):
-    with pytest.raises(Exception) as expected:
-        function()
-    with ops.accelerate() as run, pytest.raises(expected.type) as actual:
-        function()
-    assert str(actual.value) == str(expected.value)
-    assert actual.value.__context__ is None
-    assert (run.calls.total(), run.skipped.total()) == (0, 1)
-
-
-def test_other_interpolations_are_not_counted():
-    with ops.accelerate() as run:
-        F.interpolate(X, 3), F.interpolate(X, 3, mode="bicubic")
-        with pytest.raises(NotImplementedError):
-            F.interpolate(X, 3, mode=["bilinear"])
-    assert not run.calls and not run.skipped
-
-
-def test_a_backend_that_cannot_run_is_an_error(monkeypatch):
-    def missing(*args, **options):
-        raise pyops.BackendError("no card")
-
-    monkeypatch.setattr(pyops, "grid_sample", missing)
-    with ops.accelerate(), pytest.raises(pyops.BackendError, match="no card"):
-        sample(X, GRID)
 
 
 @pytest.mark.parametrize("error", [None, KeyError])
@@ -347,14 +181,63 @@ def test_as_a_decorator_it_covers_each_call_and_nothing_else(monkeypatch):
     assert len(spy.calls) == 2
 
 
+def test_a_decorated_method_is_copied_and_pickled_with_its_layer(monkeypatch):
+    layer = torch.nn.Sequential(torch.nn.Conv2d(3, 1, 1), torch.nn.Upsample(6, mode="bilinear"))
+    layer.double().forward = ops.accelerate()(layer.forward)
+    spy, original = Spy(monkeypatch, "upsample"), layer(X)
+    for twin in copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)):
+        twin[0].bias.data += 1
+        assert_close(twin(X), original + 1)
+    assert len(spy.calls) == 3
+
+
+def test_it_decorates_a_method_in_its_class(monkeypatch):
+    class Sampler:
+        grid = GRID
+
+        @ops.accelerate()
+        def warp(self, x):
+            return sample(x, self.grid)
+
+    spy = Spy(monkeypatch, "grid_sample")
+    assert_close(Sampler().warp(X), sample(X, GRID))
+    assert len(spy.calls) == 1
+
+
+@pytest.mark.parametrize("error", [TypeError, AttributeError, ValueError, IndexError, RuntimeError])
+def test_a_bug_in_a_stand_in_is_raised(error, monkeypatch):
+    def broken(*args, **options):
+        raise error("a bug")
+
+    monkeypatch.setattr("pyops.torch._stand_ins.chosen_backend", broken)
+    with ops.accelerate(), pytest.raises(error, match="a bug"):
+        sample(X, GRID)
+
+
+@pytest.mark.parametrize(
+    ("name", "reason", "function"),
+    [
+        ("upsample_bilinear", "antialias", lambda: bilinear(X, 2, antialias=True)),
+        ("cross", "out", lambda: torch.cross(X, X.sin(), 1, out=torch.empty_like(X))),
+        ("cross", "invalid call", lambda: torch.linalg.cross(X, X.sin(), axis=1)),
+    ],
+)
+def test_other_forms_of_a_call_go_to_pytorch(name, reason, function):
+    with ops.accelerate() as run:
+        actual = function()
+    assert (run.calls, run.reasons) == ({}, {(name, reason): 1})
+    assert torch.equal(actual, function())
+
+
+@pytest.mark.skipif("cuda" in pyops.available_backends(), reason="every backend runs")
+def test_a_backend_that_cannot_run_is_an_error():
+    with pyops.use_backend("cuda"), ops.accelerate(), pytest.raises(pyops.BackendError):
+        sample(X, GRID)
+
+
 class Everything(torch.nn.Module):
     def forward(self, x, grid):
-        x = F.interpolate(
-            F.grid_sample(x, grid, align_corners=True), scale_factor=2, mode="bilinear"
-        )
-        x = F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2)
-        x = deform_conv2d(x, x[:, :2], torch.ones(3, 3, 1, 1, dtype=x.dtype))
-        return torch.linalg.cross(x, x.roll(1, 1).sin(), dim=1)
+        return everything(x, grid)
 
 
 def test_compiled_model():
@@ -364,8 +247,7 @@ def test_compiled_model():
         compiled(*tensors)
     with ops.accelerate() as run, torch.compiler.set_stance("fail_on_recompile"):
         results = compiled(*tensors), compiled(*tensors)
-    names = ("grid_sample", "upsample_bilinear", "max_unpool2d", "deform_conv2d", "cross")
-    assert run.calls == dict.fromkeys(names, 2)
+    assert run.calls == dict.fromkeys(KINDS, 2)
     assert_close(gradients(results[1], tensors), gradients(model(*tensors), tensors))
 
 
@@ -376,3 +258,27 @@ def test_exported_model():
         actual = exported(X, GRID)
     assert run.calls.keys() >= {"grid_sample", "upsample_bilinear", "deform_conv2d", "cross"}
     assert_close(actual, model(X, GRID))
+
+
+@pytest.mark.parametrize(
+    "function", [partial(bilinear, size=8), lambda x: ops.upsample_bilinear(x, 8)]
+)
+@pytest.mark.parametrize(
+    "transform", [lambda f, x: torch.func.jvp(f, (x,), (x.cos(),))[1], forward_mode]
+)
+def test_compiled_forward_mode_keeps_the_tangent(function, transform):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: transform(function, x), backend="aot_eager")
+    with ops.accelerate():
+        assert compiled(torch.zeros(1, 1, 4, 4)).sum() == 64
+
+
+@needs_cuda
+def test_unpooling_in_the_cuda_graphs_of_a_compiled_model():
+    call = SERVED["unpool"]
+    tensors = [tensor.detach() for tensor in call.draw(Draw("cuda"))]
+    compiled = torch.compile(call.function, mode="reduce-overhead")
+    with ops.accelerate() as run:
+        results = [compiled(*tensors).clone() for _ in range(4)]
+    assert 0 < run.calls[call.name] < 4  # A replay runs no Python.
+    assert_close(results, [call.function(*tensors)] * 4)

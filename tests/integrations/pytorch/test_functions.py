@@ -1,5 +1,7 @@
 """The differentiable functions and layers of pyops.torch."""
 
+import itertools
+import weakref
 from typing import Any, NamedTuple
 
 import pytest
@@ -8,7 +10,17 @@ import pyops
 from tests.support.backends import peer
 from tests.support.processes import run_python
 
-from .support import Draw, Spy, gradients, needs_cuda, on_each_device, ops, torch
+from .support import (
+    Draw,
+    Spy,
+    gradients,
+    needs_cuda,
+    on_each_device,
+    ops,
+    pass_of,
+    torch,
+    upstream_for,
+)
 
 assert_close = torch.testing.assert_close
 
@@ -134,6 +146,26 @@ def test_gradcheck_of_complex_cross(device, needs):
     assert torch.autograd.gradgradcheck(ops.cross, (x, y))
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_gradcheck_of_the_backward_pass_of_cross(dtype):
+    torch.manual_seed(0)
+    tensors = [torch.randn(n, 3, dtype=dtype, requires_grad=True) for n in (2, 1, 2)]
+    assert torch.autograd.gradcheck(
+        lambda *t: torch.ops.pyops.cross_backward(*t, 1, "cpu"), tensors
+    )
+
+
+@pytest.mark.parametrize("ceil_mode", [False, True])
+def test_the_shape_rule_of_pooling(ceil_mode):
+    for n, kernel, stride, padding, dilation in itertools.product(
+        (5, 6), (2, 3), (1, 2, 4), (0, 1), (1, 2)
+    ):
+        image, window = torch.ones(1, n, n), (kernel, stride, padding, dilation, ceil_mode)
+        assert (
+            ops.max_pool2d(image.to("meta"), *window).shape == ops.max_pool2d(image, *window).shape
+        )
+
+
 def test_second_derivative_of_unpooling_sums_duplicates_and_skips_bad_indices():
     x = torch.ones(1, 1, 3, requires_grad=True)
     result = ops.max_unpool2d(x, torch.tensor([[[1, 1, -1]]]), 1, check_indices=False)
@@ -150,17 +182,64 @@ def test_missing_second_derivative_raises(name):
         sum(grad.sum() for grad in first).backward()
 
 
-@on_each_function
-def test_forward_mode_raises(case):
-    call, (first, *others) = case.bind()
+LINEAR = ("upsample", "max_unpool", "cross")
+
+
+def forward_mode(function, primal, tangent):
     with torch.autograd.forward_ad.dual_level():
-        dual = torch.autograd.forward_ad.make_dual(first, torch.ones_like(first))
+        dual = torch.autograd.forward_ad.make_dual(primal, tangent)
+        return torch.autograd.forward_ad.unpack_dual(function(dual)).tangent
+
+
+def func_jvp(function, primal, tangent):
+    return torch.func.jvp(function, (primal,), (tangent,))[1]
+
+
+@on_each_function
+@pytest.mark.parametrize("jvp", [forward_mode, func_jvp])
+def test_forward_mode_is_right_or_raises(case, jvp):
+    call, tensors = case.bind()
+    first, *others = (tensor.detach() for tensor in tensors)
+    if pass_of(case.function) in LINEAR:
+        assert_close(
+            jvp(lambda x: call(x, *others), first, first.cos()), call(first.cos(), *others)
+        )
+    else:
         with pytest.raises(NotImplementedError, match="forward-mode"):
-            call(dual, *others)
-        result = call(first, *others)
-        upstream = torch.autograd.forward_ad.make_dual(torch.ones_like(result), result.detach())
-        with pytest.raises(NotImplementedError, match="forward-mode"):
-            result.backward(upstream)
+            jvp(lambda x: call(x, *others), first, first.cos())
+
+
+@on_each_function
+def test_a_tangent_of_the_upstream_gradient_is_carried(case):
+    call, tensors = case.bind()
+    result = call(*tensors)
+
+    def pull_back(upstream):
+        return torch.autograd.grad(result, tensors[0], upstream, retain_graph=True)[0]
+
+    tangent = upstream_for(result)
+    assert_close(forward_mode(pull_back, torch.ones_like(result), tangent), pull_back(tangent))
+
+
+@on_each_function
+def test_func_grad(case):
+    call, (first, *others) = case.bind()
+    expected = torch.autograd.grad(call(first, *others).sin().sum(), first)[0]
+    assert_close(torch.func.grad(lambda x: call(x, *others).sin().sum())(first), expected)
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("outer", ["jacfwd", "jacrev"])
+@pytest.mark.parametrize("inner", ["jacfwd", "jacrev"])
+def test_nested_transforms_lose_no_term(outer, inner):
+    def hessian(cross):
+        def function(x):
+            return cross(x.sin(), x.roll(1, -1).exp()).square().sum()
+
+        return getattr(torch.func, outer)(getattr(torch.func, inner)(function))(x)
+
+    x = Draw().uniform(2, 3).detach()
+    assert_close(hessian(ops.cross), hessian(torch.linalg.cross))
 
 
 def operator_calls(call, tensors):
@@ -219,7 +298,7 @@ def test_eager_calls_equal_the_custom_operators(case, device, channels_last):
 def test_eager_calls_go_around_the_dispatcher(case, monkeypatch):
     call, tensors = case.bind()
     expected = call(*tensors)
-    monkeypatch.delattr(torch.library.CustomOpDef, "__call__")
+    monkeypatch.delattr("pyops.torch._schema.Schema.pack")
     assert_close(gradients(call(*tensors), tensors), gradients(expected, tensors))
     assert_close(call(*(tensor.detach() for tensor in tensors)), expected)
 
@@ -298,7 +377,7 @@ def test_only_needed_gradients_are_computed(name, monkeypatch):
     case = CASES[name]
     call, tensors = case.bind()
     expected = gradients(call(*tensors), tensors)
-    spy = Spy(monkeypatch, f"{case.function}_backward")
+    spy = Spy(monkeypatch, f"{pass_of(case.function)}_backward")
     for wanted, grad in zip(tensors, expected, strict=True):
         some = [tensor if tensor is wanted else tensor.detach() for tensor in tensors]
         assert_close(gradients(call(*some), some), (grad,))
@@ -307,18 +386,68 @@ def test_only_needed_gradients_are_computed(name, monkeypatch):
 
 @on_each_device
 @on_each_function
-def test_arguments_are_not_copied(case, device, monkeypatch):
+def test_arguments_are_not_copied(case, device):
     call, tensors = case.bind(device)
-    spy = Spy(monkeypatch, case.function)
+    with torch.autograd.profiler.profile() as profile:
+        call(*tensors)
+    names = {event.name for event in profile.function_events}
+    assert f"_pyops::{pass_of(case.function)}" in names
+    assert not names & {"aten::copy_", "aten::clone"}
+
+
+@pytest.mark.parametrize("name", ["sample", "deform", "upsample", "pool", "unpool", "cross"])
+def test_the_card_and_its_report(name):
+    call, tensors = CASES[name].bind("cpu", torch.float32)
+    expected = call(*tensors)
+    with pyops.xpu.device() as card, pyops.use_backend("xpu"):
+        result = call(*tensors)
+        launches = len(card.report().events)
+        grads = gradients(result, tensors)
+    assert 0 < launches < len(card.report().events)
+    assert_close((result, grads), (expected, gradients(expected, tensors)), atol=1e-4, rtol=1e-4)
+
+
+def test_the_instruction_set_is_read_at_each_call(monkeypatch):
+    call, tensors = CASES["sample"].bind()
     call(*tensors)
-    passed = {argument.data_ptr() for argument in spy.calls[0][1] if torch.is_tensor(argument)}
-    assert passed == {tensor.data_ptr() for tensor in tensors}
+    monkeypatch.setenv("PYOPS_CPU_ISA", "abacus")
+    with pytest.raises(ValueError, match="abacus"):
+        call(*tensors)
+
+
+def test_the_sign_of_a_zero_fill_is_kept():
+    image, grid = torch.ones(1, 1, 1, 1), torch.full((1, 1, 1, 2), 9.0)
+    fills = [ops.grid_sample(image, grid, "nearest", "constant", fill_value=f) for f in (0.0, -0.0)]
+    assert [fill.signbit().item() for fill in fills] == [False, True]
+
+
+@on_each_function
+def test_only_saved_tensors_are_held(case):
+    call, (first, *others) = case.bind()
+    made = first.clone()
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda _: None):
+        result = call(made, *others)
+    held = weakref.ref(made)
+    del made
+    assert held() is None and result.grad_fn
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
+def test_jit_trace_does_not_fix_a_size_in_silence():
+    a, b = torch.rand(1, 1, 2, 2), torch.ones(1, 1, 3, 4)
+    with pytest.raises(NotImplementedError, match="would fix size"):
+        torch.jit.trace(lambda a, b: ops.upsample_bilinear(a, b.shape[2:]), (a, b))
+    traced = torch.jit.trace(
+        lambda a: ops.max_pool2d(ops.upsample_bilinear(a, scale_factor=2), 2), a
+    )
+    expected = ops.max_pool2d(ops.upsample_bilinear(b.requires_grad_(), scale_factor=2), 2)
+    assert_close((traced(b), gradients(traced(b), [b])), (expected, gradients(expected, [b])))
 
 
 @on_each_function
 def test_backward_runs_on_the_backend_of_its_forward(case, monkeypatch):
     call, tensors = case.bind()
-    spy = Spy(monkeypatch, f"{case.function}_backward")
+    spy = Spy(monkeypatch, f"{pass_of(case.function)}_backward")
     with pyops.use_backend("cpu"):
         result = call(*tensors)
     monkeypatch.setenv("PYOPS_BACKEND", "cuda")
@@ -330,7 +459,7 @@ def test_backward_runs_on_the_backend_of_its_forward(case, monkeypatch):
 @pytest.mark.parametrize("name", ["sample", "deform"])
 def test_deterministic_algorithms_are_followed(name, device, monkeypatch, request):
     call, tensors = CASES[name].bind(device, torch.float32)
-    spy = Spy(monkeypatch, f"{CASES[name].function}_backward")
+    spy = Spy(monkeypatch, f"{pass_of(CASES[name].function)}_backward")
     usual = gradients(call(*tensors), tensors)
     request.getfixturevalue("deterministic")
     assert_close(gradients(call(*tensors), tensors), usual)
@@ -397,6 +526,17 @@ X = torch.ones(1, 3, 4, 4)
         (lambda: ops.deform_conv2d(X, None, X), TypeError, "offset must be a tensor"),
         (lambda: ops.deform_conv2d(X, X, X, stride=(1, 1, 1)), ValueError, "stride"),
         (lambda: ops.deform_conv2d(X, X, X, im2col_step=0.5), TypeError, "im2col_step"),
+        (lambda: ops.deform_conv2d(X, X, X, padding="same"), TypeError, "padding, got 'same'"),
+        (lambda: ops.DeformConv2d(3, 3, 3, padding="same"), TypeError, "padding, got 'same'"),
+        (lambda: ops.max_pool2d(X, (2, 1.5)), TypeError, r"kernel_size, got \(2, 1.5\)"),
+        (lambda: ops.upsample_bilinear(X.to_sparse(), 2), TypeError, "input must be a dense"),
+        (
+            lambda: ops.upsample_bilinear(X.to(torch.float8_e5m2), 2),
+            TypeError,
+            "input.*float8_e5m2",
+        ),
+        (lambda: ops.upsample_bilinear(X.int(), 2), TypeError, "upsample_bilinear: input.*int32"),
+        (lambda: ops.upsample_bilinear(X, 2**22), MemoryError, "upsample_bilinear.*allocate"),
         (lambda: ops.upsample_bilinear(X), ValueError, "size"),
         (lambda: ops.upsample_bilinear(X, 2.5), TypeError, "an integer for size"),
         (lambda: ops.upsample_bilinear(X, 2**70), ValueError, "size"),
@@ -440,6 +580,17 @@ def test_layer_with_zero_offsets_starts_as_a_convolution():
     plain = torch.nn.Conv3d(2, 4, 3, padding=1)
     volume = Draw("cpu", torch.float32).image(1, 2, 3, 4, 5)
     assert_close(ours(volume, torch.zeros(1, 81, 3, 4, 5)), plain(volume))
+
+
+@needs_cuda
+def test_bad_input_on_cuda():
+    with pytest.raises(ValueError, match="grid is on cpu, but input is on cuda:0"):
+        ops.grid_sample(X.cuda(), X[..., :2])
+    with pytest.raises(IndexError, match="-1"):
+        ops.max_unpool2d(X.cuda(), -X.cuda().long(), 2)
+    with pytest.raises(torch.OutOfMemoryError):
+        ops.upsample_bilinear(X.cuda(), 2**20)
+    assert ops.upsample_bilinear(X, 2, backend="cuda").sum() == 12
 
 
 def test_torchvision_is_not_needed():

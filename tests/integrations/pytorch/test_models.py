@@ -1,10 +1,10 @@
-"""Whole models give the same outputs and gradients with and without `accelerate`."""
+"""Whole models give the same outputs and gradients on pyops as on PyTorch."""
 
 import pytest
 
 from tests.support.backends import peer
 
-from .support import gradients, on_each_device, ops, torch
+from .support import gradients, on_each_device, on_each_takeover, torch
 
 peer("torchvision")
 peer("transformers")
@@ -43,9 +43,10 @@ def _float64(monkeypatch):
     torch.set_default_dtype(torch.float32)
 
 
+@on_each_takeover
 @on_each_device
 @pytest.mark.parametrize("name", MODELS)
-def test_model_agrees(name, device):
+def test_model_agrees(name, device, takeover):
     settings, calls = MODELS[name]
     torch.manual_seed(0)
     model, forward = getattr(models, name)(device, **settings)
@@ -56,7 +57,7 @@ def test_model_agrees(name, device):
         grads = gradients(result, model.parameters(), materialize_grads=True)
         return result, torch.cat([grad.flatten() for grad in grads])
 
-    with ops.accelerate() as run:
+    with takeover() as run:
         actual = outputs()
     assert (run.calls, run.skipped) == (calls, {})
     for ours, theirs in zip(actual, outputs(), strict=True):

@@ -1,4 +1,4 @@
-"""Trains a deformable layer. Under torchrun, each process takes its share of every batch."""
+"""Trains a deformable layer. Under torchrun, each process calls `enable` and takes its share."""
 
 import sys
 
@@ -15,7 +15,8 @@ class Network(nn.Module):
         self.convolve = pyops.torch.DeformConv2d(2, 2, 3, padding=1)
 
     def forward(self, x):
-        return self.convolve(x, self.steer(x))
+        x = nn.functional.interpolate(self.convolve(x, self.steer(x)), (9, 9), mode="bilinear")
+        return nn.functional.interpolate(x, (6, 7), mode="bilinear")
 
 
 def train(steps, share=slice(None), wrap=lambda model: model):
@@ -34,5 +35,7 @@ if __name__ == "__main__":
     distributed.init_process_group("gloo")
     rank = distributed.get_rank()
     share = slice(rank, None, distributed.get_world_size())
+    run = pyops.torch.enable()
     torch.save(train(int(steps), share, nn.parallel.DistributedDataParallel), f"{folder}/{rank}.pt")
+    assert run.calls == {"upsample_bilinear": 2 * int(steps)}
     distributed.destroy_process_group()

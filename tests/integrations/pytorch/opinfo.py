@@ -1,0 +1,141 @@
+"""Compares `enable` with the stock kernels on PyTorch's own OpInfo samples.
+
+Importing those changes PyTorch's global state, so this runs in a process of its own, with the
+devices as arguments.
+"""
+
+import sys
+from collections import Counter
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+
+import pyops.torch
+
+# By name and variant, with the function that serves it. The plain variants of max_unpool have
+# duplicate indices, among which only the CPU's winner is defined.
+OPERATORS = {
+    ("cross", ""): "cross",
+    ("linalg.cross", ""): "cross",
+    ("grid_sampler_2d", ""): "grid_sample",
+    ("grid_sampler_3d", ""): "grid_sample",
+    ("nn.functional.grid_sample", ""): "grid_sample",
+    ("nn.functional.interpolate", "bilinear"): "upsample_bilinear",
+    ("nn.functional.interpolate", "trilinear"): "upsample_trilinear",
+    ("nn.functional.upsample_bilinear", ""): "upsample_bilinear",
+    **{
+        (f"nn.functional.max_unpool{dims}d", variant): f"max_unpool{max(dims, 2)}d"
+        for dims in (1, 2, 3)
+        for variant in ("", "grad")
+    },
+}
+# As a share of the largest value. The half types are compared with the stock kernel in float32.
+TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+
+
+def on_a_step(sample):
+    """Mark the points of a grid that rounding may put on either side of a pixel's centre or edge.
+
+    Slopes jump at the one and nearest values at the other, so no two kernels need agree there.
+    """
+    grid, sizes = sample.args[0].double(), torch.tensor(sample.input.shape[:1:-1])
+    aligned = sample.kwargs.get("align_corners", sample.args[-1]) is True
+    halves = (grid + 1) * (sizes.to(grid.device) - int(aligned))
+    rounding = torch.finfo(torch.promote_types(sample.input.dtype, torch.float32)).eps
+    near = (halves - halves.round()).abs() < 4 * rounding * (halves.abs() + sizes.max())
+    return (near & (halves != halves.round())).any(-1).unsqueeze(1)
+
+
+def outcome(op, sample, dtype=None):
+    """Return the result and the gradients, with the floating tensors in `dtype`."""
+    leaves = []
+
+    def leaf(value):
+        if not isinstance(value, torch.Tensor) or not (
+            value.is_floating_point() or value.is_complex()
+        ):
+            return value
+        leaves.append(value.detach().to(dtype or value.dtype).requires_grad_())
+        return leaves[-1]
+
+    result = op(leaf(sample.input), *map(leaf, sample.args), **sample.kwargs)
+    if not leaves:
+        return [result]
+    ramp = torch.arange(result.numel(), device=result.device).view(result.shape) % 7 - 3
+    if "grid_sample" in op.name:
+        for tensor in (result.data, ramp):
+            tensor.masked_fill_(on_a_step(sample), 0)
+    return [result.detach(), *torch.autograd.grad(result, leaves, ramp.to(result.dtype))]
+
+
+def under_pyops(function, *args):
+    run = pyops.torch.enable()
+    try:
+        return function(*args), run
+    finally:
+        pyops.torch.disable()
+
+
+def compare_samples(op, device, dtype):
+    """Return how many samples pyops served, and how many it left to PyTorch."""
+    counts, wide = Counter(), torch.float32 if dtype in (torch.float16, torch.bfloat16) else None
+    torch.manual_seed(0)
+    for sample in (*op.sample_inputs(device, dtype), *op.reference_inputs(device, dtype)):
+        if sample.kwargs.get("antialias"):  # another operator
+            continue
+        actual, run = under_pyops(outcome, op, sample)
+        stock = outcome(op, sample)
+        expected = outcome(op, sample, wide) if wide and run.calls else stock
+        for ours, theirs, exact in zip(actual, stock, expected, strict=True):
+            where = f"{op.name} {device} {dtype} {sample.summary()}"
+            assert (ours.dtype, ours.stride()) == (theirs.dtype, theirs.stride()), where
+            largest = exact.abs().max().item() if exact.numel() else 0
+            tolerance = TOLERANCES.get(dtype.to_real(), 0) * largest
+            torch.testing.assert_close(
+                ours.to(exact.dtype),
+                exact,
+                atol=tolerance,
+                rtol=0,
+                msg=lambda m, w=where: f"{w}\n{m}",
+            )
+        counts.update(served=bool(run.calls), skipped=bool(run.skipped))
+    return counts
+
+
+def error_of(op, sample):
+    try:
+        op(sample.input, *sample.args, **sample.kwargs)
+    except Exception as error:
+        return type(error), str(error)
+    return None
+
+
+def compare_errors(op, device):
+    cases = list(op.error_inputs(device)) if op.error_inputs_func else []
+    for case in cases:
+        actual, _ = under_pyops(error_of, op, case.sample_input)
+        assert actual and actual == error_of(op, case.sample_input), (op.name, actual)
+    return len(cases)
+
+
+def main(device):
+    found, total = set(), Counter()
+    for op in op_db:
+        key = op.name, op.variant_test_name
+        if key not in OPERATORS:
+            continue
+        found.add(OPERATORS[key])
+        total["errors"] += compare_errors(op, device)
+        if "max_unpool" in op.name and not op.variant_test_name and device != "cpu":
+            continue
+        for dtype in op.supported_dtypes(device) - {torch.complex32}:
+            counts = compare_samples(op, device, dtype)
+            assert counts["served"] > counts["skipped"] or not dtype.is_floating_point, (key, dtype)
+            total += counts
+    assert found == set(OPERATORS.values()) and total["errors"]
+    print(device, dict(total))
+
+
+if __name__ == "__main__":
+    for device in sys.argv[1:]:
+        main(device)
