@@ -9,78 +9,41 @@
 #include "cuda/runtime/dependent_launch.cuh"
 #include "cuda/runtime/operators.hpp"
 #include "cuda/runtime/parts.hpp"
+#include "runtime/carver.hpp"
 #include "runtime/workspace.hpp"
 
 namespace pyops::cuda::grid {
 
-inline constexpr int kTileBits = 11;  // of the sums in a tile: 34 KB, so that several fit at once
+inline constexpr int kTileBits =
+    11;  // of the sums in a tile: 26 KB of floats, so that several fit at once
 
 // Bins are numbered (slice, owner, tile). An owner is an image of the gradient. If it has many more
 // points than pixels, they are dealt into slices, or too few blocks would have all the work.
 //
-// If the lists of all points would not fit in `spare_bytes`, those of one owner can go in rounds.
-// Each round has as many slices, and adds to what the one before left.
+// An owner's points go in rounds if they are very many. Each round has as many slices, and adds to
+// what the one before left.
 template <class Real>
 struct Bins {
   using Index = IndexOf<Real>;
   using Count = unsigned long long;
 
-  Bins(const GridSampleBackward& call, int64_t spare_bytes) : numbering(call) {
-    const Image& result = call.grad_input;
-    const int64_t owned = call.input.batch / result.batch * call.points();
-    plane_bits = std::bit_width(uint64_t(std::min<int64_t>(result.channels, kQuad) - 1));
-    // A tile's sides are 8 pixels at least, unless the image's are shorter.
-    int room = kTileBits - plane_bits;
-    if (call.grad_output.channels_last()) {
-      const int quads = std::bit_width(uint64_t(divide_up(result.channels, kQuad) - 1));
-      room -= quad_bits = std::min(quads, room - 3 * call.dims);
-    }
-    pixel_bits = bits[0] = 2;
-    for (int side = 0; side < room; ++side) {
-      for (int a = 0; a < call.dims; ++a) {
-        if (bits[a] == side && (1 << side) < result.size[a] && pixel_bits < room)
-          ++bits[a], ++pixel_bits;
-      }
-    }
-    int64_t tile_count = 1, most_tiles = 1;
-    for (int a = 0; a < 3; ++a) {
-      // Taps that wrap around a sliver of a last tile would touch three tiles.
-      const int64_t size = result.size[a], rest = size % (1 << bits[a]);
-      shift[a] = call.padding == Padding::wrap && size > rest && rest > 0 && rest < 3 ? 4 : 0;
-      across[a] = divide_up(size + shift[a], 1 << bits[a]);
-      tile_count *= across[a].value;
-      if (across[a].value > 1 && call.mode != Mode::nearest) most_tiles *= 2;
-    }
-
-    // Blocks do best with a few points a thread, until the slices are too many to add quickly.
-    constexpr int64_t kSlicePoints = 1024, kMostSlicePoints = 4096, kMostPartial = 1 << 22;
-    const int64_t load = owned / tile_count << quad_bits;
-    const int64_t best =
-        std::max(std::min(load / kSlicePoints, kFewParts), load / kMostSlicePoints);
-    const int64_t part_bytes = result.elements() * sizeof(Real);
-    const int64_t wanted =
-        std::min({best, owned / (2 * result.pixels()), kMostPartial / result.elements(),
-                  spare_bytes / 2 / part_bytes});
-    slices = std::max<int64_t>(wanted, 1);
-    count = slices * result.batch * tile_count;
-    if (count > INT32_MAX)
-      fail(PYOPS_ERROR_UNSUPPORTED, "the gradient has too many tiles: ", count);
-    tiles = tile_count, owners = result.batch;
-    // Atomics on one sector take turns, so few counters are spread out.
-    spread_bits = std::clamp(20 - int(std::bit_width(uint64_t(count))), 0, 5);
-
-    if (slices > 1 || result.dtype != dtype_of<Real>()) spare_bytes -= slices * part_bytes;
-    spare_bytes -= count * (sizeof(Count) + (sizeof(unsigned) << spread_bits));
-    const int64_t places = std::max<int64_t>(most_tiles, 2);
-    const int64_t point_bytes = places * sizeof(unsigned);
-    // A list numbers an owner's points in 32 bits.
-    if (owned >= INT32_MAX) spare_bytes = std::min(spare_bytes, INT32_MAX * point_bytes);
-    points = items_at_once(owned * result.batch, point_bytes, spare_bytes);
-    share = divide_up(places * points, count);
+  Bins(const GridSampleBackward& call, int64_t spare_bytes)
+      : numbering(output_of(call), call.displacement), owners(call.grad_input.batch) {
+    cut_tiles(call);
+    cut_slices(call);
+    cut_rounds(call, spare_bytes);
   }
 
-  // Points go a warp's worth at a time, by steps of the golden ratio. So each tile of a smooth warp
-  // has its points spread evenly over the slices, whatever the length of a row.
+  // Gives the buffers their places. Returns the bytes, from the first on, that start as zeros.
+  int64_t carve(Carver& carver) {
+    carver(state, 1), carver(sizes, count << spread_bits);
+    const int64_t zeros = carver.bytes();
+    carver(ends, count), carver(lists, count * share);
+    return zeros;
+  }
+
+  // Points go a warp's worth at a time, by steps of the golden ratio. So each tile has
+  // smooth points spread evenly over the slices, whatever the length of a row.
   __device__ __forceinline__ unsigned slice_of(unsigned point) const {
     return __umulhi(point / kWarp * 0x9e3779b9u, slices);
   }
@@ -95,8 +58,8 @@ struct Bins {
   Numbering<Real> numbering;
   // A tile has 2^bits[a] pixels a side, and the first one starts at -shift[a].
   int bits[3] = {}, shift[3], pixel_bits;
-  // A thread takes 2^plane_bits channels of a point, and 2^quad_bits threads share the point.
-  int plane_bits, quad_bits = 0;
+  // A thread takes 2^channel_bits channels of a point, and 2^quad_bits threads share the point.
+  int channel_bits, quad_bits = 0;
   Divisor<int> across[3], tiles, owners;
   int64_t first = 0, points;  // of the round, counted through the batch
   int64_t slices, count, share;
@@ -108,11 +71,75 @@ struct Bins {
   unsigned* sizes;
   Count* ends;
   unsigned* lists;  // of points, counted from their owner's first in the round
+
+ private:
+  // Tiles are as near to squares or cubes as the image allows.
+  void cut_tiles(const GridSampleBackward& call) {
+    constexpr int kLeastSideBits = 3;  // unless the image's sides are shorter
+    const Image& result = call.grad_input;
+    channel_bits = std::bit_width(uint64_t(std::min<int64_t>(result.channels, kQuad) - 1));
+    int room = kTileBits - channel_bits;
+    if (call.grad_output.channels_last()) {
+      const int quads = std::bit_width(uint64_t(divide_up(result.channels, kQuad) - 1));
+      room -= quad_bits = std::min(quads, room - kLeastSideBits * call.dims);
+    }
+    pixel_bits = bits[0] = 2;  // a thread writes four pixels of a row
+    for (int side = 0; side < room; ++side) {
+      for (int a = 0; a < call.dims; ++a) {
+        if (bits[a] == side && (1 << side) < result.size[a] && pixel_bits < room)
+          ++bits[a], ++pixel_bits;
+      }
+    }
+    count = result.batch;
+    for (int a = 0; a < 3; ++a) {
+      // Taps that wrap around a sliver of a last tile would touch three tiles.
+      const int64_t size = result.size[a], rest = size % (1 << bits[a]);
+      shift[a] = call.padding == Padding::wrap && size > rest && rest > 0 && rest < 3 ? 4 : 0;
+      across[a] = divide_up(size + shift[a], 1 << bits[a]);
+      count *= across[a].value;
+    }
+    if (count > INT32_MAX)
+      fail(PYOPS_ERROR_UNSUPPORTED, "the gradient has too many tiles: ", count);
+    tiles = count / result.batch;
+  }
+
+  // Blocks do best with a few points a thread, until the slices are too many to add quickly.
+  void cut_slices(const GridSampleBackward& call) {
+    constexpr int64_t kSlicePoints = 1024, kMostSlicePoints = 4096;
+    constexpr int64_t kMostPartialSums = 1 << 22;  // of all slices together
+    const Image& result = call.grad_input;
+    const int64_t owned = call.input.batch / result.batch * call.points();
+    const int64_t load = owned / tiles.value << quad_bits;
+    const int64_t best =
+        std::max(std::min(load / kSlicePoints, kFewParts), load / kMostSlicePoints);
+    slices = std::max<int64_t>(
+        std::min({best, owned / (2 * result.pixels()), kMostPartialSums / result.elements()}), 1);
+    count *= slices;
+    // Atomics on one sector wait for each other, so few counters are spread out, over up to 4 MB.
+    spread_bits = std::clamp(20 - int(std::bit_width(uint64_t(count))), 0, 5);
+  }
+
+  // The lists keep to `spare_bytes`, as long as a round has enough points to fill the card, and to
+  // pay for its pass over the gradient.
+  void cut_rounds(const GridSampleBackward& call, int64_t spare_bytes) {
+    constexpr int64_t kFewestPoints = 1 << 21;
+    int64_t places = 1;  // that a point may need: two on each axis with several tiles
+    for (const auto& tiles_across : across)
+      places *= tiles_across.value > 1 && call.mode != Mode::nearest ? 2 : 1;
+    places = std::max<int64_t>(places, 2);
+    const int64_t fitting = spare_bytes / (places * int64_t{sizeof *lists});
+    // A list numbers the points of a round in 32 bits.
+    const int64_t most =
+        std::clamp<int64_t>(std::max(fitting, call.grad_input.pixels()), kFewestPoints, INT32_MAX);
+    const int64_t all = call.input.batch * call.points();
+    points = divide_up(all, divide_up(all, most));
+    share = divide_up(places * points, count);
+  }
 };
 
 template <class Real, class K>
 __global__ void __launch_bounds__(kPointThreads)
-    list_points(const __grid_constant__ Locator<Real> locator,
+    list_points(const __grid_constant__ GridLocator<Real> locator,
                 const __grid_constant__ Bins<Real> bins, bool again) {
   using Index = IndexOf<Real>;
   allow_dependent_launch();
@@ -126,13 +153,13 @@ __global__ void __launch_bounds__(kPointThreads)
   };
   Index number = thread_index();
   auto next = spot_of(number);
-  auto ahead = locator.template load<Any, K::kDims>(next);
+  auto ahead = locator.template load<Any, K>(next);
 #pragma unroll 1
   for (; number - lane < Index(bins.points); number += step) {
     const auto spot = next;
     const auto loaded = ahead;
     next = spot_of(number + step);
-    ahead = locator.template load<Any, K::kDims>(next);
+    ahead = locator.template load<Any, K>(next);
     const auto stencil = locator.template locate<Any, K>(spot, loaded);
     const unsigned listed = one_owner ? number : spot.point, slice = bins.slice_of(listed);
     unsigned bin = (slice * bins.owners.value + (one_owner ? 0 : spot.image)) * bins.tiles.value;
@@ -140,7 +167,7 @@ __global__ void __launch_bounds__(kPointThreads)
     unsigned corners = 1;                  // a bit for each tile that the point is yet to join
 #pragma unroll
     for (int a = 0; a < K::kDims; ++a) {
-      auto low = ~std::make_unsigned_t<Index>{};
+      auto low = ~OffsetOf<Real>{};
       Index high = -1;
       for (const Index index : stencil.index[a])
         low = min(low, decltype(low)(index)), high = max(high, index);
@@ -193,16 +220,12 @@ __global__ void place_lists(const __grid_constant__ Bins<Real> bins) {
 
 // Fills `bins`, whose lists last as long as the result.
 template <class K, class Real>
-auto fill_bins(const Context& context, const Locator<Real>& locator, Bins<Real>& bins) {
-  using Count = typename Bins<Real>::Count;
-  const int64_t cleared = 2 + divide_up(bins.count << bins.spread_bits, 2);
-  Workspace<Count> memory(context, cleared + bins.count + divide_up(bins.count * bins.share, 2));
-  bins.state = reinterpret_cast<typename Bins<Real>::State*>(memory.get());
-  bins.sizes = reinterpret_cast<unsigned*>(bins.state + 1);
-  bins.ends = memory.get() + cleared;
-  bins.lists = reinterpret_cast<unsigned*>(bins.ends + bins.count);
-
-  run(context, Clear{memory.get(), cleared * sizeof(Count)});
+auto fill_bins(const Context& context, const GridLocator<Real>& locator, Bins<Real>& bins) {
+  Carver sizer(kPackBytes);
+  bins.carve(sizer);
+  Workspace<char> memory(context, sizer.bytes());
+  Carver carver(kPackBytes, memory.get());
+  run(context, Clear{memory.get(), std::size_t(bins.carve(carver))});
   const auto threads = [&](int waves) {
     return cover(std::min(bins.points, waves * device_of(context).resident_threads));
   };

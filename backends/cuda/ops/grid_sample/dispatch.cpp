@@ -32,21 +32,21 @@ double taps_per_pixel(const GridSampler& call) {
 }
 
 // Whether the output is a picture, rather than lists of queries with a few points each.
-bool looks_like_warp(const GridSampler& call) {
+bool is_picture(const GridSampler& call) {
   return std::min(call.size[0], call.size[1]) >= kShortestSide;
 }
 
-bool suits_pixel_kernels(const GridSampler& call) {
+bool suits_teams(const GridSampler& call) {
   const Image& input = call.input;
   return call.coordinate == DType::f32 && is_floating(input.dtype) && call.mode != Mode::nearest &&
          input.channels >= kManyChannels && input.channels * input.pixels() < kNarrowLimit;
 }
 
 // Two more passes over the image pay if it is read many times over. A scattered tap wastes most of
-// a sector in each channel, so a few such taps are enough. The rows of a warp are seldom straight
-// in a volume, which costs more than repacking it.
+// a sector in each channel, so a few such taps are enough. The rows of smooth points are seldom
+// straight in a volume, which costs more than repacking it.
 bool repacking_pays(const GridSampler& call) {
-  if (!looks_like_warp(call) || call.input.channel_stride == 1) return taps_per_pixel(call) >= 0.5;
+  if (!is_picture(call) || call.input.channel_stride == 1) return taps_per_pixel(call) >= 0.5;
   return points_per_pixel(call) >= (call.dims == 3 ? 0.5 : 2);
 }
 
@@ -97,71 +97,84 @@ Request countable(Request call) {
   return call;
 }
 
-bool by_pixels(const GridSampler& call, int pack) {
-  return suits_pixel_kernels(call) && (is_in_packs(call.input, pack) || repacking_pays(call));
+bool by_teams(const GridSampler& call, int pack) {
+  return suits_teams(call) && (is_in_packs(call.input, pack) || repacking_pays(call));
 }
 
-// The grid's gradient, and the input's by floating atomics. `turned` is for differentiate_pixels.
-void differentiate(const Context& context, GridSampleBackward call, const Image& turned = {}) {
+// Whether a pixel may get so many terms that their float sum would lose its fifth digit.
+//
+// `border` piles the points that lie outside on the corners, however few an average pixel gets. It
+// counts from the points for each pixel at which better sums cost little. Teams need the most,
+// since they must give way to tiles. A picture of the input's size is smooth as a rule, and its
+// blocks then add once to a pixel.
+bool sums_run_long(const GridSampler& call) {
+  constexpr int kMostTerms = 256, kCornerShare = 16;  // of points all around the image
+  const double crowd = points_per_pixel(call);
+  const double least_crowd = by_teams(call, kQuad) ? 16 : is_picture(call) ? 2 : 0.5;
+  const bool piles = call.padding == Padding::border && crowd >= least_crowd &&
+                     crowd * call.input.pixels() > kMostTerms * kCornerShare;
+  return piles || taps_per_pixel(call) > kMostTerms;
+}
+
+// The grid's gradient, and the input's by floating atomics. `transposed` is for
+// differentiate_teams.
+void differentiate(const Context& context, GridSampleBackward call, const Image& transposed = {}) {
   const Image result = call.grad_input;
-  const bool pixels = by_pixels(call, kQuad);
+  const bool teams = by_teams(call, kQuad);
   Scratch input, sums;
-  if (pixels && call.grad_grid && !is_in_packs(call.input, kQuad)) {
+  if (teams && call.grad_grid && !is_in_packs(call.input, kQuad)) {
     call.input = input = Scratch::repacked(context, call.input, kQuad);
   }
   if (result) {
-    std::size_t bytes = result.elements() * sizeof(float);
-    if (result.dtype != DType::f32 || (pixels && !is_in_packs(result, kQuad))) {
+    const DType dtype = sums_run_long(call) ? DType::f64 : DType::f32;
+    std::size_t bytes = result.elements() * size_of(dtype);
+    if (result.dtype != dtype || (teams && !is_in_packs(result, kQuad))) {
       call.grad_input = sums =
-          Scratch(context, result, DType::f32, pixels ? kQuad : result.channels_last());
+          Scratch(context, result, dtype, teams ? kQuad : result.channels_last());
       bytes = sums.bytes;
     }
     run(context, Clear{call.grad_input.data, bytes});
   }
-  pixels ? differentiate_pixels(context, call, turned) : differentiate_planes(context, call);
+  teams ? differentiate_teams(context, call, transposed) : differentiate_points(context, call);
   if (sums) run(context, image_copy(sums, result));
 }
 
 // Points in one long list are likely to be scattered, and a tile would then read its upstream
-// gradients all over their planes. They are turned first, if that leaves room for a copy of the
-// input or its sums, and for the tiles' lists.
-bool turning_pays(const Context& context, const GridSampleBackward& call) {
+// gradients all over their planes. They are transposed first.
+bool transposing_pays(const GridSampleBackward& call) {
   const Image& upstream = call.grad_output;
-  const int64_t bytes = upstream.batch * round_up(upstream.channels, kQuad) * upstream.pixels() *
-                        size_of(upstream.dtype);
   return upstream.channels >= kManyChannels && upstream.channel_stride != 1 &&
-         call.size[1] * call.size[2] < kShortestSide &&
-         bytes + call.grad_input.elements() * size_of(DType::f64) <= context.spare_bytes / 4 * 3;
+         call.size[1] * call.size[2] < kShortestSide;
 }
 
 // Global sums beat tiles while they stay in L2, unless many channels share the cost of a point's
 // place in a list, or so many points share a pixel that its atomics queue up.
 bool suits_nearest_sums(const Context& context, const GridSampleBackward& call) {
   constexpr int kMostCrowd = 1024;
-  const int64_t room = std::min(device_of(context).l2_bytes / 2, context.spare_bytes / 2);
+  const int64_t room = device_of(context).l2_bytes / 2;
   return call.mode == Mode::nearest && call.coordinate == DType::f32 &&
          call.input.channels < kManyChannels && points_per_pixel(call) <= kMostCrowd &&
          call.grad_input.elements() * kNearestSumBytes <= room;
 }
 
-// The upstream gradient is turned in passing if that is possible.
+// The upstream gradient is transposed in passing if that is possible.
 void differentiate_exactly(const Context& context, GridSampleBackward call) {
   if (suits_nearest_sums(context, call)) return sum_nearest(context, call);
   const Image upstream = call.grad_output;
-  Scratch turned;
-  if (turning_pays(context, call)) {
+  Scratch transposed;
+  if (transposing_pays(call)) {
     Image shape = upstream;
     shape.batch_stride = 1;  // not shared
-    turned = Scratch(context, shape, upstream.dtype, kQuad);
+    transposed = Scratch(context, shape, upstream.dtype, kQuad);
   }
   if (call.grad_grid) {
     GridSampleBackward slopes = call;
     slopes.grad_input = {};
-    differentiate(context, slopes, turned);
+    differentiate(context, slopes, transposed);
   }
-  if (turned) {
-    if (!call.grad_grid || !by_pixels(call, kQuad)) run(context, image_copy(upstream, turned));
-    call.grad_output = turned;
+  if (transposed) {
+    if (!call.grad_grid || !by_teams(call, kQuad)) run(context, image_copy(upstream, transposed));
+    call.grad_output = transposed;
   }
   sum_tiles(context, call);
 }
@@ -173,11 +186,11 @@ void run(const Context& context, const GridSample& request) {
   GridSample call = countable(request);
   if (call.mode == Mode::nearest) return copy_nearest(context, call);
   const int pack = kPackBytes / size_of(call.input.dtype);
-  if (!by_pixels(call, pack)) return sample_planes(context, call);
+  if (!by_teams(call, pack)) return sample_points(context, call);
   Scratch input;
   if (!is_in_packs(call.input, pack))
     call.input = input = Scratch::repacked(context, call.input, pack);
-  sample_pixels(context, call);
+  sample_teams(context, call);
 }
 
 void run(const Context& context, const GridSampleBackward& request) {
@@ -191,8 +204,10 @@ void run(const Context& context, const GridSampleBackward& request) {
   const bool sparse_half = is_half(call.input.dtype) && taps_per_pixel(call) < 0.25;
   if (few_points && (call.deterministic || sparse_half))
     return differentiate_few_points(context, call);
-  call.deterministic || !single ? differentiate_exactly(context, call)
-                                : differentiate(context, call);
+  // Teams add packs of floats, so their long sums are integers instead.
+  const bool exact =
+      call.deterministic || !single || (sums_run_long(call) && by_teams(call, kQuad));
+  exact ? differentiate_exactly(context, call) : differentiate(context, call);
 }
 
 }  // namespace pyops::cuda

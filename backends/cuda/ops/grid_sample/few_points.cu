@@ -2,7 +2,7 @@
 //
 // The pixels that they touch get their sums in a hash table in shared memory, and are then written
 // once, in their own type. All else is clearing the result, behind which the rest can hide.
-#include "cuda/ops/grid_sample/exact_sums.cuh"
+#include "cuda/accumulate/shared_sums.cuh"
 #include "cuda/ops/grid_sample/locator.cuh"
 #include "cuda/ops/grid_sample/passes.hpp"
 #include "cuda/ops/grid_sample/slopes.cuh"
@@ -11,7 +11,7 @@
 namespace pyops::cuda::grid {
 namespace {
 
-using Sums = ExactSums<float>;
+using Sums = SharedSums<float>;
 constexpr int kVacant = -1;
 
 // By the whole block.
@@ -28,12 +28,12 @@ __device__ __noinline__ void clear(std::uint16_t* start, int count) {
 // `cleared` is the size of an image in halves, or 0 if the result is clear already.
 template <class K>
 __global__ void __launch_bounds__(kFewTaps / K::kTaps < kWarp ? kWarp : kFewTaps / K::kTaps)
-    sum_hashed(const __grid_constant__ Locator<float> locator, Numbering<float> numbering,
+    sum_hashed(const __grid_constant__ GridLocator<float> locator, Numbering<float> numbering,
                Image input, Image grad_output, Image result, GridGradient grad_grid, int chunk,
                int slot_bits, int cleared) {
   auto spot = numbering.spot(threadIdx.x, threadIdx.x < numbering.points.value);
   spot.image = blockIdx.x;
-  const auto loaded = locator.load<Any, K::kDims>(spot);
+  const auto loaded = locator.load<Any, K>(spot);
   // Half of the blocks clear first and the others last, so that memory is busy all the time.
   const auto clear_if = [&](bool now) {
     if (cleared && now) clear(result.as<std::uint16_t>() + int64_t{spot.image} * cleared, cleared);
@@ -70,8 +70,9 @@ __global__ void __launch_bounds__(kFewTaps / K::kTaps < kWarp ? kWarp : kFewTaps
   for (int channel = upstream.first; channel < upstream.first + upstream.count; ++channel) {
     const float grad = upstream.read(channel, spot.live);
     __syncthreads();
-    stencil.each_tap(
-        [&](auto tap, float weight) { sums.measure(slot_of[tap.z][tap.y][tap.x], weight * grad); });
+    stencil.each_tap([&](auto tap, float weight) {
+      sums.measure(slot_of[tap.z][tap.y][tap.x], fabsf(weight * grad));
+    });
     __syncthreads();
     stencil.each_tap(
         [&](auto tap, float weight) { sums.add(slot_of[tap.z][tap.y][tap.x], weight * grad); });
@@ -90,7 +91,7 @@ __global__ void __launch_bounds__(kFewTaps / K::kTaps < kWarp ? kWarp : kFewTaps
 
 void differentiate_few_points(const Context& context, const GridSampleBackward& call) {
   const Image& result = call.grad_input;
-  const int64_t chunk = channel_chunk(call, device_of(context).resident_threads, 1);
+  const int64_t chunk = channel_chunk(output_of(call), device_of(context).resident_threads, 1);
   const int64_t bytes = result.elements() * size_of(result.dtype),
                 halves = bytes / result.batch / 2;
   // Blocks clear their own images if there are enough of them to keep memory busy.
@@ -98,13 +99,14 @@ void differentiate_few_points(const Context& context, const GridSampleBackward& 
                             result.batch >= 8 * device_of(context).multiprocessors;
   if (!blocks_clear) run(context, Clear{result.data, std::size_t(bytes)});
   with_grid_gradient<float>(context, call, chunk, [&](const GridGradient& grad_grid) {
-    with_kind<Mode::nearest, Mode::linear, Mode::cubic>(call, [&]<class K>(K) {
+    with_kind<Mode::nearest, Mode::linear, Mode::cubic>(call.dims, call.mode, [&]<class K>(K) {
       const int slot_bits = std::bit_width(uint64_t(3 * K::kTaps * call.points() / 2));
       const Grid grid{result.batch, int(round_up(call.points(), kWarp)),
                       int64_t{sizeof(int) + Sums::kSlotBytes} << slot_bits,
                       divide_up(result.channels, chunk)};
-      launch(context, sum_hashed<K>, grid, Locator<float>(call), Numbering<float>(call), call.input,
-             call.grad_output, result, grad_grid, chunk, slot_bits, blocks_clear ? halves : 0);
+      launch(context, sum_hashed<K>, grid, locator_of<float>(call),
+             {output_of(call), call.displacement}, call.input, call.grad_output, result, grad_grid,
+             chunk, slot_bits, blocks_clear ? halves : 0);
     });
   });
 }

@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "cuda/ops/grid_sample/stencil.cuh"
+#include "cuda/ops/grid_sample/locator.cuh"
 #include "cuda/runtime/parts.hpp"
 
 namespace pyops::cuda::grid {
@@ -11,20 +11,17 @@ namespace pyops::cuda::grid {
 // It has a part for each blockIdx.y.
 struct GridGradient : Array {
   int64_t batch, points;
-  bool adds;  // see GridSampleBackward::adds_to_grid
 
   // T is the image's type.
   template <class T, class Real, int kDims>
   __device__ __forceinline__ void write(const Spot<Real>& spot, const Real (&slopes)[kDims]) const {
-    using Offset = std::make_unsigned_t<IndexOf<Real>>;
+    using Offset = OffsetOf<Real>;
     const auto number = (blockIdx.y * Offset(batch) + spot.image) * Offset(points) + spot.point;
     const auto store = [&]<class G>(G) {
       auto& point = *shifted(as<std::array<G, kDims>>(), number);
       for (int a = 0; a < kDims; ++a) point[a] = narrow<G>(slopes[a]);
     };
-    if (sizeof(Real) == 8 && adds) {
-      for (int a = 0; a < kDims; ++a) as<double>()[number * kDims + a] += slopes[a];
-    } else if constexpr (sizeof(Real) == 8 || std::is_same_v<T, Any>) {
+    if constexpr (sizeof(Real) == 8 || std::is_same_v<T, Any>) {
       switch_floating(dtype, store);
     } else if (kIsHalf<T> && dtype != DType::f32) {
       store(T{});
@@ -34,17 +31,14 @@ struct GridGradient : Array {
   }
 };
 
-// Calls queue(GridGradient), which launches blocks that take `chunk` channels each: all, if the
-// call adds to the gradient.
+// Calls queue(GridGradient), which launches blocks that take `chunk` channels each.
 template <class Real, class Queue>
 void with_grid_gradient(const Context& context, const GridSampleBackward& call, int64_t chunk,
                         const Queue& queue) {
   const int64_t count = call.input.batch * call.points() * call.dims;
   sum_in_parts<Real>(
       context, call.grad_grid, divide_up(call.input.channels, chunk), count,
-      [&](const Array& parts) {
-        queue(GridGradient{parts, call.input.batch, call.points(), call.adds_to_grid});
-      });
+      [&](const Array& parts) { queue(GridGradient{parts, call.input.batch, call.points()}); });
 }
 
 }  // namespace pyops::cuda::grid

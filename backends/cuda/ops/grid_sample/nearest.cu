@@ -12,16 +12,16 @@ constexpr int kBatch = 3;  // the loads in flight together
 
 template <class Unit, class Real, class K>
 __global__ void __launch_bounds__(kPointThreads)
-    copy_pixels(const __grid_constant__ Locator<Real> locator,
+    copy_pixels(const __grid_constant__ GridLocator<Real> locator,
                 const __grid_constant__ Tiling<Real> tiling, Image input, Image output,
                 IndexOf<Real> chunk, Unit fill, Unit nan) {
   using Index = IndexOf<Real>;
-  using Offset = std::make_unsigned_t<Index>;
+  using Offset = OffsetOf<Real>;
   const Index first = blockIdx.y * chunk, channels = min(chunk, Index(input.channels) - first);
   const auto start = tiling.template first<K::kDims>();
   const Unit* source = input.as<Unit>() + start.image * input.batch_stride;
   Unit* destination = output.as<Unit>() + start.image * output.batch_stride;
-  each_point<Any, K>(locator, tiling, start, [&](const auto& spot, const auto& stencil) {
+  locator.template each_point<Any, K>(tiling, start, [&](const auto& spot, const auto& stencil) {
     Offset pixel = first * Offset(input.channel_stride) + stencil.offset({}, input.stride);
     Offset place = first * Offset(output.channel_stride) + spot.point * Offset(output.stride[0]);
     const Unit outside = isnan(stencil.background) ? nan : fill;
@@ -56,12 +56,14 @@ Unit repeated(uint64_t bits, int bytes) {
 
 template <class Unit, class Real>
 void launch_copy(const Context& context, const GridSample& call) {
-  Locator<Real> locator(call);
-  locator.fill = 0, locator.nan = NAN;  // The background then only marks undefined points.
-  const Tiling<Real> tiling(call, kPointThreads, kWarp, rounds_for(context, call));
-  const int64_t chunk = channel_chunk(call, device_of(context).resident_threads, kBatch);
+  auto locator = locator_of<Real>(call);
+  // The background then only marks undefined points.
+  locator.domain.fill = 0, locator.domain.nan = NAN;
+  const Tiling<Real> tiling(output_of(call), kPointThreads, kWarp,
+                            rounds_for(context, output_of(call), call.mode));
+  const int64_t chunk = channel_chunk(output_of(call), device_of(context).resident_threads, kBatch);
   const int bytes = size_of(call.input.dtype);
-  with_kind<Mode::nearest>(call, [&]<class K>(K) {
+  with_kind<Mode::nearest>(call.dims, call.mode, [&]<class K>(K) {
     launch(context, copy_pixels<Unit, Real, K>, tiling.grid(call.input.channels, chunk), locator,
            tiling, call.input, call.output, chunk, repeated<Unit>(call.fill_bits, bytes),
            repeated<Unit>(call.nan_bits, bytes));

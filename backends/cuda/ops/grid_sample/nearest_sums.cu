@@ -4,37 +4,29 @@
 // than two atomics in L2. One pass finds each sum's largest term, and a second adds the terms as
 // 64-bit integers on that scale.
 #include "cuda/accumulate/fixed_point.cuh"
+#include "cuda/accumulate/runs.cuh"
 #include "cuda/ops/grid_sample/locator.cuh"
 #include "cuda/ops/grid_sample/passes.hpp"
-#include "cuda/ops/grid_sample/runs.cuh"
 #include "cuda/ops/grid_sample/slopes.cuh"
 #include "cuda/runtime/dependent_launch.cuh"
 #include "cuda/runtime/operators.hpp"
+#include "runtime/carver.hpp"
 
 namespace pyops::cuda::grid {
 namespace {
 
-using Word = TopWord<float>;
-using Integer = unsigned long long;
-
 constexpr int kBatch = 3;  // the channels in flight together
-// The largest term becomes an integer between this and twice this, so that no sum can wrap.
-constexpr float kScale = 0x1p31f;
-static_assert(2 * kScale * kNarrowLimit < 0x1p63f);
 
 // These are laid out as the gradient is.
 struct Sums {
-  Integer* integers;  // or two flags, once a term is not finite
-  int* bounds;        // the bits of the largest magnitude
+  unsigned long long* integers;
+  unsigned* bounds;
+  FixedPoint<float> fixed;
 };
-
-__device__ __forceinline__ int exponent_of(int bound) {
-  return max(bound & Word::kInfinite, 1 << Word::kShift);
-}
 
 template <class T, class K, bool kMeasures>
 __global__ void __launch_bounds__(kPointThreads)
-    visit_terms(const __grid_constant__ Locator<float> locator,
+    visit_terms(const __grid_constant__ GridLocator<float> locator,
                 const __grid_constant__ Tiling<float> tiling, Image grad_output, Image result,
                 Sums sums, int chunk) {
   allow_dependent_launch();
@@ -52,24 +44,20 @@ __global__ void __launch_bounds__(kPointThreads)
     for (float& grad : grads) grad = upstream.read(channel++, inside);
     wait_for_primary();
     if constexpr (kMeasures) {
-      int bounds[count];
-      for (int c = 0; c < count; ++c) bounds[c] = Word::of(fabsf(grads[c]));
-      runs.gather(bounds, [](int a, int b) { return max(a, b); });
+      unsigned bounds[count];
+      for (int c = 0; c < count; ++c) bounds[c] = sums.fixed.magnitude(grads[c]);
+      runs.gather(bounds, [](unsigned a, unsigned b) { return max(a, b); });
       for (int c = 0; c < count; ++c) {
         if (runs.leads) atomicMax(sums.bounds + place + c * stride, bounds[c]);
       }
     } else {
-      Integer addends[count];
+      long long addends[count];
       for (int c = 0; c < count; ++c) {
-        const int exponent = exponent_of(inside ? sums.bounds[place + c * stride] : 0);
-        const float scaled = grads[c] * Word::number(~exponent & Word::kInfinite) * (kScale / 2);
-        addends[c] = isfinite(grads[c]) ? __float2ll_rn(scaled) : 0;
+        addends[c] = sums.fixed.encode(grads[c], inside ? sums.bounds[place + c * stride] : 0)[0];
       }
       runs.gather(addends);
       for (int c = 0; c < count; ++c) {
-        Integer* const sum = sums.integers + place + c * stride;
-        if (runs.leads) atomicAdd(sum, addends[c]);
-        if (!isfinite(grads[c])) atomicOr(sum, !(grads[c] < 0) + 2 * !(grads[c] > 0));
+        if (runs.leads) atomicAdd(sums.integers + place + c * stride, addends[c]);
       }
     }
     place += count * stride;
@@ -81,31 +69,29 @@ __global__ void write_totals(Sums sums, T* result, int count) {
   wait_for_primary();
   const int at = thread_index();
   if (at >= count) return;
-  const int exponent = exponent_of(sums.bounds[at]);
-  const int64_t integer = sums.integers[at];
-  result[at] = narrow<T>(exponent == Word::kInfinite
-                             ? (integer & 1 ? INFINITY : 0) - (integer & 2 ? INFINITY : 0)
-                             : integer * (1 / kScale) * Word::number(exponent));
+  const long long total = sums.integers[at];
+  result[at] = narrow<T>(sums.fixed.decode({total}, sums.bounds[at]));
 }
 
 }  // namespace
 
 void sum_nearest(const Context& context, const GridSampleBackward& call) {
   const int64_t count = call.grad_input.elements();
-  static_assert(kNearestSumBytes == sizeof(Integer) + sizeof(int));
-  const int64_t words = divide_up(count * kNearestSumBytes, sizeof(Integer));
-  const Workspace<Integer> memory(context, words);
-  const Sums sums{memory.get(), reinterpret_cast<int*>(memory.get() + count)};
-  run(context, Clear{memory.get(), words * sizeof(Integer)});
+  const Workspace<char> memory(context, count * kNearestSumBytes);
+  Carver carver(sizeof(unsigned), memory.get());
+  const Sums sums{carver.take<unsigned long long>(count), carver.take<unsigned>(count),
+                  FixedPoint<float>(call.input.batch * call.points())};
+  run(context, Clear{memory.get(), std::size_t(carver.bytes())});
 
-  const int64_t chunk = channel_chunk(call, 2 * device_of(context).resident_threads, kBatch);
-  with_kind<Mode::nearest>(call, [&]<class K>(K) {
+  const int64_t chunk =
+      channel_chunk(output_of(call), 2 * device_of(context).resident_threads, kBatch);
+  with_kind<Mode::nearest>(call.dims, call.mode, [&]<class K>(K) {
     with_type<float, Half, BFloat16>(call.input.dtype, [&]<class T>(T) {
-      const Tiling<float> tiling(call, kPointThreads, kWarp);
+      const Tiling<float> tiling(output_of(call), kPointThreads, kWarp);
       for (auto* kernel : {visit_terms<T, K, true>, visit_terms<T, K, false>}) {
         launch_as_dependent(context, kernel, tiling.grid(call.input.channels, chunk),
-                            Locator<float>(call), tiling, call.grad_output, call.grad_input, sums,
-                            chunk);
+                            locator_of<float>(call), tiling, call.grad_output, call.grad_input,
+                            sums, chunk);
       }
       launch_as_dependent(context, write_totals<T>, cover(count), sums, call.grad_input.as<T>(),
                           count);

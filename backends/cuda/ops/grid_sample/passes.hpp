@@ -1,7 +1,7 @@
 // The kernels of grid_sample, among which dispatch.cpp chooses.
 //
 // In a request that reaches them, `coordinate` is f32 only if 32-bit numbers count its points.
-// Where a backward kernel adds to grad_input, that is zeroed float sums.
+// Where a backward kernel adds to grad_input, that is zeroed sums.
 #pragma once
 
 #include "cuda/runtime/device.hpp"
@@ -12,15 +12,15 @@ inline constexpr int kQuad = 4;  // the channels that a thread of a backward ker
 
 // A thread for each point. Any layout and type.
 void copy_nearest(const Context&, const GridSample&);
-void sample_planes(const Context&, const GridSample&);
-// The input's gradient needs f32 coordinates.
-void differentiate_planes(const Context&, const GridSampleBackward&);
+void sample_points(const Context&, const GridSample&);
+// The input's gradient needs f32 coordinates. Its sums are floats or doubles.
+void differentiate_points(const Context&, const GridSampleBackward&);
 
-// Several threads for each point, and f32 coordinates. In the input and the sums, a pixel's
+// Several threads for each point, and f32 coordinates. In the input and the float sums, a pixel's
 // channels are consecutive and aligned, and padded with zeros to whole packs (forward) or quads.
-void sample_pixels(const Context&, const GridSample&);
-// `turned`, unless null, receives the upstream gradient in that form too.
-void differentiate_pixels(const Context&, const GridSampleBackward&, const Image& turned);
+void sample_teams(const Context&, const GridSample&);
+// `transposed`, unless null, receives the upstream gradient in that form too.
+void differentiate_teams(const Context&, const GridSampleBackward&, const Image& transposed);
 
 // These overwrite the input's gradient, in its own type and with the same bits on every run. The
 // first two leave the grid's gradient alone.

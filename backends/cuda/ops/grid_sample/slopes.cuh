@@ -9,7 +9,7 @@ namespace pyops::cuda::grid {
 template <class T, class Real>
 struct Upstream {
   using Index = IndexOf<Real>;
-  using Offset = std::make_unsigned_t<Index>;
+  using Offset = OffsetOf<Real>;
 
   // The block's run has `chunk` channels.
   __device__ __forceinline__ Upstream(const Image& grad_output, const Spot<Real>& spot, Index chunk)
@@ -29,15 +29,16 @@ struct Upstream {
 };
 
 template <class T, class Real, class K>
-__device__ __forceinline__ void write_slopes(const Stencil<Real, K>& stencil,
+__device__ __forceinline__ void write_slopes(const Stencil<Real, K>& located,
                                              const Upstream<T, Real>& upstream, const Image& input,
                                              const Spot<Real>& spot,
                                              const GridGradient& grad_grid) {
-  using Offset = std::make_unsigned_t<IndexOf<Real>>;
+  using Offset = OffsetOf<Real>;
   const Picture<T, Real> source(input, spot.image);
-  Real slopes[K::kDims] = {};
-  Offset channel = upstream.first;
-  with_access<T>(stencil, input, [&](auto inner) {
+  Real slopes[K::kDims];
+  with_access<T>(located, input, [&](const auto& stencil, auto inner) {
+    for (Real& slope : slopes) slope = 0;
+    Offset channel = upstream.first;
     each_group<kTogether<T, Real, K>>(upstream.count, [&](auto count) {
       Real grads[count], total = 0;
       for (int c = 0; c < count; ++c) total += grads[c] = upstream.read(channel + c);
@@ -49,9 +50,12 @@ __device__ __forceinline__ void write_slopes(const Stencil<Real, K>& stencil,
         }
         return dot;
       };
-      stencil.add_slopes(total, product, slopes);
+      stencil.template add_slopes<!inner>(total, product, slopes);
       channel += count;
     });
+    Real sum = 0;
+    for (const Real slope : slopes) sum += slope;
+    return isnan(sum);
   });
   grad_grid.write<T>(spot, slopes);
 }

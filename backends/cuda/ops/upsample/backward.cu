@@ -1,15 +1,13 @@
 // The gradient of upsample, as a separable gather: no atomics, and the same bits on every run.
 //
 // All axes normally go through one kernel (tiles.cuh). float64, and what is blown up too far for a
-// tile, is reduced by the kernel here, one axis at a time, through sums in workspace. If no order
-// of the axes leaves room for those, each result is gathered whole.
+// tile, is reduced by the kernel here, one axis at a time, through sums in workspace.
 #include <algorithm>
 #include <array>
 
 #include "cuda/ops/upsample/tiles.cuh"
-#include "cuda/primitives/planes.cuh"
-#include "cuda/runtime/dependent_launch.cuh"
 #include "cuda/runtime/operators.hpp"
+#include "cuda/runtime/parts.hpp"
 #include "runtime/loops.hpp"
 #include "runtime/workspace.hpp"
 
@@ -19,7 +17,7 @@ namespace {
 using namespace upsampling;
 
 constexpr int kThreads = 256;
-constexpr int kShortSum = 1024;  // terms, past which float sums are folded into a second level
+constexpr int kShortSum = 32;  // terms that are summed in float, before they join a sum in double
 
 // Dense (outer, outputs, inner) to dense (outer, inputs, inner).
 struct Reduction {
@@ -41,8 +39,7 @@ __global__ void __launch_bounds__(kThreads)
   const auto column = [&](int j) { return group + j * p.groups.value; };
   const bool exists = outer < p.outer;
 
-  Real sums[kColumns] = {};
-  wait_for_primary();
+  double long_sums[kColumns] = {};
   const int64_t end = exists ? p.axis.begin(i + 1) : 0;
 #pragma unroll 1
   for (int64_t o = p.axis.begin(i - 1) + split; o < end;) {
@@ -54,11 +51,14 @@ __global__ void __launch_bounds__(kThreads)
       const Shares<Real> s = p.axis.shares<Real>(o);
       const Real weight = s.segment == i ? s.own : s.next;
       for (int j = 0; j < kColumns; ++j) {
-        short_sums[j] = fma(weight, widen(row[min(column(j), p.inner - 1)]), short_sums[j]);
+        short_sums[j] =
+            add_weighted(short_sums[j], weight, widen(row[min(column(j), p.inner - 1)]));
       }
     }
-    for (int j = 0; j < kColumns; ++j) sums[j] += short_sums[j];
+    for (int j = 0; j < kColumns; ++j) long_sums[j] += short_sums[j];
   }
+  Real sums[kColumns];
+  for (int j = 0; j < kColumns; ++j) sums[j] = long_sums[j];
 
 #pragma unroll 1
   for (int half = kThreads / 2; half >= items; half /= 2) {
@@ -83,9 +83,8 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// It is `dependent` if the last thing on the stream is the kernel that writes `source`.
 void launch_reduction(const Context& context, const Array& source, const Array& result,
-                      int64_t outer, const Segments& axis, int64_t inner, bool dependent = false) {
+                      int64_t outer, const Segments& axis, int64_t inner) {
   // Split the sums while the card is not full, and each thread still has a few terms.
   const int64_t groups = divide_up(inner, kColumns);
   const int64_t items = outer * axis.input * groups, terms = axis.most_outputs(2);
@@ -95,45 +94,11 @@ void launch_reduction(const Context& context, const Array& source, const Array& 
   while (1 << bits < kThreads && items << bits < enough_threads && terms >> bits >= kFewestTerms) {
     ++bits;
   }
-  Grid grid = cover(items << bits, kThreads);
-  grid.dependent = dependent;
+  const Grid grid = cover(items << bits, kThreads);
   with_floating_type(source.dtype, [&]<class T>(T) {
     launch(context, reduce_axis<T>, grid, source.as<T>(), result,
            {axis, outer, inner, groups, axis.input, bits});
   });
-}
-
-// Sums over the axes up to kAxis what belongs to the input `at`.
-template <int kAxis>
-__device__ __forceinline__ double gather_axes(const double* source, const int64_t (&strides)[3],
-                                              const std::array<Segments, 3>& axes,
-                                              const int64_t (&at)[3]) {
-  if constexpr (kAxis < 0) {
-    return fetch(source);
-  } else {
-    const Segments& axis = axes[kAxis];
-    const int64_t i = at[kAxis], end = axis.begin(i + 1);
-    double sum = 0;
-#pragma unroll 1
-    for (int64_t o = axis.copies() ? i : axis.begin(i - 1); o < end; ++o) {
-      const Shares<double> s = axis.shares<double>(o);
-      const double inner = gather_axes<kAxis - 1>(source + o * strides[kAxis], strides, axes, at);
-      sum = fma(s.segment == i ? s.own : s.next, inner, sum);
-    }
-    return sum;
-  }
-}
-
-__global__ void gather_whole(Image upstream, std::array<Segments, 3> axes, double* result,
-                             Order<int64_t> order) {
-  if (thread_index() >= order.count) return;
-  const auto [image, channel, pixel] = order.position(thread_index());
-  const int64_t line = pixel / axes[0].input;
-  const double* plane =
-      upstream.as<double>() + image * upstream.batch_stride + channel * upstream.channel_stride;
-  result[thread_index()] =
-      gather_axes<2>(plane, upstream.stride, axes,
-                     {pixel % axes[0].input, line % axes[1].input, line / axes[1].input});
 }
 
 using Axes = std::array<int, 3>;
@@ -151,20 +116,6 @@ class Gradient {
     dense.channel_stride = g.channels_last() ? 1 : g.pixels();
     dense.batch_stride = g.channels * g.pixels();
     packing_ = image_copy(g, dense);
-  }
-
-  // Whether there is room for each step's source and result.
-  bool fits(const Axes& order) const {
-    int64_t count = elements(), source = packed_bytes(), steps_left = 0;
-    for (const int a : order) steps_left += !reduced(a);
-    for (const int a : order) {
-      if (reduced(a)) continue;
-      count = count / size_[a] * r_.axis[a].input;
-      const int64_t result = --steps_left ? count * size_of(sum_dtype(values_.dtype)) : 0;
-      if (source + result > context_.spare_bytes) return false;
-      source = result;
-    }
-    return true;
   }
 
   void reduce_all(const Axes& order) {
@@ -212,33 +163,24 @@ class Gradient {
 };
 
 void reduce_in_tiles(const Context& context, const UpsampleBackward& r, const Tiles& t) {
-  const int64_t splits = t.splits.value, elements = r.grad_input.elements();
-  const Workspace<float> parts(context, splits > 1 ? splits * elements : 0);
   with_type<float, Half, BFloat16>(r.grad_output.dtype, [&]<class T>(T) {
-    launch(context, t.packed ? reduce_tiles<T, true> : reduce_tiles<T, false>, t.grid,
-           r.grad_output.as<T>(), splits > 1 ? parts.get() : r.grad_input.data, t);
+    const auto queue = [&](const Array& parts) {
+      launch(context, t.packed ? reduce_tiles<T, true> : reduce_tiles<T, false>, t.grid,
+             r.grad_output.as<T>(), parts.data, t);
+    };
+    sum_in_parts<float>(context, r.grad_input, t.splits.value, r.grad_input.elements(), queue);
   });
-  if (splits == 1) return;
-  launch_reduction(context, {parts.get(), DType::f32}, r.grad_input, 1, ResizeAxis{1, splits},
-                   elements, true);
 }
 
 }  // namespace
 
 void run(const Context& context, const UpsampleBackward& r) {
   if (const auto tiles = plan_tiles(context, r)) return reduce_in_tiles(context, r, *tiles);
-  Gradient gradient(context, r);
   // Outer axes go first, since a warp then reads along rows, but those that grow the gradient last.
   const auto growth = [&](int a) { return double(r.axis[a].input) / r.axis[a].output; };
   Axes order{2, 1, 0};
   std::ranges::stable_partition(order, [&](int a) { return growth(a) < 1; });
-  // In order of growth, no two steps' sums outnumber grad_output and grad_input together. For
-  // floats there is room for that even beside copies of both.
-  if (!gradient.fits(order)) std::ranges::stable_sort(order, {}, growth);
-  if (gradient.fits(order) || r.grad_input.dtype != DType::f64) return gradient.reduce_all(order);
-  launch(context, gather_whole, cover(r.grad_input.elements()), r.grad_output,
-         {r.axis[0], r.axis[1], r.axis[2]}, r.grad_input.as<double>(),
-         {r.grad_input, r.grad_input.channels_last()});
+  Gradient(context, r).reduce_all(order);
 }
 
 }  // namespace pyops::cuda

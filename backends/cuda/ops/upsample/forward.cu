@@ -47,7 +47,7 @@ struct Growth {
 
 struct alignas(16) OutputRow {
   float weight[2];
-  int bottom;  // the lower input row, counted from the band's first
+  int bottom;  // the lower input row, or the only one
 };
 
 // The gaps keep every second input column in different banks.
@@ -64,7 +64,7 @@ __global__ void __maxnreg__(kRegisters)
   const int first_row = place.band * g.band_rows, rows = min(g.y.output - first_row, g.band_rows);
   const int first_output = place.tile * g.tile_outputs;
   const int first_x = g.x.taps(first_output).first, first_y = g.y.taps(first_row).first;
-  const int last_y = g.y.taps(first_row + rows - 1).first + !g.y.copies();
+  const int last_y = g.y.taps(first_row + rows - 1).second;
   const Axis::Taps zs = g.z.taps(place.slice);
 
   // A column that does not exist reads the first of all, and nobody looks at it.
@@ -93,8 +93,8 @@ __global__ void __maxnreg__(kRegisters)
 #pragma unroll 1
   for (int r = threadIdx.x; r <= rows; r += blockDim.x) {
     const Axis::Taps ys = g.y.taps(first_row + r);
-    // Below the last row lies a copy of it.
-    table[r] = {{ys.weight[0], ys.weight[1]}, r < rows ? ys.first + !g.y.copies() : -1};
+    const bool single = ys.first == ys.second;
+    table[r] = {{single ? 0 : ys.weight[0], single ? 1 : ys.weight[1]}, r < rows ? ys.second : -1};
   }
 
   const int lanes = g.tiling.lanes.value, row_elements = g.x.output * g.tiling.channels;
@@ -147,11 +147,11 @@ __global__ void __maxnreg__(kRegisters)
     OutputRow row = load_pack<1>(table + next)[0];
 #pragma unroll
     for (int r = 0; r < kRoundRows; ++r) {
-      if (g.y.copies()) top = lines[r];
 #pragma unroll 1
       for (; row.bottom == y + r; row = load_pack<1>(table + ++next)[0]) {
         Line line;
-        for (int j = 0; j < kColumns; ++j) line[j] = blend(row.weight, top[j], lines[r][j]);
+        for (int j = 0; j < kColumns; ++j)
+          line[j] = add_weighted(row.weight[1] * lines[r][j], row.weight[0], top[j]);
         if constexpr (kPacked) {
           emit_pack(shifted(output, targets[0]), narrow<T>(line));
           targets[0] += row_elements;

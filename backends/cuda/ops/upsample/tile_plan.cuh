@@ -186,7 +186,7 @@ inline std::optional<Tiles> plan_tiles(const Context& context, const UpsampleBac
       std::min(Tiles::kResidentThreads / t.grid.threads, kMostResidentBlocks) *
       device_of(context).multiprocessors;
   if (!cut_rows(t, r.axis[1], r.axis[2], resident_blocks)) return {};
-  // The results of the splits must stay within the bound on workspace.
+  // The results of the splits would cost more than a pass for each axis.
   if (t.splits.value > 1 && t.splits.value * result.elements() > g.elements()) return {};
   t.grid.shared_bytes = TileTables::bytes(t);
   if (t.grid.shared_bytes > device_of(context).shared_bytes) return {};

@@ -10,6 +10,7 @@
 #include "cuda/ops/upsample/tile_plan.cuh"
 #include "cuda/primitives/streaming.cuh"
 #include "cuda/runtime/dependent_launch.cuh"
+#include "ops/sampling.hpp"
 
 namespace pyops::cuda::upsampling {
 
@@ -24,11 +25,6 @@ __device__ __forceinline__ float read_shared(unsigned address) {
   return value;
 }
 
-// The weight of an output for the input of its segment.
-__device__ __forceinline__ float own_weight(const Axis::Taps& taps) {
-  return taps.first == taps.second ? 1 : taps.weight[0];
-}
-
 // Lists the steps of a band.
 __device__ __forceinline__ void list_steps(const Tiles& t, const TileTables& tables, int slice,
                                            int first_row, int rows) {
@@ -36,13 +32,13 @@ __device__ __forceinline__ void list_steps(const Tiles& t, const TileTables& tab
   const int round = blockDim.x - 1 - threadIdx.x;
   if (threadIdx.x >= t.steps && round >= TileTables::kRounds) return;
   const int top = t.y.first_touching(first_row) + blockIdx.y;
-  const int front = t.z.first_touching(slice), slices = t.z.begin(slice + 1) - front;
+  const int front = t.z.first_weighing(slice), slices = t.z.begin(slice + 1) - front;
 #pragma unroll 1
   for (int k = threadIdx.x; k < t.steps; k += blockDim.x) {
     const int row = slices > 1 ? k / slices : k, deeper = slices > 1 ? k - row * slices : 0;
     const Axis::Taps ys = t.y.taps(top + row * t.splits.value), zs = t.z.taps(front + deeper);
-    const float weight = zs.first == slice ? own_weight(zs) : zs.weight[1];
-    tables.steps[k] = {weight * own_weight(ys), weight * ys.weight[1], ys.first - first_row,
+    const float weight = zs.first == slice ? zs.own() : zs.weight[1];
+    tables.steps[k] = {weight * ys.own(), weight * ys.next(), ys.first - first_row,
                        int(row * t.splits.value * int64_t{t.row_stride} + deeper * t.slice_stride)};
   }
   if (round < TileTables::kRounds) {
@@ -65,8 +61,8 @@ __device__ __forceinline__ void list_tasks(const Tiles& t, const TileTables& tab
 #pragma unroll 1
   for (int o = threadIdx.x; o < tables.begins[inputs + 1]; o += blockDim.x) {
     const Axis::Taps xs = t.x.taps(first_output + o);
-    tables.weights[tables.weight_of(xs.first - first_input, o)] = own_weight(xs);
-    tables.weights[tables.weight_of(xs.first - first_input + 1, o)] = xs.weight[1];
+    tables.weights[tables.weight_of(xs.first - first_input, o)] = xs.own();
+    tables.weights[tables.weight_of(xs.first - first_input + 1, o)] = xs.next();
   }
 #pragma unroll 1
   for (int k = threadIdx.x; k < t.tasks; k += blockDim.x) {
@@ -101,8 +97,8 @@ __device__ __forceinline__ void sum_along_x(const Tiles& t, const TileTables& ta
       const float weight = read_shared(task.weight);
       for (int r = 0; r < Tiles::kRoundRows; ++r) {
         sums[r] =
-            fma(weight, read_shared(task.first + r * Tiles::kMostColumns * int{sizeof(float)}),
-                sums[r]);
+            add_weighted(sums[r], weight,
+                         read_shared(task.first + r * Tiles::kMostColumns * int{sizeof(float)}));
       }
     }
 #pragma unroll 1
@@ -203,13 +199,13 @@ __global__ void __maxnreg__(Tiles::kRegisters)
           finish_row();
           for (int j = 0; j < kColumns; ++j) {
             above[j] = fma(s.own, values[j], below[j]);
-            if (!t.y.copies()) below[j] = s.next * values[j];
+            below[j] = weighted(s.next, values[j]);
           }
           continue;
         }
         for (int j = 0; j < kColumns; ++j) {
           above[j] = fma(s.own, values[j], above[j]);
-          if (!t.y.copies()) below[j] = fma(s.next, values[j], below[j]);
+          below[j] = add_weighted(below[j], s.next, values[j]);
         }
       }
       step += min(remaining, kBatch);

@@ -22,6 +22,10 @@ struct Axis {
   struct Taps {
     int first, second;
     float weight[2];
+
+    // The weights for the input `first`, and for the one after it.
+    __device__ __forceinline__ float own() const { return first == second ? 1 : weight[0]; }
+    __device__ __forceinline__ float next() const { return first == second ? 0 : weight[1]; }
   };
 
   Axis(const ResizeAxis& axis)
@@ -34,12 +38,16 @@ struct Axis {
 
   PYOPS_INLINE bool copies() const { return input == output; }
 
+  // An output with one source, at a whole position or the far edge, reads it as two halves.
   __device__ __forceinline__ Taps taps(int o) const {
-    const uint64_t fixed = __double2ull_rd(fma(static_cast<double>(o), step_, start_));
+    const uint64_t fixed = __double2ull_rn(fma(static_cast<double>(o), step_, start_));
     const int first = min(static_cast<int>(fixed >> 32), input - 1);
-    const bool single = copies() || first == input - 1;
-    const float t = single ? 0.5f : static_cast<unsigned>(fixed) * static_cast<float>(1 / kUnit);
-    return {first, first + !single, {1 - t, t}};
+    const unsigned fraction = fixed;
+    const bool single = copies() || first == input - 1 || fraction == 0;
+    constexpr unsigned kHalf = 1u << 31;
+    constexpr float kStep = 1 / kUnit;
+    const unsigned t = single ? kHalf : fraction;
+    return {first, first + !single, {-t * kStep, t * kStep}};
   }
 
   // The first output whose first tap is i or later. The rule itself corrects the estimate.
@@ -52,8 +60,16 @@ struct Axis {
     return o;
   }
 
-  // The first output that touches input i, or a later one.
+  // No earlier output touches input i, or a later one.
   __device__ __forceinline__ int first_touching(int i) const { return begin(i - !copies()); }
+
+  // The same, past the outputs that lie exactly on the input before.
+  __device__ __forceinline__ int first_weighing(int i) const {
+    int o = first_touching(i);
+#pragma unroll 1
+    while (o < output && taps(o).second < i) ++o;
+    return o;
+  }
 
   int input, output;
 
@@ -61,6 +77,13 @@ struct Axis {
   static constexpr double kUnit = 0x1p32;  // positions have 32 bits on either side of the point
   double start_, step_, scale_, origin_;
 };
+
+// sum + weight * value, where a weight of 0 adds nothing even to a value that is not finite.
+template <class Real>
+__device__ __forceinline__ Real add_weighted(Real sum, Real weight, Real value) {
+  if (weight != 0) sum = fma(weight, value, sum);
+  return sum;
+}
 
 // Whether the tiled kernels can count through both images. `read` has the strides.
 inline bool fits_tiling(const Image& read, const Image& written) {

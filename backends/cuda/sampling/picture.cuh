@@ -1,15 +1,12 @@
-// Reading and writing samples. Rare types share one kernel, which learns the type as it runs.
+// Reading and writing the elements of an image, of a known type or of Any.
 #pragma once
 
 #include <limits>
 
-#include "cuda/ops/grid_sample/tiling.cuh"
 #include "cuda/primitives/streaming.cuh"
+#include "cuda/sampling/kind.cuh"
 
-namespace pyops::cuda::grid {
-
-// Any type that can be interpolated.
-struct Any {};
+namespace pyops::cuda::sampling {
 
 // Integers are rounded to even, and saturate.
 template <class T, class Real>
@@ -40,7 +37,7 @@ __device__ __forceinline__ void switch_interpolated(DType dtype, const Action& a
   action(std::int16_t{});
 }
 
-// Offsets are unsigned, so that their sums may wrap on the way. The totals are signed.
+// The total of an offset is signed.
 template <class T>
 __device__ __forceinline__ T* shifted(T* global, unsigned offset) {
   return cuda::shifted(global, int(offset));
@@ -51,12 +48,13 @@ __device__ __forceinline__ T* shifted(T* global, uint64_t offset) {
   return global + int64_t(offset);
 }
 
-// One image of a batch, whose elements are found by offsets of type Index.
+// One image of a batch. It is read through the read-only path, so a dependent kernel must not read
+// what its primary wrote.
 template <class T, class Real>
 class Picture {
  public:
   using Index = IndexOf<Real>;
-  using Offset = std::make_unsigned_t<Index>;
+  using Offset = OffsetOf<Real>;
 
   __device__ __forceinline__ Picture(const Image& image, Index number) : array_(image) {
     if constexpr (std::is_same_v<T, Any>) {
@@ -114,4 +112,4 @@ class Picture {
   int64_t start_;
 };
 
-}  // namespace pyops::cuda::grid
+}  // namespace pyops::cuda::sampling

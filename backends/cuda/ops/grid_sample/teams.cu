@@ -3,7 +3,9 @@
 // Each lane of a warp locates one point. The warp then goes through its points a few at a time,
 // with the lanes of a team spread over a point's channels. However scattered the points are, a tap
 // is then whole sectors, read in wide loads and added to in wide atomics. Channels-first results
-// and upstream gradients are turned in shared memory, so that they move in whole sectors too.
+// and upstream gradients are transposed in shared memory, so that they move in whole sectors too.
+//
+// The kernels are dependents of whatever repacks the image, and so keep off the read-only path.
 #include "cuda/accumulate/scatter.cuh"
 #include "cuda/ops/grid_sample/grid_gradient.cuh"
 #include "cuda/ops/grid_sample/locator.cuh"
@@ -18,7 +20,7 @@ constexpr int kRun = 32;  // the channels that a team covers at a time: a line o
 
 // A warp's [channel][point]. The extra column spreads the banks.
 template <class T>
-using Turned = T[kRun][kWarp + 4 / sizeof(T)];
+using Transposed = T[kRun][kWarp + 4 / sizeof(T)];
 
 // A lane's place in its team, which has 2^bits lanes that take kCount channels each.
 template <int kCount>
@@ -35,7 +37,7 @@ struct Member {
 struct Teams {
   int chunk;    // of a block
   int bits;     // as in Member
-  bool packed;  // whether the samples, or their gradients, need no turning
+  bool packed;  // whether the samples, or their gradients, need no transposing
 
   Teams(const Image& samples, int64_t chunk, int count)
       : chunk(chunk),
@@ -46,7 +48,7 @@ struct Teams {
 
 // Those that are not wanted are null.
 struct Gradients {
-  Image sums, turned;
+  Image sums, transposed;
   GridGradient grid;
 };
 
@@ -62,9 +64,11 @@ __device__ __forceinline__ auto sample_pack(const Stencil<float, K>& stencil, co
   stencil.each_row([&](int y, int z) {
 #pragma unroll
     for (int x = 0; x < K::kSide; ++x) {
-      const T* pixel = shifted(pixels, stencil.offset({x, y, z}, stride));
       const bool inside = stencil.inside({x, y, z}) & wanted;
-      const auto values = widen(fetch_pack<kCount>(inside ? pixel : reinterpret_cast<T*>(&zeros)));
+      const T* pixel = shifted(pixels, stencil.offset({x, y, z}, stride));
+      pixel = inside ? pixel : reinterpret_cast<T*>(&zeros);
+      __builtin_assume(__isGlobal(pixel));
+      const auto values = widen(load_pack<kCount>(pixel));
       const float weight = stencil.weight[0][x] * stencil.row_weight(y, z);
       for (int c = 0; c < kCount; ++c) sums[c] = fmaf(weight, values[c], sums[c]);
     }
@@ -75,17 +79,17 @@ __device__ __forceinline__ auto sample_pack(const Stencil<float, K>& stencil, co
 // The bounds leave a thread registers enough to have all its taps in flight.
 template <class T, class K>
 __global__ void __launch_bounds__(kThreads, K::kTaps <= 8 ? 8 : 4)
-    sample_teams(const __grid_constant__ Locator<float> locator,
-                 const __grid_constant__ Tiling<float> tiling, Image input, Image output,
-                 Teams teams) {
+    sample_by_team(const __grid_constant__ GridLocator<float> locator,
+                   const __grid_constant__ Tiling<float> tiling, Image input, Image output,
+                   Teams teams) {
   const auto [chunk, bits, packed] = teams;
   constexpr int kCount = kPackCount<T>;
-  __shared__ Turned<T> tiles[kThreads / kWarp];
+  __shared__ Transposed<T> tiles[kThreads / kWarp];
   auto& tile = tiles[threadIdx.x / kWarp];
   const Member<kCount> member{bits};
   wait_for_primary();
   const auto spot = tiling.first<K::kDims>();
-  const auto own = locator.locate<T, K>(spot);
+  const auto own = locator.locate<T, K>(spot).pruned();
   const int end = min(int(input.channels), (blockIdx.y + 1) * chunk);
 
 #pragma unroll 1
@@ -119,14 +123,14 @@ __global__ void __launch_bounds__(kThreads, K::kTaps <= 8 ? 8 : 4)
 
 template <class T, class K>
 __global__ void __launch_bounds__(kThreads)
-    differentiate_teams(const __grid_constant__ Locator<float> locator,
-                        const __grid_constant__ Tiling<float> tiling, Image input, Image upstream,
-                        Gradients results, Teams teams, bool hopper) {
+    differentiate_by_team(const __grid_constant__ GridLocator<float> locator,
+                          const __grid_constant__ Tiling<float> tiling, Image input, Image upstream,
+                          Gradients results, Teams teams, bool hopper) {
   const auto [chunk, bits, packed] = teams;
-  const Image &sums = results.sums, &turned = results.turned;
+  const Image &sums = results.sums, &transposed = results.transposed;
   const GridGradient& grad_grid = results.grid;
   constexpr int kDims = K::kDims;
-  __shared__ Turned<T> tiles[kThreads / kWarp];
+  __shared__ Transposed<T> tiles[kThreads / kWarp];
   auto& tile = tiles[threadIdx.x / kWarp];
   const Member<kQuad> member{bits};
   allow_dependent_launch();
@@ -165,13 +169,13 @@ __global__ void __launch_bounds__(kThreads)
       if (packed) {
         const T* pixel =
             upstream.as<T>() + image * upstream.batch_stride + point * upstream.stride[0];
-        if (wanted) stored = fetch_pack<kQuad>(pixel + channel);
+        if (wanted) stored = load_pack<kQuad>(pixel + channel);
       } else {
         for (int c = 0; c < kQuad; ++c) stored[c] = tile[member.channel() + c][owner];
-        if (turned && wanted) {
-          emit_pack(
-              turned.as<T>() + image * turned.batch_stride + point * turned.stride[0] + channel,
-              stored);
+        if (transposed && wanted) {
+          emit_pack(transposed.as<T>() + image * transposed.batch_stride +
+                        point * transposed.stride[0] + channel,
+                    stored);
         }
       }
       const auto grads = widen(stored);
@@ -189,7 +193,7 @@ __global__ void __launch_bounds__(kThreads)
       const auto product = [&](auto tap) {
         Pack<T, kQuad> pixel{};
         if (stencil.inside(tap) && channel < end) {
-          pixel = fetch_pack<kQuad>(shifted(pixels, stencil.offset(tap, input.stride)));
+          pixel = load_pack<kQuad>(shifted(pixels, stencil.offset(tap, input.stride)));
         }
         const auto values = widen(pixel);
         float dot = 0;
@@ -197,7 +201,8 @@ __global__ void __launch_bounds__(kThreads)
         return dot;
       };
       float slopes[kDims] = {};
-      stencil.add_slopes((grads[0] + grads[1]) + (grads[2] + grads[3]), product, slopes);
+      stencil.template add_slopes<true>((grads[0] + grads[1]) + (grads[2] + grads[3]), product,
+                                        slopes);
 #pragma unroll 1
       for (int bit = 0; bit < bits; ++bit) {
         for (float& slope : slopes) slope += __shfl_xor_sync(kAllLanes, slope, 1 << bit);
@@ -215,33 +220,36 @@ __global__ void __launch_bounds__(kThreads)
 template <class Action>
 void with_kernel_types(const GridSampler& call, const Action& action) {
   with_type<float, Half, BFloat16>(call.input.dtype, [&](auto element) {
-    with_kind<Mode::linear, Mode::cubic>(call, [&](auto kind) { action(element, kind); });
+    with_kind<Mode::linear, Mode::cubic>(call.dims, call.mode,
+                                         [&](auto kind) { action(element, kind); });
   });
 }
 
 }  // namespace
 
-void sample_pixels(const Context& context, const GridSample& call) {
-  const Tiling<float> tiling(call, kThreads, kWarp);
+void sample_teams(const Context& context, const GridSample& call) {
+  const Tiling<float> tiling(output_of(call), kThreads, kWarp);
   const int64_t channels = call.input.channels;
-  const int64_t chunk = channel_chunk(call, 2 * device_of(context).resident_threads, kRun);
+  const int64_t chunk =
+      channel_chunk(output_of(call), 2 * device_of(context).resident_threads, kRun);
   with_kernel_types(call, [&]<class T, class K>(T, K) {
-    launch_as_dependent(context, sample_teams<T, K>, tiling.grid(channels, chunk),
-                        Locator<float>(call), tiling, call.input, call.output,
+    launch_as_dependent(context, sample_by_team<T, K>, tiling.grid(channels, chunk),
+                        locator_of<float>(call), tiling, call.input, call.output,
                         Teams(call.output, chunk, kPackCount<T>));
   });
 }
 
-void differentiate_pixels(const Context& context, const GridSampleBackward& call,
-                          const Image& turned) {
-  const Tiling<float> tiling(call, kThreads, kWarp);
+void differentiate_teams(const Context& context, const GridSampleBackward& call,
+                         const Image& transposed) {
+  const Tiling<float> tiling(output_of(call), kThreads, kWarp);
   const int64_t channels = call.input.channels;
-  const int64_t chunk = channel_chunk(call, device_of(context).resident_threads / 2, kRun);
+  const int64_t chunk =
+      channel_chunk(output_of(call), device_of(context).resident_threads / 2, kRun);
   with_grid_gradient<float>(context, call, chunk, [&](const GridGradient& grad_grid) {
     with_kernel_types(call, [&]<class T, class K>(T, K) {
-      launch_as_dependent(context, differentiate_teams<T, K>, tiling.grid(channels, chunk),
-                          Locator<float>(call), tiling, call.input, call.grad_output,
-                          {call.grad_input, turned, grad_grid},
+      launch_as_dependent(context, differentiate_by_team<T, K>, tiling.grid(channels, chunk),
+                          locator_of<float>(call), tiling, call.input, call.grad_output,
+                          {call.grad_input, transposed, grad_grid},
                           Teams(call.grad_output, chunk, kQuad), device_of(context).hopper);
     });
   });

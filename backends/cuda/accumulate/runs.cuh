@@ -1,6 +1,6 @@
 // Neighbouring lanes whose points fall on the same pixel in nearest sampling.
 //
-// Atomics on one address take turns. Where a warp magnifies its input, or its grid has too few
+// Atomics on one address wait for each other. Where a grid magnifies its input, or has too few
 // digits to tell pixels apart, such a run of lanes therefore sums its terms and adds them once.
 #pragma once
 
@@ -8,7 +8,7 @@
 
 #include "cuda/runtime/launch.cuh"
 
-namespace pyops::cuda::grid {
+namespace pyops::cuda {
 
 // The whole warp calls every function.
 class Runs {
@@ -35,10 +35,13 @@ class Runs {
     }
   }
 
+  // Whether all lanes fall on one pixel.
+  __device__ __forceinline__ bool fill_warp() const { return longest_rest_ == kWarp - 1; }
+
   bool leads;
 
  private:
   int rest_, longest_rest_;  // the lanes of a run that follow this one
 };
 
-}  // namespace pyops::cuda::grid
+}  // namespace pyops::cuda

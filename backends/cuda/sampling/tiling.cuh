@@ -1,24 +1,31 @@
 // Which points and channels a thread takes.
 //
-// A block takes a compact tile of the output, since in a warp of an image the points of such a
-// tile read a compact part of the input. Outputs too small for that are packed, several to a block.
+// A block takes a compact tile of the output, since smooth points of such a tile read a compact
+// part of the input. Outputs too small for that are packed, several to a block.
 #pragma once
 
 #include <algorithm>
+#include <array>
 
-#include "cuda/runtime/launch.cuh"
-#include "ops/grid_sample.hpp"
+#include "cuda/sampling/kind.cuh"
 
-namespace pyops::cuda::grid {
+namespace pyops::cuda::sampling {
 
-template <class Real>
-using IndexOf = decltype(to_index(Real()));
+// The shape of the samples. `size` is in the order x, y, z.
+struct Output {
+  int64_t batch, channels, size[3];
+
+  int64_t points() const { return size[0] * size[1] * size[2]; }
+};
+
+template <class Real, int kDims>
+using Coordinates = std::array<Real, kDims>;
 
 // One point of the output.
 template <class Real>
 struct Spot {
   IndexOf<Real> image, point;  // `point` is its row-major number within the image
-  Real origin[3];              // what its coordinates are relative to
+  Real origin[3];              // its x, y and z in the output
   bool live;                   // or else it lies beyond the output
 };
 
@@ -27,15 +34,12 @@ class Tiling {
   using Index = IndexOf<Real>;
 
  public:
-  // Tiles are `width` points wide if they can be. A block takes up to `most_rounds` in turn. They
+  // Tiles are `width` points wide if they can be. A block takes up to `most_rounds` of them, which
   // belong to the same images, unless an output fits in one tile and the kernel `changes_images`.
-  Tiling(const GridSampler& call, int threads, int width, int most_rounds = 1,
+  Tiling(const Output& output, int threads, int width, int most_rounds = 1,
          bool changes_images = false)
-      : batch_(call.input.batch),
-        points_(call.points()),
-        moving_(call.displacement),
-        threads_(threads) {
-    const int64_t* size = call.size;
+      : batch_(output.batch), points_(output.points()), threads_(threads) {
+    const int64_t* size = output.size;
     const int depth = threads >= 16 * width ? 4 : 2;
     int64_t tile[3] = {size[0] < 2 * width ? size[0] : width, 1, std::min<int64_t>(size[2], depth)};
     for (const int a : {1, 2, 0}) {
@@ -52,7 +56,7 @@ class Tiling {
     } else {
       rounds = std::min<int64_t>(most_rounds, divide_up(size[outermost], tile[outermost]));
       point_step_ = tile[outermost] * (points_ / size[outermost]);
-      origin_step_[outermost] = moving_ * tile[outermost];
+      origin_step_[outermost] = tile[outermost];
     }
     for (int a = 0; a < 3; ++a) {
       size_[a] = size[a], tile_[a] = tile[a], span_[a] = tile[a] * (a == outermost ? rounds : 1);
@@ -79,7 +83,7 @@ class Tiling {
       at[a] = Index{outer.remainder} * span_[a] + inner.remainder;
       block = outer.quotient, thread = inner.quotient;
       spot.live &= at[a] < size_[a];
-      spot.origin[a] = moving_ * Real(at[a]);
+      spot.origin[a] = Real(at[a]);
     }
     spot.image = Index{block} * images + min(thread, images - 1);
     spot.live &= (thread < images) & (spot.image < batch_);
@@ -104,7 +108,7 @@ class Tiling {
  private:
   Divisor<int> tile_[3], across_[3];
   Index size_[3], batch_, points_, point_step_ = 0, image_step_ = 0;
-  Real moving_, origin_step_[3] = {};
+  Real origin_step_[3] = {};
   int span_[3], threads_;
   int64_t blocks_;
 };
@@ -112,39 +116,36 @@ class Tiling {
 // Finds a point by its number, counted through the whole batch.
 template <class Real>
 struct Numbering {
-  explicit Numbering(const GridSampler& call)
-      : points(call.points()),
-        width(call.size[0]),
-        height(call.size[1]),
-        moving(call.displacement) {}
+  // Spots have an origin only if `placed`, since it takes two more divisions.
+  Numbering(const Output& output, bool placed)
+      : points(output.points()), width(output.size[0]), height(output.size[1]), placed(placed) {}
 
   __device__ __forceinline__ Spot<Real> spot(IndexOf<Real> number, bool live) const {
     const auto [image, point] = points.divide(number);
-    if (!moving) return {image, point, {}, live};
+    if (!placed) return {image, point, {}, live};
     const auto [line, x] = width.divide(point);
     const auto [z, y] = height.divide(line);
     return {image, point, {Real(x), Real(y), Real(z)}, live};
   }
 
   Divisor<IndexOf<Real>> points, width, height;
-  bool moving;
+  bool placed;
 };
 
 // The channels that a block takes, in whole `unit`s: all, unless there would be under `threads`.
-inline int64_t channel_chunk(const GridSampler& call, int64_t threads, int unit) {
-  const int64_t chunks = divide_up(threads, call.input.batch * call.points());
-  return round_up(divide_up(call.input.channels, std::min<int64_t>(chunks, UINT16_MAX)), unit);
+inline int64_t channel_chunk(const Output& output, int64_t threads, int unit) {
+  const int64_t chunks = divide_up(threads, output.batch * output.points());
+  return round_up(divide_up(output.channels, std::min<int64_t>(chunks, UINT16_MAX)), unit);
 }
 
 // A thread that has few taps to read takes several points, which share the cost of finding its
 // place.
-inline int rounds_for(const Context& context, const GridSampler& call) {
+inline int rounds_for(const Context& context, const Output& output, Mode mode) {
   constexpr int64_t kMostRounds = 4, kEnoughChannels = 12;
-  if (call.mode == Mode::cubic) return 1;
+  if (mode == Mode::cubic) return 1;
   const int64_t waves =
-      divide_up(call.input.batch * call.points(), device_of(context).resident_threads);
-  return std::clamp<int64_t>(std::min(waves, kEnoughChannels / call.input.channels), 1,
-                             kMostRounds);
+      divide_up(output.batch * output.points(), device_of(context).resident_threads);
+  return std::clamp<int64_t>(std::min(waves, kEnoughChannels / output.channels), 1, kMostRounds);
 }
 
-}  // namespace pyops::cuda::grid
+}  // namespace pyops::cuda::sampling

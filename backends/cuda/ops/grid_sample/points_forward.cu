@@ -1,16 +1,16 @@
 // Interpolation with a thread for each point, which locates it once and walks the channels.
 //
-// In a smooth warp, neighbouring threads read neighbouring pixels, so the image is read in place
-// and about once. What bounds the kernel is then instructions and loads in flight: warps away from
-// the edges skip all bounds checks, several channels are loaded before the first is used, and the
-// next round's pixels are asked for early.
+// Where points are smooth, neighbouring threads read neighbouring pixels, so the image is read in
+// place and about once. What bounds the kernel is then instructions and loads in flight: warps away
+// from the edges skip all bounds checks, several channels are loaded before the first is used, and
+// the next round's pixels are asked for early.
 #include "cuda/ops/grid_sample/locator.cuh"
 #include "cuda/ops/grid_sample/passes.hpp"
 
 namespace pyops::cuda::grid {
 namespace {
 
-// A warp of an image onto its own size moves down the input as it moves down the output. This is
+// Smooth points, as many as pixels, move down the input as they move down the output. This is
 // then how many elements further on a thread will probably read next, and otherwise 0.
 unsigned forecast(const GridSample& call, int64_t point_step) {
   const Image& input = call.input;
@@ -22,22 +22,24 @@ unsigned forecast(const GridSample& call, int64_t point_step) {
 // memory, but need fewer registers, so that more of them can run. Such images come in
 // large batches with a few points each, so a thread may go on to another image.
 template <class T, class Real, class K, bool kLone = false>
-__global__ void __launch_bounds__(kPointThreads,
-                                  kLone ? kMostResidentBlocks : resident_blocks<Real, K>())
-    sample_points(const __grid_constant__ Locator<Real> locator,
-                  const __grid_constant__ Tiling<Real> tiling, Image input, Image output,
-                  IndexOf<Real> chunk, unsigned lead) {
+__global__ void __launch_bounds__(kPointThreads, kLone ? kMostResidentBlocks
+                                                       : resident_blocks<Real, K>(Work::samples))
+    sample_by_thread(const __grid_constant__ GridLocator<Real> locator,
+                     const __grid_constant__ Tiling<Real> tiling, Image input, Image output,
+                     IndexOf<Real> chunk, unsigned lead) {
   using Index = IndexOf<Real>;
-  using Offset = std::make_unsigned_t<Index>;
+  using Offset = OffsetOf<Real>;
   const Index first = kLone ? 0 : blockIdx.y * chunk,
               channels = kLone ? 1 : min(chunk, Index(input.channels) - first);
   const auto start = tiling.template first<K::kDims>();
-  each_point<T, K>(locator, tiling, start, [&](const auto& spot, const auto& stencil) {
+  locator.template each_point<T, K>(tiling, start, [&](const auto& spot, const auto& located) {
     const Index image = kLone ? spot.image : start.image;
     const Picture<T, Real> source(input, image), destination(output, image);
-    Offset plane = first * Offset(input.channel_stride);
-    Offset place = first * Offset(output.channel_stride) + spot.point * Offset(output.stride[0]);
-    with_access<T>(stencil, input, [&](auto inner) {
+    with_access<T>(located, input, [&](auto stencil, auto inner) {
+      constexpr bool kMayHaveHoles = !std::is_integral_v<T>;
+      if constexpr (kMayHaveHoles && !inner) stencil = stencil.pruned();
+      Offset plane = first * Offset(input.channel_stride);
+      Offset place = first * Offset(output.channel_stride) + spot.point * Offset(output.stride[0]);
       if (inner && K::kTaps == 4 && lead != 0) {
         const Offset later = stencil.offset({}, input.stride) + lead;
         const Index ahead = later < Offset(input.size[1] * input.stride[1]) ? channels : 0;
@@ -45,6 +47,7 @@ __global__ void __launch_bounds__(kPointThreads,
         for (Index c = 0; c < ahead; ++c)
           source.prefetch(plane + c * Offset(input.channel_stride) + later);
       }
+      Real total = 0;
       each_group<kTogether<T, Real, K>>(channels, [&](auto count) {
         Real samples[count];
 #pragma unroll
@@ -57,32 +60,34 @@ __global__ void __launch_bounds__(kPointThreads,
         for (const Real sample : samples) {
           destination.write(place, sample);
           place += Offset(output.channel_stride);
+          total += sample;
         }
       });
+      return kMayHaveHoles && isnan(total);
     });
   });
 }
 
 }  // namespace
 
-void sample_planes(const Context& context, const GridSample& call) {
-  with_kind<Mode::linear, Mode::cubic>(call, [&]<class K>(K) {
+void sample_points(const Context& context, const GridSample& call) {
+  with_kind<Mode::linear, Mode::cubic>(call.dims, call.mode, [&]<class K>(K) {
     const auto queue = [&]<class T, class Real>(T, Real) {
-      const int64_t chunk =
-          channel_chunk(call, 2 * device_of(context).resident_threads, kTogether<T, Real, K>);
-      auto* const general = sample_points<T, Real, K>;
+      const int64_t chunk = channel_chunk(output_of(call), 2 * device_of(context).resident_threads,
+                                          kTogether<T, Real, K>);
+      auto* const general = sample_by_thread<T, Real, K>;
       auto* kernel = general;
       if constexpr (kTogether<T, Real, K> > 1 && !std::is_integral_v<T>) {
-        if (call.input.channels == 1) kernel = sample_points<T, Real, K, true>;
+        if (call.input.channels == 1) kernel = sample_by_thread<T, Real, K, true>;
       }
-      const Tiling<Real> tiling(call, kPointThreads, K::kTileWidth, rounds_for(context, call),
-                                kernel != general);
-      launch(context, kernel, tiling.grid(call.input.channels, chunk), Locator<Real>(call), tiling,
-             call.input, call.output, chunk, forecast(call, tiling.point_step()));
+      const Tiling<Real> tiling(output_of(call), kPointThreads, K::kTileWidth,
+                                rounds_for(context, output_of(call), call.mode), kernel != general);
+      launch(context, kernel, tiling.grid(call.input.channels, chunk), locator_of<Real>(call),
+             tiling, call.input, call.output, chunk, forecast(call, tiling.point_step()));
     };
     const DType dtype = call.input.dtype;
     if (is_floating(dtype) || call.coordinate == DType::f64)
-      return with_floating_kernel<K>(call, queue);
+      return with_floating_kernel<K>(call.input.dtype, call.coordinate, queue);
     if constexpr (K::kMode == Mode::linear) {
       if (dtype != DType::i8) {
         return with_type<std::uint8_t, std::uint16_t, std::int16_t>(

@@ -1,0 +1,130 @@
+// The gradients with a thread for each point, both in one pass if both are wanted.
+//
+// The grid's gradient gathers as the forward pass does. The input's goes through a Window, unless
+// the block finds that its points are scattered, and then straight to global memory.
+#include "cuda/accumulate/runs.cuh"
+#include "cuda/ops/grid_sample/locator.cuh"
+#include "cuda/ops/grid_sample/passes.hpp"
+#include "cuda/ops/grid_sample/slopes.cuh"
+#include "cuda/runtime/dependent_launch.cuh"
+#include "cuda/sampling/window.cuh"
+
+namespace pyops::cuda::grid {
+namespace {
+
+constexpr int kFewestChannels = 6;  // of a block: fewer would not pay for locating its points again
+
+// As a dependent, its primary only clears the sums, so only the additions wait for it.
+template <class T, class K>
+__global__ void __launch_bounds__(kPointThreads, resident_blocks<float, K>(Work::window))
+    scatter_points(const __grid_constant__ GridLocator<float> locator,
+                   const __grid_constant__ Tiling<float> tiling, Image input, Image grad_output,
+                   Image sums, GridGradient grad_grid, int chunk) {
+  constexpr bool kInterpolates = K::kMode != Mode::nearest;
+  using Sums = Window<K, kPointThreads>;
+  constexpr int kMost = Sums::kChannels;
+  allow_dependent_launch();
+  const auto spot = tiling.first<K::kDims>();
+  const Upstream<T, float> upstream(grad_output, spot, chunk);
+
+  // Upstream gradients are loaded a group ahead, since barriers keep other work from hiding them.
+  const unsigned end = upstream.first + upstream.count, stride = sums.channel_stride;
+  unsigned channel = upstream.first;
+  float ahead[kMost];
+  const auto load_ahead = [&] {
+    for (int c = 0; c < kMost; ++c)
+      ahead[c] = upstream.read(channel + c, spot.live && channel + c < end);
+  };
+  const auto each_gradient = [&](auto add) {
+    each_group<kMost>(upstream.count, [&](auto count) {
+      float grads[count];
+      for (int c = 0; c < count; ++c) grads[c] = ahead[c];
+      channel += count;
+      if (channel < end) load_ahead();
+      add(grads, (channel - count) * stride);
+    });
+  };
+
+  const auto stencil = locator.locate<T, K>(spot);
+  // Returns whether the block's points were close enough together.
+  const auto add_by_window = [&] {
+    __shared__ typename Sums::Memory memory;
+    Sums window(memory);
+    if (!window.open(stencil, upstream.count)) return false;
+    each_gradient(
+        [&](const auto& grads, unsigned offset) { window.add(grads, sums, spot.image, offset); });
+    return true;
+  };
+  if constexpr (kInterpolates) {
+    if (grad_grid && spot.live) write_slopes(stencil, upstream, input, spot, grad_grid);
+    load_ahead();
+    wait_for_primary();
+    if (tiling.images == 1 && add_by_window()) return;
+    scatter_in_pairs(stencil, sums, spot.image, channel, end,
+                     [&](unsigned c) { return upstream.read(c, spot.live); });
+  } else {
+    // With one tap for each point, a window pays only where whole warps fall on one pixel.
+    load_ahead();
+    const unsigned pixel = stencil.offset({}, sums.stride);
+    const Runs runs(stencil.inside({}) ? sums.as<float>() + spot.image * sums.batch_stride + pixel
+                                       : nullptr);
+    wait_for_primary();
+    if (tiling.images == 1 && __syncthreads_or(runs.fill_warp()) && add_by_window()) return;
+    with_sums(sums, spot.image, [&](auto* totals) {
+      each_gradient([&](auto& grads, unsigned offset) {
+        runs.gather(grads);
+        for (const float grad : grads)
+          atomic_add_if(runs.leads, shifted(totals, pixel + offset), grad), offset += stride;
+      });
+    });
+  }
+}
+
+template <class T, class Real, class K>
+__global__ void __launch_bounds__(kPointThreads, resident_blocks<Real, K>(Work::slopes))
+    slope_points(const __grid_constant__ GridLocator<Real> locator,
+                 const __grid_constant__ Tiling<Real> tiling, Image input, Image grad_output,
+                 GridGradient grad_grid, IndexOf<Real> chunk) {
+  allow_dependent_launch();
+  locator.template each_point<T, K>(
+      tiling, tiling.template first<K::kDims>(), [&](const auto& spot, const auto& stencil) {
+        write_slopes(stencil, Upstream<T, Real>(grad_output, spot, chunk), input, spot, grad_grid);
+      });
+}
+
+template <class T, class Real, class K>
+void launch_points(const Context& context, const GridSampleBackward& call) {
+  const int64_t channels = call.input.channels;
+  const int64_t threads = 2 * device_of(context).resident_threads;
+  const int64_t chunk = channel_chunk(output_of(call), threads, kFewestChannels);
+  const auto locator = locator_of<Real>(call);
+  with_grid_gradient<Real>(context, call, chunk, [&](const GridGradient& grad_grid) {
+    if constexpr (sizeof(Real) == 4) {
+      if (call.grad_input) {
+        const Tiling<float> tiling(output_of(call), kPointThreads, K::kTileWidth);
+        Grid grid = tiling.grid(channels, chunk);
+        grid.dependent = chunk >= channels;  // or the parts' allocator may have queued other work
+        return launch(context, scatter_points<T, K>, grid, locator, tiling, call.input,
+                      call.grad_output, call.grad_input, grad_grid, chunk);
+      }
+    }
+    if constexpr (K::kMode != Mode::nearest) {
+      const Tiling<Real> tiling(output_of(call), kPointThreads, kWarp,
+                                rounds_for(context, output_of(call), call.mode));
+      launch(context, slope_points<T, Real, K>, tiling.grid(channels, chunk), locator, tiling,
+             call.input, call.grad_output, grad_grid, chunk);
+    }
+  });
+}
+
+}  // namespace
+
+void differentiate_points(const Context& context, const GridSampleBackward& call) {
+  with_kind<Mode::nearest, Mode::linear, Mode::cubic>(call.dims, call.mode, [&]<class K>(K) {
+    with_floating_kernel<K>(call.input.dtype, call.coordinate, [&]<class T, class Real>(T, Real) {
+      launch_points<T, Real, K>(context, call);
+    });
+  });
+}
+
+}  // namespace pyops::cuda::grid

@@ -1,0 +1,85 @@
+// Where the coordinates of points come from.
+//
+// A source is a kernel argument with
+//
+//   Real                        the type of its coordinates
+//   load<T, kDims>(spot)        starts to read what a point needs, and does not wait for it
+//   coordinates<T>(spot, data)  gives x, y and z from that
+//
+// where T is the image's type. The two steps let a kernel have the next point on its way.
+#pragma once
+
+#include <array>
+
+#include "cuda/sampling/picture.cuh"
+#include "cuda/sampling/tiling.cuh"
+
+namespace pyops::cuda::sampling {
+
+// An array (batch, points, dims) of positions or of displacements. Beside float coordinates, it has
+// the image's type or is float.
+template <class RealOf>
+class GridSource {
+ public:
+  using Real = RealOf;
+
+  // Floats and halves stay bits, since converting them would wait for the load.
+  template <int kDims>
+  struct Loaded {
+    std::conditional_t<sizeof(Real) == 4, unsigned, double> at[kDims];
+  };
+
+  // `batch_stride` counts points, and is 0 if all images share the grid.
+  GridSource(const Array& grid, int64_t batch_stride) : grid_(grid), batch_stride_(batch_stride) {}
+
+  template <class T, int kDims>
+  __device__ __forceinline__ Loaded<kDims> load(const Spot<Real>& spot) const {
+    Loaded<kDims> loaded{};
+    const auto read = [&]<class G>(G, auto keep) {
+      const auto* points = reinterpret_cast<const std::array<G, kDims>*>(grid_.data);
+      const G* source = shifted(points, spot.image * batch_stride_ + spot.point)->data();
+      for (int a = 0; a < kDims; ++a) {
+        if (spot.live) loaded.at[a] = keep(fetch_once(source + a));
+      }
+    };
+    if constexpr (sizeof(Real) == 8) {
+      switch_floating(grid_.dtype,
+                      [&](auto type) { read(type, [](auto value) { return widen(value); }); });
+    } else {
+      const auto bits = [](unsigned value) { return value; };
+      is_half<T>() ? read(std::uint16_t{}, bits) : read(unsigned{}, bits);
+    }
+    return loaded;
+  }
+
+  template <class T, int kDims>
+  __device__ __forceinline__ Coordinates<Real, kDims> coordinates(
+      const Spot<Real>&, const Loaded<kDims>& loaded) const {
+    Coordinates<Real, kDims> coordinates;
+    for (int a = 0; a < kDims; ++a) coordinates[a] = decode<T>(loaded.at[a]);
+    return coordinates;
+  }
+
+ private:
+  template <class T>
+  __device__ __forceinline__ bool is_half() const {
+    return (kIsHalf<T> || std::is_same_v<T, Any>) && grid_.dtype != DType::f32;
+  }
+
+  template <class T>
+  __device__ __forceinline__ Real decode(double value) const {
+    return value;
+  }
+
+  template <class T>
+  __device__ __forceinline__ Real decode(unsigned bits) const {
+    if (!is_half<T>()) return __uint_as_float(bits);
+    const bool brain = kIsHalf<T> ? std::is_same_v<T, BFloat16> : grid_.dtype == DType::bf16;
+    return brain ? widen(BFloat16{std::uint16_t(bits)}) : widen(Half{std::uint16_t(bits)});
+  }
+
+  Array grid_;
+  OffsetOf<Real> batch_stride_;
+};
+
+}  // namespace pyops::cuda::sampling
