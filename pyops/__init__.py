@@ -30,6 +30,7 @@ from pyops._ops.max_unpool import (
     max_unpool3d,
     max_unpool3d_backward,
 )
+from pyops._ops.resize import resize, resize_backward
 from pyops._ops.upsample import (
     upsample_bilinear,
     upsample_bilinear_backward,
@@ -70,6 +71,8 @@ __all__ = [
     "max_unpool3d",
     "max_unpool3d_backward",
     "release_memory",
+    "resize",
+    "resize_backward",
     "to_device",
     "upsample_bilinear",
     "upsample_bilinear_backward",

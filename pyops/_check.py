@@ -27,6 +27,10 @@ class Case(NamedTuple):
     """Takes the gradient of the result, and then the arrays."""
 
 
+def _only_gradient(backward: Callable[..., Array], grad: Array, input: Array) -> list[Array]:
+    return [backward(grad, input.shape)]
+
+
 def _cases(dims: int, rng: np.random.Generator) -> Iterator[Case]:
     def normal(*shape: int) -> Array:
         return rng.standard_normal(shape, dtype=np.float32)
@@ -49,7 +53,11 @@ def _cases(dims: int, rng: np.random.Generator) -> Iterator[Case]:
 
     name = "upsample_bilinear" if dims == 2 else "upsample_trilinear"
     up, down = pair(name, scale_factor=1.5)
-    yield Case(name, [image], up, lambda grad, x: [down(grad, x.shape)])
+    yield Case(name, [image], up, partial(_only_gradient, down))
+
+    for mode in ("bicubic", "nearest"):
+        shrink, grow = pair("resize", scale_factor=0.4, mode=mode)
+        yield Case(f"resize {dims}-D {mode}", [image], shrink, partial(_only_gradient, grow))
 
     pool, spread = pair(f"max_pool{dims}d", kernel_size=2)
     yield Case(

@@ -143,7 +143,14 @@ pyops_status pyops_copy(const pyops_context* context, const pyops_tensor* source
 
 /* ---- grid_sample ----------------------------------------------------------------------------- */
 
-enum { PYOPS_MODE_LINEAR = 0, PYOPS_MODE_NEAREST = 1, PYOPS_MODE_CUBIC = 2 };
+enum {
+  PYOPS_MODE_LINEAR = 0,
+  PYOPS_MODE_NEAREST = 1,
+  PYOPS_MODE_CUBIC = 2,
+  PYOPS_MODE_NEAREST_EXACT = 3, /* this and the next two are for pyops_resize alone */
+  PYOPS_MODE_AREA = 4,
+  PYOPS_MODE_LANCZOS = 5
+};
 enum {
   PYOPS_PADDING_ZEROS = 0,
   PYOPS_PADDING_BORDER = 1,
@@ -239,13 +246,33 @@ pyops_status pyops_deform_conv_backward(
     const pyops_tensor* grad_input, const pyops_tensor* grad_offset,
     const pyops_tensor* grad_weight, const pyops_tensor* grad_bias, const pyops_tensor* grad_mask);
 
-/* ---- upsample -------------------------------------------------------------------------------- */
+/* ---- resize and upsample --------------------------------------------------------------------- */
 
 enum {
   PYOPS_RESIZE_SIZE = 0,         /* to output_size */
   PYOPS_RESIZE_SCALE_FACTOR = 1, /* to floor(n * scale), in float64 */
   PYOPS_RESIZE_SCALES = 2        /* to trunc(n * scale), in float32 */
 };
+
+typedef struct pyops_resize_options {
+  uint32_t size;
+  int32_t dims; /* 1, 2 or 3 spatial axes */
+  int32_t resize;
+  int32_t mode;
+  int32_t align_corners;
+  int32_t antialias;
+  int64_t output_size[3]; /* backward reads it from grad_output */
+  double scale[3];
+} pyops_resize_options;
+
+/* input is (N,C,W), (N,C,H,W) or (N,C,D,H,W). */
+pyops_status pyops_resize_layout(const pyops_resize_options* options, const pyops_tensor* input,
+                                 pyops_layout* output);
+pyops_status pyops_resize(const pyops_context* context, const pyops_resize_options* options,
+                          const pyops_tensor* input, const pyops_tensor* output);
+pyops_status pyops_resize_backward(const pyops_context* context,
+                                   const pyops_resize_options* options,
+                                   const pyops_tensor* grad_output, const pyops_tensor* grad_input);
 
 typedef struct pyops_upsample_options {
   uint32_t size;

@@ -6,9 +6,10 @@
 namespace pyops {
 
 extern const Operator kCross, kDeformAttention, kDeformConv, kGridSample, kMaxPool, kMaxUnpool,
-    kUpsample;
+    kResize, kUpsample;
 
-inline constexpr const Operator* kOperators[] = {
-    &kCross, &kDeformAttention, &kDeformConv, &kGridSample, &kMaxPool, &kMaxUnpool, &kUpsample};
+inline constexpr const Operator* kOperators[] = {&kCross,      &kDeformAttention, &kDeformConv,
+                                                 &kGridSample, &kMaxPool,         &kMaxUnpool,
+                                                 &kResize,     &kUpsample};
 
 }  // namespace pyops

@@ -13,7 +13,7 @@
 #include "ops/grid_sample.hpp"
 #include "ops/max_pool.hpp"
 #include "ops/max_unpool.hpp"
-#include "ops/upsample.hpp"
+#include "ops/resize.hpp"
 #include "runtime/cards.hpp"
 #include "runtime/error.hpp"
 
@@ -100,7 +100,7 @@ struct Table : Entry<Requests>... {
 struct Backend
     : Table<Describe, Allocate, Release, Transfer, Synchronize, Trim, Admit, Boundary, OpenCard,
             CloseCard, ReadCard, Copy, Sum, Clear, GridSample, GridSampleBackward, DeformConv,
-            DeformConvBackward, Upsample, UpsampleBackward, MaxPool, MaxPoolBackward, MaxUnpool,
+            DeformConvBackward, Resize, ResizeBackward, MaxPool, MaxPoolBackward, MaxUnpool,
             MaxUnpoolBackward, Cross, CrossBackward, DeformAttention, DeformAttentionBackward> {};
 
 // Has the context's backend serve a request.
@@ -114,7 +114,7 @@ void submit(const Context& context, const Request& request) {
 }
 
 // Raise this when a request changes, so that a stale module is refused.
-inline constexpr int kBackendVersion = 5;
+inline constexpr int kBackendVersion = 6;
 
 // The body of a module's pyops_backend().
 template <class Run>

@@ -48,6 +48,17 @@ Dims list_of_integers(const pyops_option& option) {
   return {long_list(option).data(), option.count};
 }
 
+int32_t chosen(const pyops_option& option, std::span<const pyops_choice> choices) {
+  require(scalar(option).type == PYOPS_WORD, option.name, " must be a word");
+  const char* word = static_cast<const char*>(option.data);
+  for (const pyops_choice& choice : choices) {
+    if (same(choice.word, word)) return choice.value;
+  }
+  Text words;
+  for (const pyops_choice& choice : choices) words << "'" << choice.word << "', ";
+  fail(PYOPS_ERROR_VALUE, option.name, " must be one of ", words, "got '", word, "'");
+}
+
 template <class T>
 bool spread(const pyops_option* option, int dims, T* values, T (*at)(const pyops_option&, int)) {
   if (!option) return false;
@@ -106,15 +117,14 @@ NamedOptions::Number NamedOptions::number(const char* name) {
 int32_t NamedOptions::choice(const char* name, std::span<const pyops_choice> choices) {
   const pyops_option* option =
       ask({name, PYOPS_KIND_CHOICE, false, static_cast<int32_t>(choices.size()), choices.data()});
-  if (!option) return choices[0].value;
-  require(scalar(*option).type == PYOPS_WORD, name, " must be a word");
-  const char* word = static_cast<const char*>(option->data);
-  for (const pyops_choice& choice : choices) {
-    if (same(choice.word, word)) return choice.value;
-  }
-  Text words;
-  for (const pyops_choice& choice : choices) words << "'" << choice.word << "', ";
-  fail(PYOPS_ERROR_VALUE, name, " must be one of ", words, "got '", word, "'");
+  return option ? chosen(*option, choices) : choices[0].value;
+}
+
+std::optional<int32_t> NamedOptions::optional_choice(const char* name,
+                                                     std::span<const pyops_choice> choices) {
+  const pyops_option* option =
+      ask({name, PYOPS_KIND_CHOICE, true, static_cast<int32_t>(choices.size()), choices.data()});
+  return option ? std::optional(chosen(*option, choices)) : std::nullopt;
 }
 
 void NamedOptions::per_axis(const char* name, int dims, int64_t* values, int64_t otherwise) {
@@ -156,10 +166,13 @@ bool NamedOptions::optional_per_axis(const char* name, int dims, double* values)
   return spread(ask({name, PYOPS_KIND_AXIS_REALS, true}), dims, values, real_at);
 }
 
+std::optional<int> NamedOptions::length(const char* name) const {
+  const pyops_option* list = find(name);
+  return list && list->count != PYOPS_SCALAR ? std::optional(list->count) : std::nullopt;
+}
+
 int NamedOptions::dims(const char* per_axis) {
-  const pyops_option* list = find(per_axis);
-  const int64_t dims =
-      optional_integer("dims").value_or(list && list->count != PYOPS_SCALAR ? list->count : 2);
+  const int64_t dims = optional_integer("dims").value_or(length(per_axis).value_or(2));
   require(dims == 2 || dims == 3, "dims must be 2 or 3, got ", dims);
   return static_cast<int>(dims);
 }

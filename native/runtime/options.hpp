@@ -31,10 +31,14 @@ class NamedOptions {
 
   // These may be missing.
   std::optional<int64_t> optional_integer(const char* name);
+  std::optional<int32_t> optional_choice(const char* name, std::span<const pyops_choice> choices);
   std::optional<Dims> optional_integers(const char* name);
   std::optional<std::vector<int64_t>> optional_list(const char* name);
   bool optional_per_axis(const char* name, int dims, int64_t* values);
   bool optional_per_axis(const char* name, int dims, double* values);
+
+  // The length of an option that is given as a list.
+  std::optional<int> length(const char* name) const;
 
   // The option "dims", which is 2 or 3. It defaults to the length of the list `per_axis`, or to 2.
   int dims(const char* per_axis);

@@ -6,6 +6,16 @@ from pyops._ops.deform_conv import DEFORM_CONV
 from pyops._ops.grid_sample import GRID_SAMPLE
 from pyops._ops.max_pool import MAX_POOL
 from pyops._ops.max_unpool import MAX_UNPOOL
+from pyops._ops.resize import RESIZE
 from pyops._ops.upsample import UPSAMPLE
 
-OPERATORS = (CROSS, DEFORM_ATTENTION, DEFORM_CONV, GRID_SAMPLE, MAX_POOL, MAX_UNPOOL, UPSAMPLE)
+OPERATORS = (
+    CROSS,
+    DEFORM_ATTENTION,
+    DEFORM_CONV,
+    GRID_SAMPLE,
+    MAX_POOL,
+    MAX_UNPOOL,
+    RESIZE,
+    UPSAMPLE,
+)

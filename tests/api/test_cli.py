@@ -10,6 +10,7 @@ import pytest
 
 import pyops
 from pyops._cli import main
+from tests.ops import NAMES
 from tests.support.processes import run_python
 
 
@@ -28,7 +29,7 @@ def test_info():
 def test_check_passes_on_every_backend(capsys):
     assert main(["check"]) == 0
     lines = capsys.readouterr().out.splitlines()
-    for operator in "grid_sample", "deform_conv", "upsample", "max_pool", "max_unpool", "cross":
+    for operator in NAMES:
         for backend in pyops.available_backends():
             assert any(line.startswith(operator) and f" {backend:5} ok" in line for line in lines)
 

@@ -29,6 +29,9 @@ TOO_LARGE = [
     ("upsample_bilinear", {"size": None, "scales": (1e30, 1e30)}),
     ("upsample_bilinear", {"input": virtual(0, 1, 2, 2), "size": (2**40, 2**40)}),
     ("upsample_trilinear", {"size": 2**22}),
+    ("resize", {"size": (2**40, 2**40)}),
+    ("resize", {"size": None, "scale_factor": 1e300}),
+    ("resize_backward", {"input_shape": (2, 3, 2**40, 2**40)}),
     ("upsample_bilinear_backward", {"input_shape": (2, 3, 2**40, 2**40)}),
     ("upsample_bilinear_backward", {"input_shape": (2, 3, 1, 2**70)}),
     *[
@@ -52,6 +55,8 @@ TOO_LARGE = [
 
 # Within the limits, and terabytes in size.
 NO_ROOM = [
+    ("resize", {"size": (2**22, 2**22)}),
+    ("resize_backward", {"input_shape": (2, 3, 2**22, 2**22)}),
     ("upsample_bilinear", {"size": (2**22, 2**22)}),
     ("upsample_bilinear_backward", {"input_shape": (2, 3, 2**22, 2**22)}),
     ("max_unpool2d", {"output_size": (2**22, 2**22)}),

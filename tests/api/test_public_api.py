@@ -51,6 +51,14 @@ SIGNATURES = {
     "grid_sample_backward": f"grad_output, input, grid, {GRID}, {BACKWARD}",
     "deform_attention": f"{ATTENTION}, {COMMON}",
     "deform_attention_backward": f"grad_output, {ATTENTION}, {BACKWARD}",
+    "resize": (
+        "input, size=None, scale_factor=None, mode='bilinear', align_corners=False, *, "
+        f"antialias=True, layout=None, {COMMON}"
+    ),
+    "resize_backward": (
+        "grad_output, input_shape, *, scale_factor=None, mode='bilinear', align_corners=False, "
+        f"antialias=True, layout=None, {COMMON}"
+    ),
     "cross": f"x, y, axis=-1, *, {COMMON}",
     "cross_backward": f"grad_output, x, y, axis=-1, *, needs=None, {COMMON}",
     "available_backends": "",
@@ -73,6 +81,7 @@ OPERATORS = (
     "grid_sample",
     "max_pool",
     "max_unpool",
+    "resize",
     "upsample",
 )
 RUNTIME = "abi_version version last_error describe_backend malloc free synchronize copy"

@@ -13,6 +13,9 @@ PEERS = {
     "openvino": ("openvino",),
     "opencv": ("cv2",),
     "scipy": ("scipy",),
+    "pillow": ("PIL",),
+    "cykooz": ("cykooz_resizer",),
+    "pic_scale": ("pic_scale", "PIL"),
 }
 
 

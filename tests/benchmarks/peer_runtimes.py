@@ -1,4 +1,4 @@
-"""ONNX Runtime, OpenVINO, OpenCV and SciPy as contenders: forward only, on the CPU."""
+"""Runtimes and image libraries as contenders: forward only, on the CPU."""
 
 import os
 import sys
@@ -68,3 +68,15 @@ def opencv(row, threads):
 
 def scipy(row, threads):
     return row.workload.scipy(arrays_of(row)[0])
+
+
+def pillow(row, threads):
+    return row.workload.pillow(arrays_of(row)[0])
+
+
+def cykooz(row, threads):
+    return row.workload.cykooz(arrays_of(row)[0], threads)
+
+
+def pic_scale(row, threads):
+    return row.workload.pic_scale(arrays_of(row)[0], threads)

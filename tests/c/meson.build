@@ -2,6 +2,7 @@
 operators = [
   'grid_sample',
   'deform_conv',
+  'resize',
   'upsample',
   'max_pool',
   'max_unpool',

@@ -18,6 +18,7 @@ PIN(PYOPS_INT == 0 && PYOPS_UINT == 1 && PYOPS_FLOAT == 2 && PYOPS_BFLOAT == 4 &
 PIN(PYOPS_BACKEND_AUTO == 0 && PYOPS_BACKEND_CPU == 1 && PYOPS_BACKEND_CUDA == 2 &&
     PYOPS_BACKEND_XPU == 3);
 PIN(PYOPS_MODE_LINEAR == 0 && PYOPS_MODE_NEAREST == 1 && PYOPS_MODE_CUBIC == 2);
+PIN(PYOPS_MODE_NEAREST_EXACT == 3 && PYOPS_MODE_AREA == 4 && PYOPS_MODE_LANCZOS == 5);
 PIN(PYOPS_PADDING_ZEROS == 0 && PYOPS_PADDING_BORDER == 1 && PYOPS_PADDING_REFLECTION == 2 &&
     PYOPS_PADDING_CONSTANT == 3 && PYOPS_PADDING_WRAP == 4);
 PIN(PYOPS_COORDS_NORMALIZED == 0 && PYOPS_COORDS_PIXEL == 1 && PYOPS_COORDS_DISPLACEMENT == 2);
@@ -87,6 +88,16 @@ FIELD(deform_conv_options, dilation, 56, 24);
 FIELD(deform_conv_options, im2col_step, 80, 8);
 FIELD(deform_conv_options, allow_tf32, 88, 4);
 FIELD(deform_conv_options, deterministic, 92, 4);
+
+PIN(sizeof(pyops_resize_options) == 72);
+FIELD(resize_options, size, 0, 4);
+FIELD(resize_options, dims, 4, 4);
+FIELD(resize_options, resize, 8, 4);
+FIELD(resize_options, mode, 12, 4);
+FIELD(resize_options, align_corners, 16, 4);
+FIELD(resize_options, antialias, 20, 4);
+FIELD(resize_options, output_size, 24, 24);
+FIELD(resize_options, scale, 48, 24);
 
 PIN(sizeof(pyops_upsample_options) == 64);
 FIELD(upsample_options, size, 0, 4);

@@ -3,6 +3,7 @@
 NAMES = (
     "grid_sample",
     "deform_conv",
+    "resize",
     "upsample",
     "max_pool",
     "max_unpool",

@@ -26,8 +26,8 @@ void run(const Context&, const Clear&);
 void run(const Context&, const Cross&);
 void run(const Context&, const CrossBackward&);
 
-void run(const Context&, const Upsample&);
-void run(const Context&, const UpsampleBackward&);
+void run(const Context&, const Resize&);
+void run(const Context&, const ResizeBackward&);
 
 void run(const Context&, const MaxPool&);
 void run(const Context&, const MaxPoolBackward&);

@@ -1,4 +1,4 @@
-// Bilinear and trilinear upsampling, forward and backward, as one separable gather.
+// Resizing, forward and backward, as one separable gather.
 //
 // Each axis is a banded matrix (band.hpp). Rows of the source are summed along z into a line
 // (rows.hpp), and a batch of lines is resized along x (columns.hpp). That is the costly step, so it
@@ -9,84 +9,118 @@
 // A thread holds the bands of one tile of the result. Most images are a single tile; the rest exist
 // to bound the scratch. A task is a run of a tile's rows, counted on from plane to plane, so that
 // small planes fill batches too.
-#include <cstddef>
+#include <bit>
 #include <utility>
 
-#include "cpu/ops/upsample/columns.hpp"
-#include "cpu/ops/upsample/plan.hpp"
-#include "cpu/ops/upsample/rows.hpp"
+#include "cpu/ops/resize/columns.hpp"
+#include "cpu/ops/resize/plan.hpp"
+#include "cpu/ops/resize/rows.hpp"
 #include "cpu/runtime/operators.hpp"
-#include "runtime/carver.hpp"
-#include "runtime/threads.hpp"
-#include "runtime/workspace.hpp"
 
 namespace pyops::cpu {
-namespace upsample {
+namespace resize {
 namespace {
 
 // Reading alternates with writing, so prefetches must reach past a whole batch of short rows.
 constexpr int64_t kPrefetchBytes = 16384;
+
+// The elements of a line, so that a batch of them, or two alone, stay in the L2 cache.
+constexpr int64_t kBatchedLineLength = 4096, kLoneLineLength = 65536;
+
+// The rows of a tile, so that its band along y does too.
+constexpr int64_t kTileHeight = 4096;
+// With fewer lines in all, a batch would be mostly empty.
+constexpr int64_t kFewestLines = 4;
+// With this many, the load is even enough if no tile is shared.
+constexpr int64_t kTilesPerThread = 6;
+
+// The lines that must be kept, if they come in batches and a row reads up to `terms` of them.
+int64_t ring_length(int64_t batch, int64_t terms) {
+  return std::bit_ceil<uint64_t>(batch + std::max<int64_t>(terms, 1) - 1);
+}
+
+// How a resize is cut into tiles and tasks, and in which order it takes its axes.
+template <class Real>
+struct Plan : Problem {
+  Tiling tiling[3];
+  bool y_after;    // the x step comes before the sums along y
+  bool by_pixels;  // the x step has channels in its lanes
+  int64_t batch, ring, tasks_per_tile;
+
+  Plan(const Problem& problem, int team) : Problem(problem) {
+    const Table &x = table[0], &y = table[1];
+    y_after = y.targets() > y.sources() && y.most_sources() <= kMostLinesInRow;
+    tiling[1] = Tiling(y, std::max(kTileHeight, y.most_sources()));
+    tiling[2] = Tiling(table[2], kTileLength);
+
+    // A batch pays if there are lines to fill it, which hold all the sources of a target, and if
+    // most of what it moves is read.
+    const int64_t lines = planes * target.size[2] * (y_after ? y.sources() : y.targets());
+    const bool fills_vectors = Columns<Real>::fills_vectors(channels);
+    by_pixels = fills_vectors || lines < kFewestLines ||
+                channels * x.most_sources() > kTileLength || x.is_sparse();
+    batch = by_pixels ? 1 : kLanes<Real>;
+    ring = ring_length(batch, y_after ? y.most_sources() : 1);
+    int64_t limit = fills_vectors ? kLoneLineLength : kBatchedLineLength;
+    if (y_after && !y.axis.has_two_taps()) limit /= 2;
+    limit /= channels;
+    // Neighbouring tiles share the sources of one target.
+    limit = std::max(limit, x.most_sources());
+    // With few rows, the threads share out the columns too.
+    const int64_t rows = planes * target.size[2] * target.size[1];
+    if (rows < 2 * team && team > 1) {
+      limit = std::min(limit, std::max(x.sources(), x.targets()) / divide_up(2 * team, rows));
+    }
+    tiling[0] = Tiling(x, limit);
+
+    // A thread builds the bands of each tile that it works on, and a task should fill its batches.
+    const int64_t batches = lines / (tiling[1].count * tiling[2].count * batch);
+    const int64_t fewest = divide_up(team, tiles());
+    const bool shares = team > 1 && tiles() < kTilesPerThread * team;
+    tasks_per_tile =
+        shares ? std::max(std::min(divide_up(team * kTasksPerThread, tiles()), batches), fewest)
+               : 1;
+  }
+
+  int64_t tiles() const { return tiling[0].count * tiling[1].count * tiling[2].count; }
+};
 
 // One thread's tables and lines.
 template <class Real>
 struct alignas(kCacheLine) Tile {
   Band<Real> x, y, z, same;  // `same` stands in for y on the side of the x step where it is not
   Lines<Real> summed;        // a batch, before the x step
-  Lines<Real> resized;       // a ring of two batches, since a row may read a line of each
+  Lines<Real> resized;       // a ring of batches, since a row may read lines of several
   Real* carried;             // a line, if some target sums very many rows
   Columns<Real> columns;
 
-  Tile(const Plan& plan, Carver& carver)
-      : x(band(plan.tiling[0], carver)),
-        y(band(plan.tiling[1], carver)),
-        z(band(plan.tiling[2], carver)),
-        same(identity(plan, carver)),
-        summed(lines(plan.tiling[0].most_sources * plan.channels, batch(plan), carver)),
-        resized(lines(plan.tiling[0].length * plan.channels, 2 * batch(plan), carver)),
+  Tile(const Plan<Real>& plan, Carver& carver)
+      : x(plan.tiling[0].template band<Real>(carver)),
+        y(plan.tiling[1].template band<Real>(carver)),
+        z(plan.tiling[2].template band<Real>(carver)),
+        same(identity(plan.y_after ? plan.tiling[1].most_sources : plan.tiling[1].length, carver)),
+        summed(Lines<Real>::take(plan.tiling[0].most_sources * plan.channels, plan.batch, carver)),
+        resized(Lines<Real>::take(plan.tiling[0].length * plan.channels, plan.ring, carver)),
         carried(carver.take<Real>(has_long_sums(plan) ? summed.pitch : 0)),
-        columns(plan.channels, plan.by_pixels, scratch(plan, carver)) {}
+        columns(plan.channels, plan.by_pixels, summed.pitch, resized.pitch, carver) {}
 
-  void move_to(const Plan& plan, int64_t number) {
+  void move_to(const Plan<Real>& plan, int64_t number) {
     Band<Real>* const bands[] = {&x, &y, &z};
     for (int a = 0; a < 3; number /= plan.tiling[a++].count) {
-      bands[a]->build(plan.tiling[a].resize, plan.tiling[a].tile(number % plan.tiling[a].count));
+      bands[a]->build(plan.table[a], plan.tiling[a].tile(number % plan.tiling[a].count));
     }
     const int64_t count = (plan.y_after ? y.sources : y.targets).size();
-    same.build({{count, count}}, {0, count});
+    same.build({{{count, count}}}, {0, count});
     columns.prepare(x);
   }
 
  private:
-  static bool has_long_sums(const Plan& plan) {
-    return plan.tiling[1].resize.backward &&
-           plan.tiling[1].most_sources * plan.tiling[2].most_sources > kShortSum;
+  static bool has_long_sums(const Problem& problem) {
+    return problem.table[1].most_sources() * problem.table[2].most_sources() > kShortSum;
   }
 
-  static int batch(const Plan& plan) { return plan.by_pixels ? 1 : kLanes<Real>; }
-
-  static Band<Real> band(int64_t targets, int64_t outputs, Carver& carver) {
-    return {carver.take<Terms<Real>>(targets), carver.take<Real>(2 * outputs)};
-  }
-  static Band<Real> band(const Tiling& tiling, Carver& carver) {
-    return band(tiling.length, tiling.resize.backward ? tiling.most_sources : tiling.length,
-                carver);
-  }
-  static Band<Real> identity(const Plan& plan, Carver& carver) {
-    const int64_t count = plan.y_after ? plan.tiling[1].most_sources : plan.tiling[1].length;
-    return band(count, count, carver);
-  }
-
-  static Lines<Real> lines(int64_t elements, int count, Carver& carver) {
-    const int64_t pitch = Lines<Real>::pitch_for(elements);
-    return {carver.take<Real>(count * pitch), pitch};
-  }
-
-  typename Columns<Real>::Scratch scratch(const Plan& plan, Carver& carver) const {
-    if (plan.by_pixels) return {};
-    const int64_t blocks = resized.pitch / kLanes<Real>;
-    return {carver.take<typename Columns<Real>::Block>(blocks),
-            carver.take<Vec<Real>>(blocks * Columns<Real>::kMostPermutedTerms),
-            carver.take<Vec<Real>>(summed.pitch), carver.take<Vec<Real>>(resized.pitch)};
+  static Band<Real> identity(int64_t count, Carver& carver) {
+    return {{{{count, count}}}, count, 1, carver};
   }
 };
 
@@ -97,7 +131,7 @@ class Task {
   using Real = SumType<T>;
 
  public:
-  Task(const Plan& plan, const Tile<Real>& tile, Range rows)
+  Task(const Plan<Real>& plan, const Tile<Real>& tile, Range rows)
       : plan_(plan),
         tile_(tile),
         before_(plan.y_after ? tile.same : tile.y),
@@ -105,7 +139,7 @@ class Task {
         height_(after_.targets.size()),
         depth_(tile.z.targets.size()),
         lines_per_slice_(before_.targets.size()),
-        ring_mask_(2 * tile.columns.batch() - 1),
+        ring_mask_(ring_length(tile.columns.batch(), after_.most_terms) - 1),
         target_rows_(plan.target, tile.x.targets.size() * plan.channels),
         rows_left_(rows.size()) {
     slice_ = rows.begin / height_, y_ = rows.begin % height_;
@@ -143,10 +177,8 @@ class Task {
  private:
   void enter_source_slice(int64_t slice) {
     const Image& image = plan_.source;
-    const int64_t plane = slice / depth_;
     z_ = &tile_.z.terms[slice % depth_];
-    source_ = image.as<T>() + plane / plan_.planes_per_image * image.batch_stride +
-              plane % plan_.planes_per_image * image.channel_stride +
+    source_ = image.as<T>() + plan_.offset_of(slice / depth_) +
               (tile_.z.sources.begin + z_->first) * image.stride[2] +
               tile_.y.sources.begin * image.stride[1] + tile_.x.sources.begin * image.stride[0];
   }
@@ -162,7 +194,8 @@ class Task {
   // Some lines of the current slice.
   PYOPS_INLINE void sum_lines(Range ys, Lines<Real> lines) const {
     const int64_t* stride = plan_.source.stride;
-    if (plan_.y_after && shape_.runs == 1 && (z_->count == 1 || z_->count == 2)) {
+    if (plan_.y_after && shape_.runs == 1 && (z_->count == 1 || z_->count == 2) &&
+        !tile_.z.has_zeros) {
       const int64_t ahead = rows_ahead_ * stride[1];
       const SourceRows<T> rows{
           source_ + ys.begin * stride[1], {}, *z_, stride[1], stride[2], ahead};
@@ -190,6 +223,7 @@ class Task {
     const Lines<Real> ring = tile_.resized;
     const Terms<Real>* const table = after_.terms;
     const int64_t mask = ring_mask_;
+    const bool has_zeros = after_.has_zeros;
     while (rows_left_ > 0) {
       if (y_ == height_) y_ = 0, ++slice_, enter_target_slice();
       const int64_t origin = slice_ * lines_per_slice_ - lines_.begin;
@@ -198,14 +232,14 @@ class Task {
       for (T* row = target_ + y * pitch; y < end && origin + table[y].end() <= done;
            ++y, row += pitch) {
         const int64_t line = origin + table[y].first;
-        rows.blend(table[y], ring[line & mask], ring[(line + 1) & mask], row);
+        rows.blend(table[y], has_zeros, [&](int k) { return ring[(line + k) & mask]; }, row);
       }
       rows_left_ -= y - std::exchange(y_, y);
       if (y < end) return;
     }
   }
 
-  const Plan& plan_;
+  const Plan<Real>& plan_;
   const Tile<Real>& tile_;
   const Band<Real>&before_, &after_;  // from rows of the source to lines, and on to the result
   const int64_t height_, depth_, lines_per_slice_, ring_mask_;
@@ -224,17 +258,13 @@ class Task {
 };
 
 template <class T>
-void resize(const Context& context, const Plan& plan) {
-  using State = Tile<SumType<T>>;
-  Carver sizer(kCacheLine);
-  State(plan, sizer);
-  const Workspace<std::byte> scratch(context, plan.team * (sizeof(State) + sizer.bytes()));
-  Carver carver(kCacheLine, scratch.get());
-  State* const tiles = carver.take<State>(plan.team);
-  for (int thread = 0; thread < plan.team; ++thread) new (tiles + thread) State(plan, carver);
-
-  parallel_for(plan.team, plan.tiles() * plan.tasks_per_tile, [&](int64_t task, int thread) {
-    State& tile = tiles[thread];
+void resize_rows(const Context& context, const Problem& problem) {
+  using Real = SumType<T>;
+  const int team = problem.team();
+  const Plan<Real> plan(problem, team);
+  const PerThread<Tile<Real>> tiles(context, team, plan);
+  parallel_for(team, plan.tiles() * plan.tasks_per_tile, [&](int64_t task, int thread) {
+    Tile<Real>& tile = tiles[thread];
     tile.move_to(plan, task / plan.tasks_per_tile);
     const int64_t total = plan.planes * tile.z.targets.size() * tile.y.targets.size();
     const Range rows =
@@ -243,22 +273,27 @@ void resize(const Context& context, const Plan& plan) {
   });
 }
 
-void resize(const Context& context, const Image& source, const Image& target,
-            const ResizeAxis (&axis)[3], bool backward) {
-  with_floating_type(source.dtype, [&]<class T>(T) {
-    resize<T>(context, Plan(source, target, axis, backward, kLanes<SumType<T>>));
-  });
+void gather(const Context& context, Problem problem) {
+  Workspace<double> totals[3];
+  for (int a = 0; a < 3; ++a) {
+    if (!problem.table[a].needs_totals()) continue;
+    totals[a] = Workspace<double>(context, problem.table[a].axis.output);
+    find_totals(problem.table[a], totals[a].get());
+  }
+  if (has_short_rows(problem)) return resize_short_rows(context, problem);
+  with_resized_type(problem.source.dtype, [&]<class T>(T) { resize_rows<T>(context, problem); });
 }
 
 }  // namespace
-}  // namespace upsample
+}  // namespace resize
 
-void run(const Context& context, const Upsample& request) {
-  upsample::resize(context, request.input, request.output, request.axis, false);
+void run(const Context& context, const Resize& request) {
+  const resize::Problem problem(request.input, request.output, request.axis, false);
+  request.moves() ? copy_nearest(context, problem) : resize::gather(context, problem);
 }
 
-void run(const Context& context, const UpsampleBackward& request) {
-  upsample::resize(context, request.grad_output, request.grad_input, request.axis, true);
+void run(const Context& context, const ResizeBackward& request) {
+  resize::gather(context, {request.grad_output, request.grad_input, request.axis, true});
 }
 
 }  // namespace pyops::cpu

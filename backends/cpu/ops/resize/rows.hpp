@@ -1,14 +1,14 @@
 // Weighted sums of whole rows: the only code here that touches the images, and converts their type.
 #pragma once
 
-#include "cpu/ops/upsample/band.hpp"
-#include "cpu/ops/upsample/lines.hpp"
+#include "cpu/ops/resize/band.hpp"
+#include "cpu/ops/resize/lines.hpp"
 #include "cpu/primitives/carries.hpp"
 #include "cpu/primitives/prefetch.hpp"
 #include "cpu/primitives/simd.hpp"
 #include "cpu/primitives/stream.hpp"
 
-namespace pyops::cpu::upsample {
+namespace pyops::cpu::resize {
 
 // A row of the source: one contiguous run, or one for each pixel if there are gaps between them.
 struct RowShape {
@@ -35,15 +35,19 @@ struct SourceRows {
     if (y.count * z.count > kShortSum) [[unlikely]] {
       return SourceRows(*this).sum_with_carries(RowShape(shape), line, carried);
     }
+    sum_few(shape, line);
+  }
+
+  PYOPS_INLINE void sum_few(const RowShape& shape, Real* line) const {
     int64_t j = 0;
     do {
       rows_from(j).add(shape, j > 0, line);
     } while ((j += kMostRows) < y.count);
   }
 
-  // Makes `count` lines from consecutive rows alone, in each of one or two z, and ignores `y`. That
-  // covers all enlarging, where a short line would spend more on the loops of sum() than on its
-  // elements.
+  // Makes `count` lines from consecutive rows alone, in each of one or two z, and ignores `y`.
+  // That covers most enlarging, where a short line would spend more on the loops of sum() than on
+  // its elements.
   PYOPS_INLINE void blend(int64_t length, int64_t count, Lines<Real> lines) const {
     const bool two = z.count == 2;
     const V near = z.weights[0], far = z.weights[two];
@@ -107,7 +111,9 @@ struct SourceRows {
     for (int64_t k = 0; k < z.count; ++k) {
       for (int64_t j = 0; j < y.count; ++j) {
         const T* row = source + k * z_stride + j * y_stride;
-        const V weight = z.weights[k] * y.weights[j];
+        const Real product = z.weights[k] * y.weights[j];
+        if (!std::is_integral_v<T> && product == 0) continue;
+        const V weight = product;
         unroll<kVectors>([&](int i) {
           if (i * V::kSize * sizeof(T) % kCacheLine == 0) prefetch(row + i * V::kSize, ahead);
           total[i] = fma(weight, V::load(row + i * V::kSize, tail...), total[i]);
@@ -117,6 +123,9 @@ struct SourceRows {
     unroll<kVectors>([&](int i) { total[i].store(line + i * V::kSize); });
   }
 };
+
+// Enough for every table whose targets outnumber its sources.
+inline constexpr int kMostLinesInRow = 8;
 
 // Writes the rows of the result.
 template <class T>
@@ -134,28 +143,58 @@ class TargetRows {
     streamed_ = large_ && (aligned || bytes >= kLongRowBytes);
   }
 
-  // A row is made from at most two lines.
-  PYOPS_INLINE void blend(const Terms<Real>& terms, const Real* first, const Real* second,
+  // The sum of some lines, of which line(k) gives the k-th. There are at most kMostLinesInRow.
+  template <class Line>
+  PYOPS_INLINE void blend(const Terms<Real>& terms, bool has_zeros, const Line& line,
                           T* row) const {
-    if (terms.count == 2) {
+    if (terms.count == 2 && !has_zeros) {
       const V a = terms.weights[0], b = terms.weights[1];
-      write(row, [&](int64_t x, auto...) {
+      const Real *first = line(0), *second = line(1);
+      return write(row, [&](int64_t x, auto...) {
         return fma(b, V::load(second + x), a * V::load(first + x));
       });
-    } else if (terms.count == 1) {
-      const V a = terms.weights[0];
-      write(row, [&](int64_t x, auto...) { return a * V::load(first + x); });
-    } else {
-      std::fill_n(row, length_, T{});
     }
+    if (terms.count == 1 && !has_zeros) return scale(terms.weights[0], line(0), row);
+    Real weights[kMostLinesInRow];
+    const Real* lines[kMostLinesInRow];
+    int count = 0;
+    for (int k = 0; k < terms.count; ++k) {
+      weights[count] = terms.weights[k], lines[count] = line(k);
+      count += terms.weights[k] != 0;
+    }
+    TargetRows(*this).blend_many(weights, lines, count, row);
+  }
+
+  PYOPS_INLINE void scale(V weight, const Real* line, T* row) const {
+    write(row, [&](int64_t x, auto...) { return weight * V::load(line + x); });
   }
 
  private:
+  [[gnu::noinline]] void blend_many(const Real* weights, const Real* const* lines, int count,
+                                    T* row) const {
+    if (count == 0) return void(std::fill_n(row, length_, T{}));
+    if (count == 4) {  // a cubic
+      const V a = weights[0], b = weights[1], c = weights[2], d = weights[3];
+      const Real *p = lines[0], *q = lines[1], *r = lines[2], *s = lines[3];
+      return write(row, [&](int64_t x, auto...) {
+        const V half = fma(b, V::load(q + x), a * V::load(p + x));
+        return fma(d, V::load(s + x), fma(c, V::load(r + x), half));
+      });
+    }
+    write(row, [&](int64_t x, auto...) {
+      V sum = weights[0] * V::load(lines[0] + x);
+      for (int k = 1; k < count; ++k) sum = fma(weights[k], V::load(lines[k] + x), sum);
+      return sum;
+    });
+  }
+
   // value(x) is the vector from x on. Unless it streams, the last vector overlaps the one before
   // it, since masked stores are slow on many processors.
   template <class Value>
   PYOPS_INLINE void write(T* row, const Value& value) const {
-    if (streamed_) return stream_run<V>(row, length_, value);
+    if constexpr (sizeof(T) > 1) {  // A quarter of a register streams slowly.
+      if (streamed_) return stream_run<V>(row, length_, value);
+    }
     const int64_t last = length_ - V::kSize;
     if (last < 0) return value(0).store(row, static_cast<int>(length_));
     for (int64_t x = 0; x < last; x += V::kSize) {
@@ -170,4 +209,4 @@ class TargetRows {
   bool large_, streamed_;
 };
 
-}  // namespace pyops::cpu::upsample
+}  // namespace pyops::cpu::resize

@@ -8,13 +8,13 @@
 //               one line of pixels with many channels. The cost does not depend on the ratio.
 #pragma once
 
-#include "cpu/ops/upsample/band.hpp"
-#include "cpu/ops/upsample/lines.hpp"
+#include "cpu/ops/resize/band.hpp"
+#include "cpu/ops/resize/lines.hpp"
 #include "cpu/primitives/carries.hpp"
 #include "cpu/primitives/matrix.hpp"
 #include "cpu/primitives/simd.hpp"
 
-namespace pyops::cpu::upsample {
+namespace pyops::cpu::resize {
 
 template <class Real>
 class Columns {
@@ -23,26 +23,21 @@ class Columns {
   static constexpr int kWidth = V::kSize;
 
  public:
-  // The terms of one vector of targets. Lane i sums count[i] sources from base + offset[i] on.
-  struct Block {
-    Index offset, count;
-    int32_t base;
-    int32_t fewest, most;  // of `count`
-  };
-
   static constexpr int kMostPermutedTerms = 8;
   // This many lines share each load from the tables.
   static constexpr int kPermutedLines = 4;
 
-  // Not needed if `by_pixels`.
-  struct Scratch {
-    Block* blocks;       // one for each vector of a target line
-    V* weights;          // kMostPermutedTerms a block
-    V *source, *target;  // one for each element of a line's pitch
-  };
+  // For lines with these pitches.
+  Columns(int64_t channels, bool by_pixels, int64_t source_pitch, int64_t target_pitch,
+          Carver& carver)
+      : channels_(channels), by_pixels_(by_pixels) {
+    if (by_pixels) return;
+    const int64_t blocks = target_pitch / kWidth;
+    scratch_ = {carver.take<Block>(blocks), carver.take<V>(blocks * kMostPermutedTerms),
+                carver.take<V>(source_pitch), carver.take<V>(target_pitch)};
+  }
 
-  Columns(int64_t channels, bool by_pixels, const Scratch& scratch)
-      : channels_(channels), by_pixels_(by_pixels), scratch_(scratch) {}
+  static bool fills_vectors(int64_t channels) { return 4 * channels >= 3 * kWidth; }
 
   void prepare(const Band<Real>& band) {
     if (band.targets == band_.targets) return;
@@ -73,6 +68,19 @@ class Columns {
  private:
   enum class Method { pixels, one_vector, two_vectors, four_vectors, transposed };
 
+  // The terms of one vector of targets. Lane i sums sources from base + offset[i] on.
+  struct Block {
+    Index offset;
+    int32_t base;
+    int32_t full, most;  // In the first `full` terms, no lane has a weight of 0.
+  };
+
+  struct Scratch {
+    Block* blocks;       // one for each vector of a target line
+    V* weights;          // kMostPermutedTerms a block
+    V *source, *target;  // one for each element of a line's pitch
+  };
+
   // Four vectors beat a transposition if two permutations cover them, and the terms are this few.
   static constexpr int kMostFourVectorTerms = 5;
 
@@ -85,17 +93,19 @@ class Columns {
     const int widest = kVectorBytes == 64 && band_.most_terms <= kMostFourVectorTerms ? 4 : 2;
     int64_t channel = 0, reach = 0;
     for (Block* block = scratch_.blocks; terms < end; weights += block++->most) {
-      *block = {Index(0), Index(0), int32_t(terms->first * channels_), kMostPermutedTerms, 0};
+      *block = {Index(0), int32_t(terms->first * channels_), kMostPermutedTerms, 0};
       std::fill_n(weights, band_.most_terms, V(0));
       for (int lane = 0; lane < kWidth && terms < end; ++lane) {
         const int64_t offset = terms->first * channels_ + channel - block->base;
         const auto count = static_cast<int32_t>(terms->count);
         reach = std::max(reach, offset + 1);
         block->offset.raw[lane] = offset;
-        block->count.raw[lane] = count;
-        block->fewest = std::min(block->fewest, count);
         block->most = std::max(block->most, count);
-        for (int k = 0; k < count; ++k) weights[k].raw[lane] = terms->weights[k];
+        block->full = std::min(block->full, count);
+        for (int k = 0; k < count; ++k) {
+          weights[k].raw[lane] = terms->weights[k];
+          if (terms->weights[k] == 0) block->full = std::min(block->full, k);
+        }
         if (++channel == channels_) channel = 0, ++terms;
       }
       if (reach > widest * kWidth) return Method::transposed;
@@ -123,12 +133,12 @@ class Columns {
       V sum[kPermutedLines];
       unroll<kPermutedLines>([&](int i) { sum[i] = V(0); });
       int k = 0;
-      for (; k < block->fewest; ++k, ++weight, window += step) {
+      for (; k < block->full; ++k, ++weight, window += step) {
         unroll<kPermutedLines>([&](int i) { sum[i] = fma(*weight, term(i), sum[i]); });
       }
-      // A weight of 0 would not do for the lanes that have ended: they might meet an infinity.
+      // A weight of 0 must not meet an infinity.
       for (; k < block->most; ++k, ++weight, window += step) {
-        const auto goes_on = Index(k) < block->count;
+        const auto goes_on = *weight != V(0);
         unroll<kPermutedLines>(
             [&](int i) { sum[i] = select(goes_on, fma(*weight, term(i), sum[i]), sum[i]); });
       }
@@ -136,12 +146,13 @@ class Columns {
     }
   }
 
-  template <int kVectors>
+  template <int kVectors, bool kHasZeros>
   static PYOPS_INLINE void sum_channels(const Terms<Real>& terms, const Real* source, int64_t step,
                                         Real* target) {
     V sum[kVectors];
     unroll<kVectors>([&](int i) { sum[i] = V(0); });
     for (int64_t k = 0; k < terms.count; ++k, source += step) {
+      if (kHasZeros && terms.weights[k] == 0) continue;
       const V weight = terms.weights[k];
       unroll<kVectors>([&](int i) { sum[i] = fma(weight, V::load(source + i * kWidth), sum[i]); });
     }
@@ -156,11 +167,19 @@ class Columns {
              sum_by_halves(weights + half, count - half, source + half * step, step);
     }
     V sum = 0;
-    for (int64_t k = 0; k < count; ++k) sum = fma(weights[k], V::load(source + k * step), sum);
+    for (int64_t k = 0; k < count; ++k) {
+      if (weights[k] != 0) sum = fma(weights[k], V::load(source + k * step), sum);
+    }
     return sum;
   }
 
+  void sum_pixels(const Real* source, Real* target, int64_t channels) const {
+    band_.has_zeros ? sum_pixels<true>(source, target, channels)
+                    : sum_pixels<false>(source, target, channels);
+  }
+
   // A pixel's last vector runs over into the next pixel, which is written after it.
+  template <bool kHasZeros>
   [[gnu::noinline]] void sum_pixels(const Real* source, Real* target, int64_t channels) const {
     const Terms<Real>*next = band_.terms, *const end = next + band_.targets.size();
     for (; next < end; ++next, target += channels) {
@@ -171,12 +190,16 @@ class Columns {
         sum_by_halves(terms.weights, terms.count, pixel + c, channels).store(target + c);
       }
       for (; c + 3 * kWidth < channels; c += 4 * kWidth) {
-        sum_channels<4>(terms, pixel + c, channels, target + c);
+        sum_channels<4, kHasZeros>(terms, pixel + c, channels, target + c);
+      }
+      if (c + 2 * kWidth < channels) {
+        sum_channels<3, kHasZeros>(terms, pixel + c, channels, target + c);
+        continue;
       }
       for (; c + kWidth < channels; c += 2 * kWidth) {
-        sum_channels<2>(terms, pixel + c, channels, target + c);
+        sum_channels<2, kHasZeros>(terms, pixel + c, channels, target + c);
       }
-      if (c < channels) sum_channels<1>(terms, pixel + c, channels, target + c);
+      if (c < channels) sum_channels<1, kHasZeros>(terms, pixel + c, channels, target + c);
     }
   }
 
@@ -196,9 +219,9 @@ class Columns {
 
   int64_t channels_;
   bool by_pixels_;
-  Scratch scratch_;
-  Band<Real> band_{};
+  Scratch scratch_{};
+  Band<Real> band_;
   Method method_ = Method::pixels;
 };
 
-}  // namespace pyops::cpu::upsample
+}  // namespace pyops::cpu::resize

@@ -3,8 +3,9 @@
 
 #include "cpu/primitives/prefetch.hpp"
 #include "cpu/primitives/simd.hpp"
+#include "runtime/carver.hpp"
 
-namespace pyops::cpu::upsample {
+namespace pyops::cpu::resize {
 
 // Lines are aligned, and each is followed by kSlack vectors that may be read and written.
 template <class Real>
@@ -21,6 +22,11 @@ struct Lines {
     constexpr int64_t kUnit = kCacheLine / sizeof(Real);
     return (divide_up(elements + kSlack * kLanes<Real>, kUnit) | 1) * kUnit;
   }
+
+  static Lines take(int64_t elements, int64_t count, Carver& carver) {
+    const int64_t pitch = pitch_for(elements);
+    return {carver.take<Real>(count * pitch), pitch};
+  }
 };
 
-}  // namespace pyops::cpu::upsample
+}  // namespace pyops::cpu::resize

@@ -1,0 +1,28 @@
+// The kernels of resize, among which dispatch.cpp chooses.
+#pragma once
+
+#include "cuda/runtime/device.hpp"
+#include "ops/resize_table.hpp"
+
+namespace pyops::cuda::resizing {
+
+// Either pass, or one step of it. The images may differ in dtype, but sum in the same one.
+struct Problem {
+  Image source;  // linear
+  Image target;  // dense
+  ResizeTable table[3];
+  int64_t lanes;  // The elements of a pixel, in both. Channels-last, a plane is a whole image.
+
+  int64_t planes_per_image() const { return source.channels / lanes; }
+  int64_t planes() const { return source.batch * planes_per_image(); }
+};
+
+void copy_nearest(const Context&, const Problem&);
+
+// Returns false, with nothing queued, if a block cannot hold the sources of its targets.
+bool resize_in_tiles(const Context&, const Problem&);
+
+// Takes any problem. Several threads share each sum along `long_axis`, if that pays.
+void gather(const Context&, const Problem&, int long_axis);
+
+}  // namespace pyops::cuda::resizing

@@ -1,0 +1,332 @@
+// resize and upsample are two faces of the same passes, which differ in their options.
+#include <cmath>
+
+#include "ops/checks.hpp"
+#include "ops/named_axes.hpp"
+#include "ops/operators.hpp"
+
+using namespace pyops;
+
+namespace {
+
+using Rule = pyops_resize_options;
+
+constexpr pyops_choice kModes[] = {{"bilinear", PYOPS_MODE_LINEAR},
+                                   {"nearest", PYOPS_MODE_NEAREST},
+                                   {"nearest-exact", PYOPS_MODE_NEAREST_EXACT},
+                                   {"area", PYOPS_MODE_AREA},
+                                   {"bicubic", PYOPS_MODE_CUBIC},
+                                   {"lanczos", PYOPS_MODE_LANCZOS},
+                                   {"linear", PYOPS_MODE_LINEAR},
+                                   {"trilinear", PYOPS_MODE_LINEAR},
+                                   {"cubic", PYOPS_MODE_CUBIC}};
+
+// The options that may set the size, as PYOPS_RESIZE_*.
+constexpr const char* kSizeNames[] = {"size", "scale_factor", "scales"};
+
+Filter filter_of(int32_t mode) {
+  switch (mode) {
+    case PYOPS_MODE_LINEAR:
+      return Filter::linear;
+    case PYOPS_MODE_NEAREST:
+      return Filter::nearest;
+    case PYOPS_MODE_NEAREST_EXACT:
+      return Filter::nearest_exact;
+    case PYOPS_MODE_AREA:
+      return Filter::area;
+    case PYOPS_MODE_CUBIC:
+      return Filter::cubic;
+    case PYOPS_MODE_LANCZOS:
+      return Filter::lanczos;
+  }
+  fail(PYOPS_ERROR_VALUE, "mode must be a PYOPS_MODE_* value, got ", mode);
+}
+
+bool is_nearest(const Rule& rule) {
+  return rule.mode == PYOPS_MODE_NEAREST || rule.mode == PYOPS_MODE_NEAREST_EXACT;
+}
+
+// The output's spatial size. `size` is used unless the rule gives a scale.
+Dims resized(const Rule& rule, const Dims& input_size, Dims size) {
+  require(rule.resize >= 0 && rule.resize <= PYOPS_RESIZE_SCALES,
+          "resize must be a PYOPS_RESIZE_* value, got ", rule.resize);
+  if (rule.resize == PYOPS_RESIZE_SIZE) {
+    require(std::ranges::min(size) >= 1, "size must be at least 1 on every axis, got ", size);
+    return size;
+  }
+  const char* name = kSizeNames[rule.resize];
+  for (int i = 0; i < rule.dims; ++i) {
+    const double scale = rule.scale[i];
+    const int64_t length = input_size[i];
+    require(std::isfinite(scale) && scale > 0, name, " must be finite and positive, got ", scale);
+    const double scaled = rule.resize == PYOPS_RESIZE_SCALES
+                              ? static_cast<float>(length) * static_cast<float>(scale)
+                              : static_cast<double>(length) * scale;
+    require(scaled >= 1 && scaled <= kMaxElements, name, " must give a size from 1 to 2^48, but ",
+            scale, " on an axis of ", length, " gives ", std::floor(scaled));
+    size[i] = static_cast<int64_t>(scaled);
+  }
+  return size;
+}
+
+// The special cases are those of PyTorch's interpolate.
+ResizeAxis make_axis(const Rule& rule, int64_t input, int64_t output, double scale) {
+  const Filter filter = filter_of(rule.mode);
+  const bool antialias = rule.antialias && !is_nearest(rule) && filter != Filter::area;
+  const double in = input, out = output;
+  const bool by_size = rule.resize == PYOPS_RESIZE_SIZE || filter == Filter::area ||
+                       (filter == Filter::nearest && output == 2 * input);
+  double step = by_size ? in / out : 1 / scale;
+  if (rule.align_corners) step = out > 1 ? (in - 1) / (out - 1) : 0;
+
+  const bool keeps_its_step = filter == Filter::cubic && !antialias && input > 1;
+  if (input == output && (step == 1 || !keeps_its_step)) return {input, output};
+  const bool from_corner = (rule.align_corners && !antialias) || filter == Filter::nearest;
+  // A triangle that is not widened, cut at the edges and renormalised, is the two taps.
+  const bool two_taps = filter == Filter::linear && step <= 1;
+  return {input, output, step, from_corner ? 0 : (step - 1) / 2, filter, antialias && !two_taps};
+}
+
+// Kernels are quick along long rows, and over several at a time. So spatial axes of length 1 go
+// last, and the signals of a 1-D resize become the rows of one image.
+void fill_inner_axes(ResizeAxis (&axis)[3], Image& source, Image& target) {
+  int kept = 0;
+  for (int a = 0; a < 3; ++a) {
+    if (axis[a].input == 1 && axis[a].output == 1) continue;
+    axis[kept] = axis[a];
+    for (Image* image : {&source, &target}) {
+      image->size[kept] = image->size[a], image->stride[kept] = image->stride[a];
+    }
+    ++kept;
+  }
+  const bool has_signals = kept == 1 && !source.channels_last();
+  for (Image* image : {&source, &target}) {
+    for (int a = kept; a < 3; ++a) {
+      image->size[a] = 1, image->stride[a] = image->stride[a - 1] * image->size[a - 1];
+    }
+    if (!has_signals) continue;
+    const bool of_channels = image->channels > 1;
+    std::swap(image->size[1], of_channels ? image->channels : image->batch);
+    image->stride[1] = of_channels ? image->channel_stride : image->batch_stride;
+    image->channel_stride = image->stride[2] = image->stride[1] * image->size[1];
+    if (image->batch == 1) image->batch_stride = image->channel_stride;
+  }
+  for (int a = kept; a < 3; ++a) axis[a] = {source.size[a], source.size[a]};
+}
+
+// What all the passes share.
+struct Resizing : Pass {
+  Rule rule{};
+  NamedAxes axes;
+  ResizeAxis axis[3];
+
+  // Reads the first `ways` of kSizeNames, with `dims` values each. A backward pass has no `size`:
+  // without a scale, it takes that of grad_output.
+  template <class Options>
+  static void read_size(NamedOptions& named, Options& options, int dims, int ways, bool forward) {
+    int count = 0;
+    Text names;
+    for (int way = forward ? 0 : 1; way < ways; ++way) {
+      const bool given = way == PYOPS_RESIZE_SIZE
+                             ? named.optional_per_axis(kSizeNames[way], dims, options.output_size)
+                             : named.optional_per_axis(kSizeNames[way], dims, options.scale);
+      if (!given) continue;
+      names << (count++ ? " and " : "") << kSizeNames[way];
+      options.resize = way;
+    }
+    require(count == 1 || (count == 0 && !forward), "exactly one of ",
+            ways == 2 ? "size and scale_factor" : "size, scale_factor and scales",
+            " must set the size, got ", count ? names.c_str() : "none");
+  }
+
+  void make_axes(const Dims& input_size, const Dims& output_size) {
+    for (int a = 0, i = rule.dims - 1; i >= 0; ++a, --i) {
+      axis[a] = make_axis(rule, input_size[i], output_size[i], rule.scale[i]);
+    }
+  }
+
+  // `from` and `to` are the request's images, in the direction of the pass.
+  template <class Request>
+  void resize(Call& call, Tensor source, Tensor target, Image Request::* from,
+              Image Request::* to) {
+    for (Tensor* tensor : {&source, &target}) {
+      *tensor = axes.batched(*tensor);
+      if (rule.dims == 1) *tensor = tensor->with_axis(2);
+    }
+    if (target.empty() || std::ranges::all_of(axis, &ResizeAxis::copies)) {
+      return call.run_copy(source, target);
+    }
+    Request request{{axis[0], axis[1], axis[2]}};
+    request.*from = call.image(source, source.dtype, Form::linear, target.order());
+    const bool last = (request.*from).channels_last();
+    request.*to = call.result_image(target, source.dtype,
+                                    last ? Order::channels_last : Order::channels_first);
+    if (!std::ranges::all_of(axis, &ResizeAxis::has_two_taps)) {
+      fill_inner_axes(request.axis, request.*from, request.*to);
+    }
+    call.run(request);
+  }
+};
+
+struct AsResize : Resizing {
+  pyops_resize_options options{};
+  bool any_dims = false;  // whether the options have one value for all axes
+
+  const char* forward_name() const override { return "resize"; }
+
+  void read_options(NamedOptions& named, bool forward) {
+    options.mode = named.choice("mode", kModes);
+    options.align_corners = named.flag("align_corners");
+    options.antialias = named.flag("antialias", true);
+    axes.read(named);
+    const std::optional<int> listed = named.length(named.length("size") ? "size" : "scale_factor");
+    any_dims = !listed, options.dims = listed.value_or(3);
+    require(options.dims >= 1 && options.dims <= 3, named.length("size") ? "size" : "scale_factor",
+            " must be one number, or one for each of 1 to 3 spatial axes, got a list of ",
+            options.dims);
+    read_size(named, options, options.dims, 2, forward);
+  }
+
+  // Sets `rule`.
+  void check_image(const Tensor& image) {
+    rule = options;
+    rule.dims = axes.check(image, 1);
+    require(any_dims || rule.dims == options.dims, "the size or scale is for ", options.dims,
+            " spatial axes, but ", image.name, " of shape ", image.shape, " has ", rule.dims,
+            "; name its axes with a layout such as 'HWC' if they are not (N, C, ...)");
+    const Filter filter = filter_of(rule.mode);
+    require(!rule.align_corners || filter == Filter::linear || filter == Filter::cubic,
+            "align_corners is for the linear and cubic modes alone");
+  }
+
+  void check_dtype(const Tensor& input) const {
+    const bool short_integer = size_of(input.dtype) <= 2 && input.dtype != DType::boolean;
+    if (is_floating(input.dtype) || short_integer || is_nearest(rule)) return;
+    fail(PYOPS_ERROR_TYPE, "input must be floating or an 8- or 16-bit integer, got ", input.dtype,
+         "; only the modes 'nearest' and 'nearest-exact' take any dtype");
+  }
+};
+
+struct AsUpsample : Resizing {
+  pyops_upsample_options options{};
+
+  const char* forward_name() const override {
+    return options.dims == 3 ? "upsample_trilinear" : "upsample_bilinear";
+  }
+
+  void read_options(NamedOptions& named, bool forward) {
+    options.dims = named.dims("size");
+    options.align_corners = named.flag("align_corners", true);
+    read_size(named, options, options.dims, 3, forward);
+  }
+
+  void check_image(const Tensor& image) {
+    expect_dims(options.dims);
+    image.expect_images(options.dims);
+    rule = {sizeof rule, options.dims, options.resize, PYOPS_MODE_LINEAR, options.align_corners};
+    std::ranges::copy(options.output_size, rule.output_size);
+    std::ranges::copy(options.scale, rule.scale);
+  }
+
+  void check_dtype(const Tensor& input) const { input.expect_floating(); }
+};
+
+template <class Face>
+struct Forward : Face {
+  using Face::axes, Face::rule;
+  Tensor& input = this->argument("input");
+  Tensor& output = this->result();
+
+  void read(NamedOptions& named) override { this->read_options(named, true); }
+
+  void check() override {
+    this->check_image(input);
+    this->check_dtype(input);
+    const Dims shape = axes.batched(input).shape;
+    const Dims size = resized(rule, shape.from(2), Dims(rule.output_size, rule.dims));
+    output = axes.dense("the result", input.dtype, shape.slice(0, 2) + size, input);
+    this->make_axes(shape.from(2), size);
+  }
+
+  Use use() const override { return is_nearest(rule) ? Use::moves : Use::computes; }
+
+  void compute(Call& call) override {
+    this->resize(call, input, output, &Resize::input, &Resize::output);
+  }
+};
+
+template <class Face>
+struct Backward : Face {
+  using Face::axes, Face::rule;
+  Tensor& grad_output = this->upstream();
+  Tensor& grad_input = this->result("input");
+  Dims input_shape;
+
+  void read(NamedOptions& named) override {
+    this->read_options(named, false);
+    input_shape = named.integers("input_shape");
+  }
+
+  void check() override {
+    this->check_image(grad_output);
+    grad_output.expect_floating();
+    const Tensor input = Tensor::dense("input_shape", grad_output.dtype, input_shape);
+    require(input.rank() == grad_output.rank(), "input_shape must have ", grad_output.rank(),
+            " axes, as grad_output has, got ", input_shape);
+    this->check_image(input);
+    const Dims shape = axes.batched(input).shape;
+    const Dims size = resized(rule, shape.from(2), axes.batched(grad_output).shape.from(2));
+    const Dims expected =
+        axes.dense("grad_output", input.dtype, shape.slice(0, 2) + size, input).shape;
+    require(grad_output.shape == expected, "grad_output must have shape ", expected,
+            " for input_shape ", input_shape, ", got ", grad_output.shape);
+    grad_input = axes.dense(input.name, input.dtype, shape, grad_output);
+    this->make_axes(shape.from(2), size);
+  }
+
+  void compute(Call& call) override {
+    this->resize(call, grad_output, grad_input, &ResizeBackward::grad_output,
+                 &ResizeBackward::grad_input);
+  }
+};
+
+}  // namespace
+
+constinit const Operator pyops::kResize =
+    make_operator<Forward<AsResize>, Backward<AsResize>>("resize");
+constinit const Operator pyops::kUpsample =
+    make_operator<Forward<AsUpsample>, Backward<AsUpsample>>("upsample");
+
+pyops_status pyops_resize_layout(const pyops_resize_options* options, const pyops_tensor* input,
+                                 pyops_layout* output) {
+  return query_layout<Forward<AsResize>>(options, {input}, output);
+}
+
+pyops_status pyops_resize(const pyops_context* context, const pyops_resize_options* options,
+                          const pyops_tensor* input, const pyops_tensor* output) {
+  return run_once<Forward<AsResize>>(context, options, {input}, {output});
+}
+
+pyops_status pyops_resize_backward(const pyops_context* context,
+                                   const pyops_resize_options* options,
+                                   const pyops_tensor* grad_output,
+                                   const pyops_tensor* grad_input) {
+  return run_once<Backward<AsResize>>(context, options, {grad_output}, {grad_input});
+}
+
+pyops_status pyops_upsample_layout(const pyops_upsample_options* options, const pyops_tensor* input,
+                                   pyops_layout* output) {
+  return query_layout<Forward<AsUpsample>>(options, {input}, output);
+}
+
+pyops_status pyops_upsample(const pyops_context* context, const pyops_upsample_options* options,
+                            const pyops_tensor* input, const pyops_tensor* output) {
+  return run_once<Forward<AsUpsample>>(context, options, {input}, {output});
+}
+
+pyops_status pyops_upsample_backward(const pyops_context* context,
+                                     const pyops_upsample_options* options,
+                                     const pyops_tensor* grad_output,
+                                     const pyops_tensor* grad_input) {
+  return run_once<Backward<AsUpsample>>(context, options, {grad_output}, {grad_input});
+}
