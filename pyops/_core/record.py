@@ -148,8 +148,10 @@ class Operator:
         self.first = Derivative(self.backward.arguments[1:], self._by_backward_pass)
         self.second = second
 
-    def _by_backward_pass(self, apply: Apply, made: Made, upstream: Arrays) -> Arrays:
+    def backward_options(self, made: Made) -> Options:
         # Indices are the forward pass's own, or it has checked them if that was wanted.
-        known = {"input_shape": made.shapes.get("input"), "check_indices": False}
+        return {**made.options, "input_shape": made.shapes.get("input"), "check_indices": False}
+
+    def _by_backward_pass(self, apply: Apply, made: Made, upstream: Arrays) -> Arrays:
         arrays = {"grad_output": upstream["output"], **made.saved}
-        return apply(self.backward, arrays, {**made.options, **known}, made.needs)
+        return apply(self.backward, arrays, self.backward_options(made), made.needs)

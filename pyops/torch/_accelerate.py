@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 import pyops
 from pyops.torch import _served
-from pyops.torch._operator import PLAIN_TYPES, is_transformed
+from pyops.torch._eager import PLAIN_TYPES, is_transformed
 from pyops.torch._run import EMPTY, INVALID, NO_BACKEND, REASONS, Run, blocks
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -108,10 +108,11 @@ class _Takeover(TorchFunctionMode):
 class _Block:
     def __enter__(self) -> Run:
         pyops.get_backend()  # a bad PYOPS_BACKEND is an error, not a reason to skip every call
-        self._mode = _Takeover(Run())
+        run = Run()
+        self._mode: Any = _Takeover(run)
         self._mode.__enter__()
-        blocks.open.append(self._mode.run)
-        return self._mode.run
+        blocks.open.append(run)
+        return run
 
     def __exit__(self, *failure: Any) -> None:
         blocks.open.pop()

@@ -1,17 +1,23 @@
 """An operator's record as a PyTorch function. `torch.compile` traces the calls."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pyops._backends import choose
+from pyops._core.options import number
 from pyops._core.record import Arrays, Derivative, Operator, Options
 from pyops.torch._arguments import KINDS, chosen_backend, is_channels_last, require_tensors
 from pyops.torch._autograd import Gradient
+from pyops.torch._eager import is_eager
+from pyops.torch._kernel import Call
 from pyops.torch._operator import CustomOperator
 
 _OUTPUT = ("output",)
+_PLAIN = {str, bool, int, type(None)}
 
 
 class Adapter:
@@ -27,7 +33,7 @@ class Adapter:
     images : bool
         Whether the first tensor is an image, whose layout the result keeps.
     first, second : Derivative, optional
-        Replace the record's.
+        Replace the record's. `first` must give what the backward pass does, which eager calls run.
     saved_for, follows_upstream
         As in `Gradient`.
     """
@@ -48,30 +54,55 @@ class Adapter:
         self._autocast, self._casts_back, self._images = autocast or {}, casts_back, images
         self._first, self._optional = step.arguments[0], tuple(step.optional)
         self._options = {p.name: (KINDS[p.kind][1], p.nullable) for p in step.parameters}
-        first_order = Gradient(first or record.first, saved_for or {}, follows_upstream)
+        second_order = Gradient(second or record.second, {}, follows_upstream)
+        backward = CustomOperator(record.backward, second_order).kernel
+        first_order = Gradient(first or record.first, saved_for or {}, follows_upstream, backward)
         self.forward = CustomOperator(step, first_order)
-        CustomOperator(record.backward, Gradient(second or record.second, {}, follows_upstream))
+        self._known = lru_cache(maxsize=256)(self._bind)
 
     def __call__(
         self, tensors: Arrays, given: Options, backend: str | None, needs: tuple[str, ...] = _OUTPUT
     ) -> dict[str, Tensor]:
         """Check a user's arguments, and return the results by name."""
-        title, image = self._step.title(given), tensors[self._first]
-        require_tensors(title, tensors, self._optional)
-        dims = given["dims"] if "dims" in given else image.ndim - 2
-        options: dict[str, Any] = {
-            "channels_last": self._images and image.ndim == dims + 2 and is_channels_last(image),
-            "backend": chosen_backend(backend),
-            "counted": False,
-        }
+        arguments: list[Any] = [*map(tensors.get, self._step.arguments)]
+        image, autocast = arguments[0], torch._C._is_any_autocast_enabled()
+        eager = not autocast and image is not None and is_eager(arguments)
+        if not eager:
+            require_tensors(self._step.title(given), tensors, self._optional)
+        dims = given.get("dims") or image.ndim - 2
+        layout = self._images and is_channels_last(image) and image.ndim == dims + 2
+        if eager:
+            key: Iterable[Any] = given.values()
+            if not _PLAIN.issuperset(map(type, key)):
+                key = [
+                    v if type(v) in _PLAIN else self._key(given, n, dims) for n, v in given.items()
+                ]
+            call = self._known(dims, layout, choose("pyops.torch", backend), needs, *given, *key)
+            return self.forward.directly(call, arguments)
+        options = self._convert(given, dims, layout, chosen_backend(backend))
+        return (self.with_autocast if autocast else self.forward)(tensors, options, needs)
+
+    def _convert(self, given: Options, dims: int, channels_last: bool, backend: str) -> Options:
+        title = self._step.title(given)
+        options = {"channels_last": channels_last, "backend": backend, "counted": False}
         for name, value in given.items():
             convert, nullable = self._options[name]
             options[name] = (
                 None if value is None and nullable else convert(title, name, value, dims)
             )
-        if not torch._C._is_any_autocast_enabled():
-            return self.forward(tensors, options, needs)
-        return self.with_autocast(tensors, options, needs)
+        return options
+
+    def _key(self, given: Options, name: str, dims: int) -> Hashable:
+        """Convert an option whose equals might not all be treated alike, such as 2 and 2.0."""
+        value: Hashable = self._options[name][0](self._step.title(given), name, given[name], dims)
+        return number(value) if type(value) is float else value
+
+    def _bind(
+        self, dims: int, channels_last: bool, backend: str, needs: tuple[str, ...], *flat: Any
+    ) -> Call:
+        """`flat` has the names of the options, and then their values."""
+        given = dict(zip(flat[: len(flat) // 2], flat[len(flat) // 2 :], strict=True))
+        return self.forward.kernel.bind(self._convert(given, dims, channels_last, backend), needs)
 
     def cast(self, tensors: Arrays) -> Arrays:
         """Return the tensors that the operator gets under the current autocast."""

@@ -43,7 +43,7 @@ def wraps_scalar(value: object) -> bool:
 def number(caller: str, name: str, value: Any, real: bool = False, whole: Any = None) -> Any:
     """Return an integer, or a real number. `whole` is the list that it comes from, if any."""
     if type(value) is not int:
-        if isinstance(value, Tensor) and torch.jit.is_tracing():
+        if isinstance(value, Tensor) and not is_compiling() and torch._C._is_tracing():
             raise NotImplementedError(
                 f"{caller}: torch.jit.trace would fix {name} at its traced value; use torch.export "
                 "to keep it variable, or int() to fix it"
@@ -59,6 +59,12 @@ def number(caller: str, name: str, value: Any, real: bool = False, whole: Any = 
 
 def _numbers(caller: str, name: str, value: Any, dims: int, real: bool = False) -> tuple[Any, ...]:
     """Return the numbers of a sequence, or a single one for each axis."""
+    if type(value) in (tuple, torch.Size) and not is_compiling():
+        for item in value:
+            if type(item) is not int or not -_LIMIT <= item < _LIMIT:
+                break
+        else:
+            return tuple(value)
     if type(value) is int or (
         type(value) is not tuple
         and (

@@ -1,16 +1,20 @@
 """The derivative rules of a record, as a `torch.autograd.Function`."""
 
 from collections.abc import Callable, Mapping
+from functools import lru_cache
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
-from pyops._core.record import Apply, Derivative, Made, Options, Pass
+from pyops._core.record import Apply, Derivative, Made, Pass
 from pyops.torch._arguments import is_channels_last
+from pyops.torch._eager import is_eager
+from pyops.torch._kernel import Call, Kernel
 
-_SETTINGS = 3  # the arguments of `forward` that come before the tensors
+_SETTINGS = (None, None)  # the gradients of what `forward` takes before the tensors
 
 
 class Gradient(NamedTuple):
@@ -21,82 +25,122 @@ class Gradient(NamedTuple):
     """The tensors that are saved only if a certain argument's gradient is needed."""
     follows_upstream: bool = False
     """Whether the gradient has the upstream gradient's layout, and not the result's."""
+    kernel: Kernel | None = None
+    """The backward pass, if the derivative comes to one call of it."""
 
 
 def recorder(step: Pass, gradient: Gradient, apply: Apply) -> Callable[..., Any]:
     """Return a function that runs a pass, and records it for the current level of autograd.
 
-    It takes what computes the results, the options, the needed results, and then the tensors.
+    It takes a `Call`, the function that computes the results, and then the tensors.
     """
-    derivative, saved_for, follows_upstream = gradient
+    derivative, saved_for, follows_upstream, kernel = gradient
     saves = derivative.saves if derivative else ()
     names = (*step.arguments, *step.results)
     saved_at = [names.index(name) for name in saves]
+    # Where each stands among the saved tensors, and where its user does among forward's inputs.
+    optional = [(saves.index(k), len(_SETTINGS) + names.index(v)) for k, v in saved_for.items()]
+    # A tensor that is always saved tells its own shape.
+    measured = [(n, names.index(n)) for n in step.arguments if n not in saves or n in saved_for]
 
-    def forward(
-        ctx: Any, compute: Any, options: Options, needs: tuple[str, ...], *arguments: Any
-    ) -> Any:
-        outputs = compute(arguments, options, needs)
-        ctx.options, ctx.results = options, needs
-        ctx.shapes = {n: t.shape for n, t in zip(names, arguments) if t is not None}  # noqa: B905
+    def forward(ctx: Any, call: Call, compute: Any, *arguments: Any) -> Any:
+        outputs = compute(*arguments)
         tensors = arguments + outputs
-        saved = [tensors[at] for at in saved_at]
-        for name, user in saved_for.items():
-            if not ctx.needs_input_grad[_SETTINGS + names.index(user)]:
-                saved[saves.index(name)] = None
-        ctx.save_for_backward(*saved)
-        ctx.saved_for_forward = arguments
-        ctx.set_materialize_grads(False)
+        saved, shapes = [*map(tensors.__getitem__, saved_at)], []
+        for at, user in optional:
+            if not ctx.needs_input_grad[user]:
+                saved[at] = None
+        for name, at in measured:
+            if tensors[at] is not None:
+                shapes.append((name, tensors[at].shape))
+        ctx.call, ctx.shapes = call, tuple(shapes)
+        ctx.to_save, ctx.saved_for_forward = tuple(saved), arguments
+        ctx.materialize_grads = False
         return outputs
 
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        options = {**ctx.options, "counted": False}
-        if derivative is None:
-            title = step.operator.forward.title(options)
-            raise NotImplementedError(f"{title}: second derivatives are not supported")
-        upstream = {
-            name: grad
-            for name, grad in zip(step.results, grads)  # noqa: B905
-            if grad is not None and name in ctx.results
-        }
-        wanted = ctx.needs_input_grad
-        if not upstream:
-            return (None,) * len(wanted)
-        saved = dict(zip(saves, ctx.saved_tensors))  # noqa: B905
-        if options.get("masked") is False:
-            saved["mask"] = None
+        wanted, saved, first = ctx.needs_input_grad, ctx.saved_tensors, grads[0]
+        if (
+            kernel
+            and first is not None
+            and not torch.is_grad_enabled()
+            and is_eager((first, *saved))
+        ):
+            layout = follows_upstream and is_channels_last(first)
+            if known := shortcut(ctx.call, wanted, ctx.shapes, layout):
+                run, order, padding = known
+                found: tuple[Any, ...] = run(*order((*saved, None, first)))
+                return _SETTINGS + found + padding
+        return by_rule(ctx, dict(zip(saves, saved, strict=True)), grads)
+
+    def made_by(call: Call, wanted: tuple[bool, ...], shapes: Any, layout: bool) -> Made:
+        options = {**call.options, "counted": False}
         if follows_upstream:
-            options["channels_last"] = is_channels_last(grads[0])
-        needs = [name for name, flag in zip(names, wanted[_SETTINGS:]) if flag]  # noqa: B905
-        found = derivative.rule(apply, Made(saved, ctx.shapes, options, needs), upstream)
-        if options.get("masked") is False:
-            needs = [name for name in needs if name != "mask"]
-        return (None,) * _SETTINGS + tuple(
-            [found.get(n) if n in needs else None for n in step.arguments]
+            options["channels_last"] = layout
+        flags = zip(step.arguments, wanted[len(_SETTINGS) :], strict=True)
+        unused = "mask" if options.pop("masked", True) is False else None
+        return Made(
+            {}, dict(shapes), options, tuple(n for n, flag in flags if flag and n != unused)
+        )
+
+    @lru_cache(maxsize=256)
+    def shortcut(call: Call, wanted: tuple[bool, ...], shapes: Any, layout: bool) -> Any:
+        """Settle what `by_rule` would do, which takes longer than a small backward pass.
+
+        This gives the backward pass, what picks its arguments from (*saved, None, grad_output), and
+        the gradients that follow its own.
+        """
+        assert kernel
+        made = made_by(call, wanted, shapes, layout)
+        if not all(user in made.needs for user in saved_for.values()):
+            return None
+        unused = "mask" if call.options.get("masked") is False else None
+        places = [-2 if name == unused else saves.index(name) for name in kernel.step.arguments[1:]]
+        padding = (None,) * (len(step.arguments) - len(kernel.step.results))
+        run = kernel.bind(step.operator.backward_options(made), tuple(made.needs)).run
+        return run, itemgetter(-1, *places) if places else lambda tensors: tensors[-1:], padding
+
+    def by_rule(ctx: Any, saved: dict[str, Any], grads: tuple[Any, ...]) -> tuple[Any, ...]:
+        if derivative is None:
+            title = step.operator.forward.title(ctx.call.options)
+            raise NotImplementedError(f"{title}: second derivatives are not supported")
+        given = zip(step.results, grads, strict=True)
+        upstream = {n: grad for n, grad in given if grad is not None and n in ctx.call.needs}
+        if not upstream:
+            return (None,) * len(ctx.needs_input_grad)
+        if ctx.call.options.get("masked") is False:
+            saved["mask"] = None
+        shapes = (*ctx.shapes, *[(n, t.shape) for n, t in saved.items() if t is not None])
+        layout = follows_upstream and is_channels_last(grads[0])
+        made = made_by(ctx.call, ctx.needs_input_grad, shapes, layout)._replace(saved=saved)
+        found = derivative.rule(apply, made, upstream)
+        return _SETTINGS + tuple(
+            [found.get(n) if n in made.needs else None for n in step.arguments]
         )
 
     def jvp(ctx: Any, *tangents: Any) -> tuple[Any, ...]:
         """A pass that is linear in an argument carries its tangent as it would a value."""
-        options, totals = {**ctx.options, "counted": False}, dict.fromkeys(step.results)
+        options, totals = {**ctx.call.options, "counted": False}, dict.fromkeys(step.results)
         with forward_ad._set_fwd_grad_enabled(True):  # for an outer transform
             primals = {
                 name: None if tensor is None else torch._unpack_dual(tensor, 0).primal
                 for name, tensor in zip(step.arguments, ctx.saved_tensors, strict=True)
             }
-            for name, tangent in zip(step.arguments, tangents[_SETTINGS:], strict=True):
+            for name, tangent in zip(step.arguments, tangents[len(_SETTINGS) :], strict=True):
                 if tangent is None:
                     continue
                 if name not in step.linear:
                     problem = f"forward-mode derivatives are not supported for {name}"
                     raise NotImplementedError(f"{step.title(options)}: {problem}")
-                terms = apply(step, {**primals, name: tangent}, options, ctx.results)
+                terms = apply(step, {**primals, name: tangent}, options, ctx.call.needs)
                 for result, term in terms.items():
                     totals[result] = term if totals[result] is None else totals[result] + term
         return tuple(totals.values())
 
     # An ordinary Function would hand a transform the call again, which the dispatcher has done.
     key = torch.autograd.Function._compiled_autograd_key
-    methods = {method.__name__: staticmethod(method) for method in (forward, backward, jvp, key)}
+    functions: list[Any] = [forward, backward, jvp, key]
+    methods = {method.__name__: staticmethod(method) for method in functions}
     function: Any = type(f"pyops_{step.name}", (_SingleLevelFunction,), methods)
     record: Callable[..., Any] = function.apply
     return record

@@ -1,8 +1,4 @@
-"""A pass as a differentiable `pyops::` operator, which ordinary eager calls go around.
-
-The way through PyTorch's dispatcher to a kernel in Python takes several times as long as a small
-call itself. Only what traces, transforms or watches operators has a use for it.
-"""
+"""A pass as a differentiable `pyops::` operator."""
 
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
@@ -12,37 +8,16 @@ import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
 
 from pyops._core.record import Arrays, Options, Pass
 from pyops.torch._autograd import Gradient, recorder
-from pyops.torch._bridge import Kernel, untraced
-from pyops.torch._run import blocks
+from pyops.torch._bridge import untraced
+from pyops.torch._eager import is_eager
+from pyops.torch._kernel import Call, Kernel
 from pyops.torch._schema import Schema
-
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 _LIBRARY = torch.library.Library("pyops", "FRAGMENT")
 _OPERATORS: dict[Pass, "CustomOperator"] = {}
-
-
-def is_transformed() -> bool:
-    """Tell whether a tracer, `torch.func` or a dispatch mode expects to see each operator."""
-    return (
-        torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack() > 0
-    )
-
-
-def _is_watched() -> bool:
-    return (
-        is_compiling()
-        or is_transformed()
-        or forward_ad._current_level >= 0
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._autograd._profiler_enabled()
-    )
 
 
 def apply(step: Pass, arrays: Arrays, options: Options, needs: Collection[str]) -> Arrays:
@@ -54,9 +29,9 @@ class CustomOperator:
     """Its options are in the form that `KINDS` gives, with those that `Schema` adds."""
 
     def __init__(self, step: Pass, gradient: Gradient) -> None:
-        self._step, self._schema, self._kernel = step, Schema(step), Kernel(step)
+        self._step, self._schema = step, Schema(step)
         self._arguments, self._results = step.arguments, step.results
-        self._has_layout = "channels_last" in self._schema.names
+        self.kernel = Kernel(step, keeps_layout="channels_last" in self._schema.names)
         self._record = recorder(step, gradient, apply)
         _LIBRARY.define(self._schema.text, tags=[torch.Tag.pt2_compliant_tag])
         self._overload = getattr(torch.ops.pyops, step.name).default
@@ -69,55 +44,22 @@ class CustomOperator:
         self, tensors: Arrays, options: Options, needs: tuple[str, ...]
     ) -> dict[str, Tensor]:
         """Return the results by name. One that is not needed is None or empty."""
-        outputs = None if _is_watched() else self._directly(tensors, options, needs)
-        if outputs is None:
-            outputs = self._overload(*self._schema.pack(tensors, options, needs))
-            outputs = (outputs,) if len(self._results) == 1 else outputs
-        return dict(zip(self._results, outputs))  # noqa: B905, since `strict` takes 0.2 us
+        arguments = [tensors.get(name) for name in self._arguments]
+        if is_eager(arguments):
+            return self.directly(self.kernel.bind(options, needs), arguments)
+        outputs = self._overload(*self._schema.pack(tensors, options, needs))
+        outputs = (outputs,) if len(self._results) == 1 else outputs
+        return dict(zip(self._results, outputs, strict=True))
 
-    def _directly(self, tensors: Arrays, options: Options, needs: tuple[str, ...]) -> Any:
-        arguments, differentiable = tuple(map(tensors.get, self._arguments)), False
-        for tensor in arguments:
-            if tensor is None:
-                continue
-            # Batched and sparse tensors have no storage.
-            if (
-                type(tensor) not in PLAIN_TYPES
-                or tensor.is_meta
-                or not torch._C._has_storage(tensor)
-            ):
-                return None
-            differentiable |= tensor.requires_grad
-        if differentiable and torch.is_grad_enabled():
-            return self._record(self._compute, options, needs, *arguments)
-        return self._compute(arguments, options, needs)
-
-    def _compute(
-        self, arguments: Sequence[Any], options: Options, needs: tuple[str, ...]
-    ) -> tuple[Any, ...]:
-        if options.get("masked") is False:
-            named = zip(self._arguments, arguments, strict=True)
-            arguments = [None if name == "mask" else tensor for name, tensor in named]
-        if options.get("check_indices") and _is_capturing(arguments[0]):
-            return self._compute_in_graph(arguments, options, needs)
-        channels_last = self._has_layout and options["channels_last"]
-        outputs = self._kernel(arguments, options, needs, channels_last)
-        if options.get("counted"):  # Kernels do the counting, so that it goes on in compiled code.
-            for run in blocks.open:
-                run.calls[self._step.title(options)] += 1
-        return outputs
-
-    def _compute_in_graph(
-        self, arguments: Sequence[Any], options: Options, needs: tuple[str, ...]
-    ) -> tuple[Any, ...]:
-        """A CUDA graph cannot wait for a check, so a bad index fails on the device."""
-        outputs = self._compute(arguments, {**options, "check_indices": False}, needs)
-        indices = arguments[self._arguments.index("indices")]
-        if indices.numel():
-            least, most = indices.aminmax()
-            valid = (least >= 0) & (most < outputs[0].shape[-options["dims"] :].numel())
-            torch._assert_async(valid, f"{self._step.title(options)}: an index is out of range")
-        return outputs
+    def directly(self, call: Call, arguments: Sequence[Any]) -> dict[str, Tensor]:
+        """Run a call for which `is_eager` holds."""
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+            outputs = self._record(call, call.run, *arguments)
+        else:
+            outputs = call.run(*arguments)
+        if len(outputs) == 1:
+            return {self._results[0]: outputs[0]}
+        return dict(zip(self._results, outputs, strict=True))
 
     # ---- What the dispatcher calls ----
 
@@ -131,7 +73,8 @@ class CustomOperator:
 
     def _on_device(self, *args: Any) -> Any:
         tensors, options, needs = self._schema.unpack(args)
-        return self._for_dispatcher(args[0], self._compute([*tensors.values()], options, needs))
+        outputs = self.kernel.bind(options, needs).run(*tensors.values())
+        return self._for_dispatcher(args[0], outputs)
 
     def _on_fake(self, *args: Any) -> Any:
         tensors, options, needs = self._schema.unpack(args)
@@ -169,13 +112,9 @@ class CustomOperator:
             return (outputs,) if len(self._results) == 1 else tuple(outputs)
 
         with enable_single_level_autograd_function():
-            outputs = self._record(redispatch, options, needs, *tensors.values())
+            outputs = self._record(Call(self.kernel, options, needs), redispatch, *tensors.values())
         return outputs if len(outputs) > 1 else outputs[0]
 
 
 def _dtype_of(result: str, like: Tensor) -> torch.dtype:
     return torch.int64 if result == "indices" else like.dtype
-
-
-def _is_capturing(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()

@@ -76,7 +76,7 @@ class Schema:
 
     def unpack(self, args: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Any], tuple[str, ...]]:
         """Return the tensors, the options and the needs. Trailing defaults may be missing."""
-        options = {**self._fixed, **dict.fromkeys(self.names)}
+        options: dict[str, Any] = {**self._fixed, **dict.fromkeys(self.names)}
         for name, value in zip(self.names, args, strict=False):
             options[name] = tuple(value) if isinstance(value, list) else value
         tensors = {name: options.pop(name) for name in self._arguments}

@@ -14,6 +14,8 @@ from pyops._library import ffi
 from pyops.torch._bridge import DISPATCH_KEYS, PRIVATE, bridge, take_failure, untraced
 from pyops.torch._run import REASONS
 
+_raised: set[type] = set()  # The bridge holds an exception's type only by its address.
+
 
 class Stock:
     """The twin of an operator such as "aten::grid_sampler_2d"."""
@@ -49,15 +51,10 @@ class Stock:
                 return self._packet.out(*args, **kwargs, out=args[0].new_empty(0))
             return self._kernels[key](*args, **kwargs)
         except BaseException as error:
-            kind = ffi.cast("void *", id(_kept(type(error))))
+            _raised.add(type(error))
+            kind = ffi.cast("void *", id(type(error)))
             bridge.pyops_torch_raise_later(kind, str(error).encode(errors="replace"))
             return args[0] if self._result_count == 1 else (args[0],) * self._result_count
-
-
-@cache
-def _kept(kind: type) -> type:
-    """The bridge holds an exception's type only by its address."""
-    return kind
 
 
 stock_of = cache(Stock)

@@ -61,16 +61,16 @@ class Spy:
 
     def __init__(self, monkeypatch, *passes):
         self.calls = []
-        bridge = importlib.import_module("pyops.torch._bridge")
-        make_recipe = bridge._recipe
+        call_class = importlib.import_module("pyops.torch._kernel").Call
+        launch = call_class._launch
 
-        def recipe(step, values, needs, channels_last, backend, *place):
-            if step.name in passes:
-                options = dict(zip((p.name for p in step.parameters), values, strict=True))
-                self.calls.append(options | {"needs": needs, "backend": backend})
-            return make_recipe(step, values, needs, channels_last, backend, *place)
+        def recording(call, arguments):
+            results = launch(call, arguments)
+            if call.kernel.step.name in passes:
+                self.calls.append({**call.options, **call._recipe.values, "needs": call.needs})
+            return results
 
-        monkeypatch.setattr(bridge, "_recipe", recipe)
+        monkeypatch.setattr(call_class, "_launch", recording)
 
     def option(self, key):
         return [options[key] for options in self.calls]

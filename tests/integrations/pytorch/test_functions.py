@@ -415,6 +415,15 @@ def test_the_instruction_set_is_read_at_each_call(monkeypatch):
         call(*tensors)
 
 
+def test_an_option_is_checked_although_its_equal_is_known():
+    ops.upsample_bilinear(X, (2, 3)), ops.upsample_bilinear(X, 2)
+    for size in (2.0, 3), 2.0:
+        with pytest.raises(TypeError, match="an integer for size"):
+            ops.upsample_bilinear(X, size)
+    size = torch.tensor(2)
+    assert [ops.upsample_bilinear(X, size.add_(1)).shape[-1] for _ in range(2)] == [3, 4]
+
+
 def test_the_sign_of_a_zero_fill_is_kept():
     image, grid = torch.ones(1, 1, 1, 1), torch.full((1, 1, 1, 2), 9.0)
     fills = [ops.grid_sample(image, grid, "nearest", "constant", fill_value=f) for f in (0.0, -0.0)]
