@@ -26,13 +26,14 @@ endif
 
 cuda_sources = files(
   'ops/cross/cross.cu',
+  'ops/deform_conv/bias.cu',
   'ops/deform_conv/data_gradients.cu',
   'ops/deform_conv/direct.cu',
   'ops/deform_conv/dispatch.cpp',
   'ops/deform_conv/forward.cu',
+  'ops/deform_conv/pack.cu',
   'ops/deform_conv/plan.cpp',
-  'ops/deform_conv/repack.cu',
-  'ops/deform_conv/spread_bands.cu',
+  'ops/deform_conv/unpack.cu',
   'ops/deform_conv/weight_gradient.cu',
   'ops/grid_sample/dispatch.cpp',
   'ops/grid_sample/few_points.cu',
@@ -59,6 +60,7 @@ cuda_sources = files(
   'runtime/device.cpp',
   'runtime/memory.cpp',
   'runtime/probe.cu',
+  'runtime/variables.cpp',
 )
 
 cuda_args = [

@@ -1,9 +1,6 @@
 """What only a GPU has: streams, graphs, device memory, and the arrays of GPU libraries."""
 
 import gc
-import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -22,6 +19,7 @@ from tests.support.backends import Target, peer
 from tests.support.checks import refused
 from tests.support.from_c import call_from_c
 from tests.support.memory import LAYOUTS, POISON, Guarded
+from tests.support.processes import run_python, run_silently
 
 pytestmark = [pytest.mark.backends("cuda"), pytest.mark.usefixtures("backend")]
 
@@ -56,11 +54,6 @@ def cupy():
 
 def without_waiting(call):
     return {"check_indices": False} if "check_indices" in call.function.__kwdefaults__ else {}
-
-
-def run_python(code, **environment):
-    command = [sys.executable, "-c", code]
-    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
 
 
 # ---- Streams and graphs ----
@@ -270,11 +263,28 @@ def test_out_of_memory_for_workspace_then_recovery(torch):
     assert grad.eq(32).all()
 
 
+def test_release_memory_gives_the_pool_back(torch):
+    """Other processes may take memory meanwhile, but not as much as this."""
+    image = pyops.to_device(np.ones((1, 1, 2, 2), np.float32), "cuda")
+    pyops.upsample_bilinear(image, size=2**15)
+    before = torch.cuda.mem_get_info()[0]
+    pyops.release_memory()
+    assert torch.cuda.mem_get_info()[0] - before > 2**31
+    np.testing.assert_array_equal(image.numpy(), np.ones((1, 1, 2, 2)))
+
+
+def check_each_operator():
+    for case in CASES.values():
+        case.check(CUDA)
+    pyops.release_memory()
+
+
+def test_a_card_without_memory_pools():
+    run_silently(check_each_operator, PYOPS_CUDA_POOL="off")
+
+
 def test_exit_with_live_arrays_is_silent():
-    done = run_python(
-        "import pyops; x = pyops.to_device([1., 0, 0], 'cuda'); y = pyops.cross(x, x)"
-    )
-    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+    run_silently("import pyops; x = pyops.to_device([1., 0, 0], 'cuda'); y = pyops.cross(x, x)")
 
 
 # ---- More points than the card has threads ----
@@ -345,15 +355,9 @@ def test_arrays_on_different_devices_are_refused(torch):
 # ---- Variables ----
 
 
-def test_an_unknown_path_is_refused():
-    done = run_python("import pyops; pyops.to_device([1.0], 'cuda')", PYOPS_CUDA_PATH="fast")
-    assert done.stderr.splitlines()[-1].startswith("ValueError")
-    assert "PYOPS_CUDA_PATH must be 'auto' or 'generic', got 'fast'" in done.stderr
-
-
 def test_hidden_cards_give_a_reason():
     code = "import pyops; print(pyops.backend_info('cuda').reason)"
-    assert "no card" in run_python(code, CUDA_VISIBLE_DEVICES="").stdout
+    assert "no card" in run_python("-c", code, CUDA_VISIBLE_DEVICES="").stdout
 
 
 # ---- More than 2^31 elements ----

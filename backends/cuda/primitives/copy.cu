@@ -1,10 +1,10 @@
 // Copies between any strides and dtypes.
 //
 // What operators ask for most is a change between channels-first and channels-last, often to or
-// from float sums. If the sizes allow, a thread does it with 16-byte accesses by turning a small
-// square in its registers. Otherwise a block turns a tile in shared memory. Either way both sides
-// are accessed in whole sectors. The rest goes element by element through one kernel for all
-// dtypes.
+// from float sums. If the sizes allow, a thread does it with 16-byte accesses by transposing a
+// small square in its registers. Otherwise a block transposes a tile in shared memory. Either way
+// both sides are accessed in whole sectors. The rest goes element by element through one kernel for
+// all dtypes.
 #include <algorithm>
 #include <array>
 
@@ -29,7 +29,7 @@ __global__ void convert_packs(const From* source, To* destination, int64_t count
   wait_for_primary();
   const int64_t first = thread_from_end() * kConverted;
   if (first + kConverted <= count) {
-    emit_pack(destination + first, narrow<To>(widen(fetch_pack<kConverted>(source + first))));
+    emit_pack(destination + first, narrow<To>(widen(load_pack<kConverted>(source + first))));
   } else {
 #pragma unroll 1
     for (int64_t i = first; i < count; ++i) destination[i] = narrow<To>(widen(source[i]));
@@ -69,11 +69,11 @@ __global__ void transpose_squares(const From* source, To* destination, Squares s
   destination += offsets.destination + column * m.destination_pitch + row;
 
   Pack<From, kCount> square[kCount];
-  for (int r = 0; r < kCount; ++r) square[r] = fetch_pack<kCount>(source + r * m.source_pitch);
+  for (int r = 0; r < kCount; ++r) square[r] = load_pack<kCount>(source + r * m.source_pitch);
   for (int c = 0; c < kCount; ++c) {
-    Pack<From, kCount> turned;
-    for (int r = 0; r < kCount; ++r) turned[r] = square[r][c];
-    emit_pack(destination + c * m.destination_pitch, narrow<To>(widen(turned)));
+    Pack<From, kCount> transposed;
+    for (int r = 0; r < kCount; ++r) transposed[r] = square[r][c];
+    emit_pack(destination + c * m.destination_pitch, narrow<To>(widen(transposed)));
   }
 }
 
@@ -84,12 +84,17 @@ struct Tiles {
   Divisor<int64_t> across, down;
 };
 
+// A gap after every 32 elements moves each such line on by one, so a column meets all the banks:
+//
+//   element   0  1 .. 31  .  32 33 .. 63  .  64 ..
+//   place     0  1 .. 31     33 34 .. 64     66 ..
+__device__ __forceinline__ unsigned padded(unsigned element) { return element + element / kWarp; }
+
 template <class From, class To>
 __global__ void __launch_bounds__(kTileThreads)
     transpose_tiles(const From* source, To* destination, Tiles tiles,
                     const __grid_constant__ Matrices m) {
   __shared__ To tile[kTile + kTile / kWarp];
-  const auto place = [](unsigned i) { return i + i / kWarp; };  // spreads the banks
   allow_dependent_launch();
   wait_for_primary();
   const int row_bits = tiles.row_bits, column_bits = kTileBits - row_bits;
@@ -112,19 +117,19 @@ __global__ void __launch_bounds__(kTileThreads)
   for (int k = 0; k < kRounds; ++k) {
     const auto [r, c] = split(k * kTileThreads, column_bits);
     if (r < rows - own_row && c < columns - own_column)
-      values[k] = fetch(source + (r * m.source_pitch + c));
+      values[k] = load(source + (r * m.source_pitch + c));
   }
   for (int k = 0; k < kRounds; ++k) {
-    tile[place(threadIdx.x) + place(k * kTileThreads)] = narrow<To>(widen(values[k]));
+    tile[padded(threadIdx.x) + padded(k * kTileThreads)] = narrow<To>(widen(values[k]));
   }
   __syncthreads();
   const auto [first_column, first_row] = split(threadIdx.x, row_bits);
   destination += first_column * m.destination_pitch + first_row;
-  const To* const turned = tile + place((first_row << column_bits) + first_column);
+  const To* const transposed = tile + padded((first_row << column_bits) + first_column);
   for (int k = 0; k < kRounds; ++k) {
     const auto [c, r] = split(k * kTileThreads, row_bits);
     if (r < rows - first_row && c < columns - first_column) {
-      destination[c * m.destination_pitch + r] = turned[place((r << column_bits) + c)];
+      destination[c * m.destination_pitch + r] = transposed[padded((r << column_bits) + c)];
     }
   }
 }
@@ -286,7 +291,7 @@ void run(const Context& context, const Copy& copy) {
   const bool contiguous = loops.rank == 1 && loops.source_stride[0] == 1 &&
                           loops.destination_stride[0] == 1 && is_aligned(copy.source.data) &&
                           is_aligned(copy.destination.data);
-  const auto turn = [&]<class From, class To>(From, To) {
+  const auto transpose = [&]<class From, class To>(From, To) {
     launch_transpose<From, To>(context, copy);
   };
   const auto convert = [&]<class From, class To>(From, To) {
@@ -296,13 +301,13 @@ void run(const Context& context, const Copy& copy) {
   };
 
   if (converts) {
-    if (transposes && with_half_conversion(copy, turn)) return;
+    if (transposes && with_half_conversion(copy, transpose)) return;
     if (contiguous && with_half_conversion(copy, convert)) return;
     launch(context, convert_elements, cover(loops.count()), copy.source, copy.destination,
            Nest(loops));
   } else if (transposes && !is_complex(dtype)) {
     with_type<std::uint8_t, std::uint16_t, std::uint32_t, uint64_t>(
-        bits_dtype(dtype), [&](auto bits) { turn(bits, bits); });
+        bits_dtype(dtype), [&](auto bits) { transpose(bits, bits); });
   } else {
     launch_move(context, copy);
   }

@@ -45,7 +45,13 @@ __device__ __forceinline__ Pack<T, kCount> load_pack(const T* source) {
   return reinterpret<Pack<T, kCount>>(units);
 }
 
-// The same through the read-only path, for global memory that the kernel does not write.
+template <class T>
+__device__ __forceinline__ T load(const T* source) {
+  return load_pack<1>(source)[0];
+}
+
+// The same through the read-only path, for global memory that nothing writes while the kernel
+// lives.
 template <int kCount, class T>
 __device__ __forceinline__ Pack<T, kCount> fetch_pack(const T* source) {
   using Unit = Word<sizeof(T) * kCount>;
@@ -83,14 +89,16 @@ __device__ __forceinline__ void emit_pack(T* destination, const Pack<T, kCount>&
   }
 }
 
-// Element e of the result is element e ^ turn, where turn < kRun. Lanes that go through their packs
-// in different orders can keep to different banks of shared memory.
+// Element e of the result is element e ^ key, where key < kRun. Lanes that go through their packs
+// in different orders can keep to different banks of shared memory. With runs of four:
+//
+//   key 0: 0 1 2 3    key 1: 1 0 3 2    key 2: 2 3 0 1    key 3: 3 2 1 0
 template <int kRun, class T, int kCount>
-__device__ __forceinline__ Pack<T, kCount> turn_pack(Pack<T, kCount> pack, int turn) {
+__device__ __forceinline__ Pack<T, kCount> permute_pack(Pack<T, kCount> pack, int key) {
 #pragma unroll
   for (int bit = 1; bit < kRun; bit *= 2) {
     const auto before = pack;
-    for (int e = 0; e < kCount; ++e) pack[e] = turn & bit ? before[e ^ bit] : before[e];
+    for (int e = 0; e < kCount; ++e) pack[e] = key & bit ? before[e ^ bit] : before[e];
   }
   return pack;
 }

@@ -89,9 +89,7 @@ class IndexCheck {
 
   IndexCheck(const Context& context, bool enabled) : context_(context) {
     if (!enabled) return;
-    cudaStreamCaptureStatus capture;
-    check(cudaStreamIsCapturing(stream_of(context), &capture), "query the stream");
-    require(capture == cudaStreamCaptureStatusNone,
+    require(!is_capturing(context),
             "checking indices waits for the device, so a CUDA graph needs check_indices=False");
     record_ = Workspace<Record>(context, 1);
     submit(context, Clear{record_.get(), sizeof(Record)});

@@ -1,6 +1,7 @@
 // The module's entry point.
 #include "cuda/runtime/device.hpp"
 #include "cuda/runtime/operators.hpp"
+#include "cuda/runtime/variables.hpp"
 
 namespace pyops::cuda {
 
@@ -8,10 +9,13 @@ struct Run {
   // A description must not claim memory on the card, as selecting it would.
   void operator()(const Context& context, const Describe& request) const { run(context, request); }
 
+  // Nor may giving memory back, which selects just the cards that are in use.
+  void operator()(const Context& context, const Trim& request) const { run(context, request); }
+
   // Once the process is exiting and CUDA has shut down, the memory is gone anyway.
   void operator()(const Context& context, const Release& request) const {
     int current;
-    if (cudaGetDevice(&current) == cudaErrorCudartUnloading) return;
+    if (!variables().dry_run && cudaGetDevice(&current) == cudaErrorCudartUnloading) return;
     const DeviceGuard guard(context.device);
     run(context, request);
   }

@@ -1,6 +1,11 @@
 // Programmatic dependent launch: a kernel, the dependent, starts while the one before it on the
 // stream, its primary, still runs. That hides the time to launch it.
 //
+// The read-only path is for memory that nothing writes while the kernel lives, and the compiler may
+// move its loads above the wait. So a dependent reads with `load` and `load_pack`, never with
+// `fetch` or through `const __restrict__`, whatever its primary may have written. If the primary is
+// a dependent itself, that includes what the one before it wrote.
+//
 // Cards before sm_90 run the two one after the other.
 #pragma once
 

@@ -2,17 +2,17 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <cstdio>
-#include <cstdlib>
 #include <mutex>
 #include <set>
-#include <string>
 #include <utility>
 #include <vector>
 
 #include "cuda/runtime/operators.hpp"
+#include "cuda/runtime/variables.hpp"
 
 namespace pyops::cuda {
 namespace {
@@ -20,22 +20,20 @@ namespace {
 Text version_text(int version) { return text(version / 1000, ".", version % 1000 / 10); }
 Text arch_text(int arch) { return text(arch / 10, ".", arch % 10); }
 
-bool generic_path_forced() {
-  static const std::string path = [] {
-    const char* value = std::getenv("PYOPS_CUDA_PATH");
-    return value ? value : "";
-  }();
-  require(path.empty() || path == "auto" || path == "generic",
-          "PYOPS_CUDA_PATH must be 'auto' or 'generic', got '", path, "'");
-  return path == "generic";
-}
-
 // What can be known of a card without taking any of its memory, and the rest once it is used.
 struct Card {
   cudaDeviceProp properties;
   std::atomic<const Device*> device = nullptr;
 
   int capability() const { return 10 * properties.major + properties.minor; }
+  int shared_bytes() const {
+    return std::min<int>(properties.sharedMemPerBlockOptin,
+                         variables().shared_bytes.value_or(INT32_MAX));
+  }
+  // Whether the variables keep it off the paths that only Hopper has.
+  bool generic() const {
+    return variables().generic_path || shared_bytes() < int(properties.sharedMemPerBlockOptin);
+  }
 };
 
 int count_cards() {
@@ -57,9 +55,14 @@ int count_cards() {
 // Never destroyed, since arrays may be released while the process exits.
 std::vector<Card>& cards() {
   static auto& found = *[] {
-    std::vector<Card> cards(count_cards());
+    const auto& described = variables().dry_run;
+    std::vector<Card> cards(described ? 1 : count_cards());
     for (int id = 0; Card& card : cards) {
-      check(cudaGetDeviceProperties(&card.properties, id++), "query a card");
+      if (described) {
+        card.properties = *described;
+      } else {
+        check(cudaGetDeviceProperties(&card.properties, id++), "query a card");
+      }
     }
     return new std::vector<Card>(std::move(cards));
   }();
@@ -70,7 +73,7 @@ Card& usable_card(int id) {
   const int count = static_cast<int>(cards().size());
   require(id >= 0 && id < count, "the CUDA device must lie in [0, ", count, "), got ", id);
   Card& card = cards()[id];
-  if (card.capability() < oldest_arch()) {
+  if (card.capability() < oldest_arch() && !variables().dry_run) {
     fail(PYOPS_ERROR_BACKEND, card.properties.name, " has compute capability ",
          arch_text(card.capability()), ", and this build needs at least ",
          arch_text(oldest_arch()));
@@ -101,8 +104,40 @@ class OutsideCapture {
 };
 
 std::mutex setup_mutex;
+auto& set_up_devices = *new std::vector<const Device*>;
 
-// A kernel gets over 48 KB of shared memory only if it has asked, once on each device.
+Device set_up(int id, const Card& card) {
+  const cudaDeviceProp& properties = card.properties;
+  Device device{.id = id,
+                .multiprocessors = properties.multiProcessorCount,
+                .resident_threads = int64_t{properties.multiProcessorCount} *
+                                    properties.maxThreadsPerMultiProcessor,
+                .shared_bytes = card.shared_bytes(),
+                .l2_bytes = properties.l2CacheSize,
+                .hopper = card.capability() == 90 && !card.generic()};
+  if (variables().dry_run) return device;
+  const OutsideCapture outside;
+  device.hopper &= runs_hopper_code();
+  if (properties.memoryPoolsSupported && variables().pool) device.pool = make_pool(id);
+  return device;
+}
+
+void check_limits(const Context& context, const Grid& grid) {
+  if (grid.blocks > INT32_MAX || grid.blocks_y > UINT16_MAX || grid.blocks_z > UINT16_MAX) {
+    fail(PYOPS_ERROR_UNSUPPORTED, "the call needs ", grid.blocks, " x ", grid.blocks_y, " x ",
+         grid.blocks_z, " thread blocks, which is more than CUDA can launch");
+  }
+  const Card& card = cards()[context.device];
+  if (grid.threads > card.properties.maxThreadsPerBlock ||
+      grid.shared_bytes > card.shared_bytes()) {
+    fail(PYOPS_ERROR_BACKEND, "a block of ", grid.threads, " threads and ", grid.shared_bytes,
+         " bytes of shared memory does not fit the card, which allows ",
+         card.properties.maxThreadsPerBlock, " and ", card.shared_bytes());
+  }
+}
+
+// A kernel gets over 48 KB of shared memory only if it has asked, once on each device. The driver
+// then refuses a launch whose static and dynamic parts together exceed Device::shared_bytes.
 void allow_all_shared_memory(const Context& context, const void* kernel) {
   static std::set<std::pair<const void*, int>> allowed;
   const int most = device_of(context).shared_bytes;
@@ -138,24 +173,27 @@ const Device& device_of(const Context& context) {
   if (const Device* device = card.device) return *device;
   const std::lock_guard lock(setup_mutex);
   if (!card.device) {
-    const OutsideCapture outside;
-    const LoadedCode code = probe_code();
-    const int multiprocessors = card.properties.multiProcessorCount;
-    card.device = new Device{multiprocessors,
-                             multiprocessors * card.properties.maxThreadsPerMultiProcessor,
-                             static_cast<int>(card.properties.sharedMemPerBlockOptin),
-                             card.properties.l2CacheSize,
-                             code.arch,
-                             !generic_path_forced() && code.sm_90a,
-                             make_pool(context.device)};
+    card.device = set_up_devices.emplace_back(new Device(set_up(context.device, card)));
   }
   return *card.device;
 }
 
+std::vector<const Device*> devices_in_use() {
+  const std::lock_guard lock(setup_mutex);
+  return set_up_devices;
+}
+
+bool is_capturing(const Context& context) {
+  if (variables().dry_run) return false;
+  cudaStreamCaptureStatus capture;
+  check(cudaStreamIsCapturing(stream_of(context), &capture), "query the stream");
+  return capture != cudaStreamCaptureStatusNone;
+}
+
 // Going back with cudaSetDevice would claim memory on device 0 for a thread that never used it.
 DeviceGuard::DeviceGuard(int device) {
-  generic_path_forced();
   usable_card(device);
+  if (variables().dry_run) return;
   int current;
   check(cudaGetDevice(&current), "find the current device");
   if (current == device) return;
@@ -171,10 +209,8 @@ DeviceGuard::~DeviceGuard() {
 void launch_untyped(const Context& context, const void* kernel, const Grid& grid,
                     void** arguments) {
   if (grid.blocks == 0 || grid.blocks_y == 0 || grid.blocks_z == 0) return;
-  if (grid.blocks > INT32_MAX || grid.blocks_y > UINT16_MAX || grid.blocks_z > UINT16_MAX) {
-    fail(PYOPS_ERROR_UNSUPPORTED, "the call needs ", grid.blocks, " x ", grid.blocks_y, " x ",
-         grid.blocks_z, " thread blocks, which is more than CUDA can launch");
-  }
+  check_limits(context, grid);
+  if (variables().dry_run) return;
   if (grid.shared_bytes > 0) allow_all_shared_memory(context, kernel);
   cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
@@ -188,7 +224,6 @@ void launch_untyped(const Context& context, const void* kernel, const Grid& grid
 }
 
 void run(const Context& context, const Describe& request) {
-  const bool generic = generic_path_forced();
   const Card& chosen = usable_card(context.device);
   Text lines;
   for (int id = 0; const Card& card : cards()) {
@@ -199,7 +234,7 @@ void run(const Context& context, const Describe& request) {
   pyops_backend_info& info = *request.info;
   info.threads = 1;
   std::snprintf(info.instruction_set, sizeof info.instruction_set, "sm_%d%s", chosen.capability(),
-                generic ? " (generic)" : "");
+                chosen.generic() ? " (generic)" : "");
   std::snprintf(info.devices, sizeof info.devices, "%s", lines.c_str());
 }
 

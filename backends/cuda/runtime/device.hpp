@@ -3,6 +3,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include <vector>
+
 #include "runtime/backend.hpp"
 
 namespace pyops::cuda {
@@ -14,19 +16,25 @@ inline cudaStream_t stream_of(const Context& context) {
   return static_cast<cudaStream_t>(context.stream);
 }
 
+bool is_capturing(const Context& context);
+
+// All that a plan may depend on.
 struct Device {
+  int id;
   int multiprocessors;
   int64_t resident_threads;  // that the whole card runs at once
-  int shared_bytes;          // the most that one block can have
+  int shared_bytes;          // the most that one block can have: 64 KB or more
   int64_t l2_bytes;
-  int arch;  // __CUDA_ARCH__ / 10 of the code that runs on it, which may be older than the card
-  // Whether to take the paths that need sm_90a code. PYOPS_CUDA_PATH=generic turns them off.
+  // Whether to take the paths that need sm_90a code, and all of that card's shared memory.
   bool hopper;
-  cudaMemPool_t pool;
+  cudaMemPool_t pool;  // or null
 };
 
 // The context's device, which must be current. Only the first call asks the driver.
 const Device& device_of(const Context& context);
+
+// Those that device_of has returned. This does not start CUDA.
+std::vector<const Device*> devices_in_use();
 
 // Makes a device current, and then gives the thread back as it was.
 class DeviceGuard {
@@ -40,19 +48,15 @@ class DeviceGuard {
   void* previous_ = nullptr;  // a CUcontext
 };
 
-// What the driver chose to run on the current device, out of the targets in the build.
-struct LoadedCode {
-  int arch;
-  bool sm_90a;
-};
-LoadedCode probe_code();
+// Whether the driver chose the sm_90a code for the current device, out of the targets in the build.
+bool runs_hopper_code();
 int oldest_arch();
 
 // The shape of a launch. A kernel that may need over 65,535 blocks along an axis uses x for it.
 struct Grid {
   int64_t blocks;
   int threads;
-  int64_t shared_bytes = 0;  // dynamic, up to Device::shared_bytes
+  int64_t shared_bytes = 0;  // dynamic; with the static part, up to Device::shared_bytes
   int64_t blocks_y = 1, blocks_z = 1;
   bool dependent = false;  // see dependent_launch.cuh
 };

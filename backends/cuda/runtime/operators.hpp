@@ -1,4 +1,5 @@
-// The requests that the CUDA backend serves. All but Describe run with their device current.
+// The requests that the CUDA backend serves. All but Describe and Trim run with their device
+// current.
 #pragma once
 
 #include "runtime/backend.hpp"
@@ -10,6 +11,7 @@ void run(const Context&, const Allocate&);
 void run(const Context&, const Release&);
 void run(const Context&, const Transfer&);
 void run(const Context&, const Synchronize&);
+void run(const Context&, const Trim&);
 void run(const Context&, const Clear&);
 void run(const Context&, const Copy&);
 void run(const Context&, const Sum&);

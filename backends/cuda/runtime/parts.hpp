@@ -2,6 +2,8 @@
 // summed in a fixed order.
 #pragma once
 
+#include <algorithm>
+
 #include "cuda/runtime/device.hpp"
 #include "runtime/workspace.hpp"
 
@@ -9,6 +11,13 @@ namespace pyops::cuda {
 
 // Up to so many are added in a single pass.
 inline constexpr int64_t kFewParts = 64;
+
+// Into how many parts to cut sums of `steps` steps that `blocks` blocks share, to fill the card.
+inline int64_t count_parts(const Context& context, int64_t blocks, int64_t steps) {
+  constexpr int64_t kBlocksPerMultiprocessor = 16, kFewestSteps = 8;
+  const int64_t filling = kBlocksPerMultiprocessor * device_of(context).multiprocessors / blocks;
+  return std::clamp<int64_t>(std::min(filling, steps / kFewestSteps), 1, UINT16_MAX);
+}
 
 // `arrays` is (parts, count) floats or doubles, and `total` of any floating type.
 void add_arrays(const Context&, const Array& arrays, int64_t parts, int64_t count,

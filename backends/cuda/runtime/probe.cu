@@ -12,10 +12,10 @@ __global__ void __launch_bounds__(kHopperCode ? kHopperMark : kGenericMark) prob
 
 }  // namespace
 
-LoadedCode probe_code() {
+bool runs_hopper_code() {
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, probe), "load the kernels");
-  return {attributes.ptxVersion, attributes.maxThreadsPerBlock == kHopperMark};
+  return attributes.maxThreadsPerBlock == kHopperMark;
 }
 
 int oldest_arch() { return std::min({__CUDA_ARCH_LIST__}) / 10; }

@@ -1,11 +1,12 @@
-"""What the GPU's deformable convolution adds: sums in fixed point, merged groups and batches."""
+"""What the GPU's deformable convolution adds: sums on guessed scales, merged groups and batches."""
 
 import numpy as np
 import pytest
 
 import pyops
-from tests.ops.deform_conv.cases import LAYER
+from tests.ops.deform_conv.cases import DEPTHWISE, LAYER, VOLUME, WIDE
 from tests.ops.deform_conv.reference import tap_positions
+from tests.support.accuracy import epsilon
 from tests.support.backends import peer
 
 from . import reference
@@ -42,7 +43,7 @@ def test_one_huge_gradient_leaves_its_neighbours_precise(backward, deterministic
     upstream = backward.arrays["grad_output"].copy()
     upstream[:, :, 9, 9] *= 1e9
     actual, exact = input_gradients(backward, deterministic, grad_output=upstream)
-    upstream[:, :, 9, 9] = np.nan  # This marks the pixels that it touches with weight 0 too.
+    upstream[:, :, 9, 9] = np.nan  # This marks the pixels that it touches.
     untouched = np.isfinite(input_gradients(backward, deterministic, grad_output=upstream)[1])
     assert np.abs((actual - exact) * untouched).max() <= 2e-6 * np.abs(exact * untouched).max()
 
@@ -66,6 +67,99 @@ def test_a_bad_gradient_reaches_just_the_pixels_that_it_touches(backward, bad, d
     finite = np.isfinite(exact)
     np.testing.assert_array_equal(np.isfinite(actual), finite)
     assert np.abs(actual[finite] - exact[finite]).max() <= 2e-6 * np.abs(exact[finite]).max()
+
+
+PATHS = {
+    "dense": LAYER.but(batch=1, size=(64, 40)),
+    "three-octets": WIDE.but(channels=24, filters=24, size=(40, 20), layout="channels_last"),
+    "grouped": LAYER.but(batch=1, groups=2, offset_groups=4, size=(40, 20)),
+    "depthwise": DEPTHWISE.but(size=(40, 20)),
+    "3d": VOLUME.but(batch=1, channels=16, filters=16, size=(16, 6, 8)),
+    "direct": DEPTHWISE.but(channels=5, filters=5, groups=5, size=(40, 20)),
+}
+
+
+def faint(rng, *shape):
+    return 10 ** (-6 * rng.random(shape))
+
+
+@pytest.mark.parametrize("case", PATHS.values(), ids=list(PATHS))
+class TestEveryRowOfEveryChannel:
+    @staticmethod
+    def check(call, allowed, **changes):
+        arrays = call.arrays | {n: a.astype(call.arrays[n].dtype) for n, a in changes.items()}
+        exact = reference.deform_conv_backward(**arrays, padding=1)["input"]
+        within = tuple(range(3, exact.ndim))
+        for deterministic in False, True:
+            actual = call.run(**arrays, deterministic=deterministic)["input"].astype(float)
+            error, size = (np.abs(a).max(within) for a in (actual - exact, exact))
+            assert (error <= allowed * size).all(), (deterministic, np.nanmax(error / size))
+
+    @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+    def test_weights_that_decay_has_left_uneven(self, case, dtype):
+        call, rng = case.but(dtype=dtype).calls()[1], np.random.default_rng(0)
+        weight = call.arrays["weight"].astype(float)
+        scales = faint(rng, case.groups, weight.shape[1]).repeat(len(weight) // case.groups, axis=0)
+        self.check(call, max(1e-5, epsilon(dtype)), weight=(weight.T * scales.T).T)
+
+    def test_each_with_a_size_of_its_own(self, case):
+        """Each channel has one filter, so no scale that channels or rows share can serve."""
+        call, rng = case.calls()[1], np.random.default_rng(0)
+        weight, upstream = call.arrays["weight"], call.arrays["grad_output"]
+        filters, channels = np.indices(weight.shape)[:2]
+        scales = faint(rng, *upstream.shape[:2], upstream.shape[2] // 8).repeat(8, axis=2)
+        self.check(
+            call,
+            1e-5,
+            weight=weight * (filters % weight.shape[1] == channels),
+            grad_output=(upstream.T * scales.T).T,
+        )
+
+    @pytest.mark.parametrize("shift", [2**-12, -(2**-12), 2**-30])
+    def test_reached_only_by_a_tiny_weight(self, case, shift):
+        call = case.calls()[1]
+        upstream = call.arrays["grad_output"].copy()
+        upstream[:, :, np.arange(upstream.shape[2]) % 8 != 3] = 0
+        offset = np.full_like(call.arrays["offset"], shift)
+        self.check(call, 1e-5, grad_output=upstream, offset=offset)
+
+
+@pytest.mark.parametrize("case", PATHS.values(), ids=list(PATHS))
+@pytest.mark.parametrize("name", ["input", "weight", "grad_output"])
+def test_tf32_keeps_an_infinity(case, name):
+    for call in case.but(allow_tf32=True).calls():
+        if name not in call.arrays:
+            continue
+        arrays = call.arrays | {"weight": np.full_like(call.arrays["weight"], 0.01)}
+        arrays[name] = arrays[name].copy()
+        arrays[name][(0, 0, *(n // 2 for n in arrays[name].shape[2:]))] = np.inf
+        precise = call.run(**arrays, allow_tf32=False)
+        assert not all(np.isfinite(result).all() for result in precise.values())
+        for label, result in call.run(**arrays).items():
+            np.testing.assert_array_equal(np.isfinite(result), np.isfinite(precise[label]), label)
+
+
+def test_products_of_three_terms_keep_floats_whole():
+    """A permutation of the channels moves each sample, and each upstream gradient, unchanged."""
+    rng = np.random.default_rng(0)
+    image = np.float32(rng.standard_normal((1, 64, 9, 9)) * faint(rng, 1, 64, 9, 9))
+    order = rng.permutation(64)
+    layer = image, np.zeros((1, 2, 9, 9), np.float32), np.eye(64, dtype="f")[order, :, None, None]
+    np.testing.assert_allclose(pyops.deform_conv2d(*layer), image[:, order], 2**-23)
+    grad = pyops.deform_conv2d_backward(image[:, order], *layer).input
+    np.testing.assert_allclose(grad, image, 1e-5)
+
+
+@pytest.mark.parametrize(("channels", "groups"), [(16, 1), (16, 16), (1, 1)])
+def test_a_weight_gradient_of_a_million_like_terms(channels, groups):
+    image = np.full((4, channels, 500, 500), np.float32(0.7))
+    offset = np.zeros((4, 2, 500, 500), np.float32)
+    weight = np.ones((channels, channels // groups, 1, 1), np.float32)
+    grads = pyops.deform_conv2d_backward(
+        image, image, offset, weight, weight[:, 0, 0, 0], needs=("weight", "bias")
+    )
+    np.testing.assert_allclose(grads.weight, 0.49e6, rtol=1e-5)
+    np.testing.assert_allclose(grads.bias, 0.7e6, rtol=1e-5)
 
 
 @pytest.mark.parametrize("channels", [24, 48, 64])
@@ -125,7 +219,8 @@ class TestMergedGroups:
 
 @pytest.mark.parametrize("kernel", [1, 3, 7, 11, 13])
 @pytest.mark.parametrize("mask", [2, 2.05])
-def test_merged_groups_have_room_for_every_term(kernel, mask):
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_merged_groups_have_room_for_every_term(kernel, mask, deterministic):
     """All taps of all points land on one pixel, each as large as a term can be."""
     size, taps = (32, 32), kernel * kernel
     upstream = np.full((8, 32, *size), 1.984375, np.float32)
@@ -140,11 +235,11 @@ def test_merged_groups_have_room_for_every_term(kernel, mask):
         mask=np.full((8, taps, *size), mask, np.float32),
         padding=kernel // 2,
         needs=("input",),
-        deterministic=True,
+        deterministic=deterministic,
     ).input
     expected = np.zeros(grad.shape)
     expected[..., 5, 5] = upstream.sum(axis=(2, 3), dtype=float) * taps * mask
-    np.testing.assert_allclose(grad, expected, rtol=1e-6)
+    np.testing.assert_allclose(grad, expected, rtol=1e-6 if deterministic else 1e-5)
 
 
 @pytest.mark.huge

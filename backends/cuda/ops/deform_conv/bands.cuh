@@ -22,7 +22,7 @@ __device__ __forceinline__ void for_each_weight(const Source& source, int step,
 #pragma unroll
   for (int d = 0; d < kOctet; ++d, first += 2 * kQuad) {
     if (std::has_single_bit(unsigned(d)) && d == source.plan.band) break;
-    const auto weights = reinterpret<Octet>(Pack<uint4, 2>{__ldg(first), __ldg(first + kQuad)});
+    const auto weights = reinterpret<Octet>(Pack<uint4, 2>{load(first), load(first + kQuad)});
     for (int e = 0; e < kOctet; ++e) action(e, e ^ d, weights[e]);
   }
 }

@@ -5,25 +5,24 @@
 // and points. Their products with the cell's corners give the gradients of the offsets and the
 // mask. For the input's gradient they go to the block's patch (patch.cuh), which is added to the
 // totals once, at the end. The few cells that the patch does not take go there directly, and so
-// do all those of a banded plan, unless it is deterministic and leaves them to spread_bands.cu.
+// do all those of a plan that has no patch.
 
 #include "cuda/ops/deform_conv/bands.cuh"
-#include "cuda/ops/deform_conv/bounds.cuh"
 #include "cuda/ops/deform_conv/patch.cuh"
-#include "cuda/ops/deform_conv/ring.cuh"
+#include "cuda/ops/deform_conv/pipeline.cuh"
 #include "cuda/ops/deform_conv/share.cuh"
+#include "cuda/ops/deform_conv/slopes.cuh"
 
 namespace pyops::cuda::deform {
 namespace {
 
 template <class T>
-constexpr int kStageSlices = kIsHalf<T> ? 2 : 1;  // see Plan::filter_slices
+constexpr int kStageSlices = Plan::stage_slices(kTerms<T>);
 template <class T, bool kHopper>
-using WeightRing = Ring<kHopper, kStageSlices<T> * kOperandPieces<T>, kIsHalf<T> ? 3 : 2>;
+using WeightPipeline = Pipeline<Kernel::data_gradients, T, kHopper, kStageSlices<T>>;
 
 struct DataGradients {
   Totals totals;
-  PatchRules rules;
   Array offset, mask;  // the gradients, or arrays of their parts
   int part_size;       // of the mask's
   bool paired;         // whether every pair is whole, and aligned in both
@@ -51,7 +50,7 @@ __device__ __forceinline__ Fragment<T> load_upstream(const uint4* first) {
 // Each lane of a quad loads its own octet of each slice of filters, from piece `upstream` on.
 template <class T, bool kHopper>
 __device__ __forceinline__ Sums multiply(const Source& source, const DataGradients& op,
-                                         int upstream, const WeightRing<T, kHopper>& weights,
+                                         int upstream, const WeightPipeline<T, kHopper>& weights,
                                          int round) {
   constexpr int kSlices = kStageSlices<T>;
   constexpr int kBatch = kIsHalf<T> && kHopper ? 2 : 1;  // stages whose loads overlap
@@ -78,37 +77,26 @@ __device__ __forceinline__ Sums multiply(const Source& source, const DataGradien
   return sums[0];
 }
 
-// The derivatives of the sum over an octet of column gradient times column.
-struct Slopes {
-  float along[3], mask;
-};
-
+// The derivatives of the sum over an octet of column gradient times column. The `value` is the one
+// by the mask.
 template <class T, Variant kVariant>
-__device__ __forceinline__ Slopes find_slopes(const Source& source, const Cell& cell,
-                                              const Sides& x, const Sides& y,
-                                              const Octet& gradients) {
+__device__ __forceinline__ Slopes<float> find_slopes(const Source& source, const Cell& cell,
+                                                     const Sides& x, const Sides& y,
+                                                     const Octet& gradients) {
   constexpr int kPlanes = kIsHalf<T> && kOnHopper<kVariant> ? 2 : 1;  // whose loads overlap
-  Slopes slopes{};
+  Slopes<float> slopes;
 #pragma unroll(kPlanes)
   for (int z = 0; z < dims_of<kVariant>(source) - 1; ++z) {
     const int plane = (cell.first[2] + z) * source.plane, pitch = source.plan.pitch;
     const Corners<T> corners(source, cell.piece, x.at,
                              {plane + y.at[0] * pitch, plane + y.at[1] * pitch});
-    const float share = plane_weight(cell, z);
     float dots[4] = {};
 #pragma unroll
     for (int c = 0; c < 4; ++c) {
       const Octet corner = corners[c];
       for (int e = 0; e < kOctet; ++e) dots[c] = fmaf(gradients[e], corner[e], dots[c]);
     }
-    const float near = x.weight[0] * dots[0] + x.weight[1] * dots[1];
-    const float far = x.weight[0] * dots[2] + x.weight[1] * dots[3];
-    const float sample = y.weight[0] * near + y.weight[1] * far;
-    slopes.along[0] +=
-        share * (y.weight[0] * (dots[1] - dots[0]) + y.weight[1] * (dots[3] - dots[2]));
-    slopes.along[1] += share * (far - near);
-    slopes.along[2] += z ? sample : -sample;
-    slopes.mask += share * sample;
+    slopes.add_plane(z, dots, x.weight, y.weight, cell.weight(2, z));
   }
   slopes.along[0] *= x.flip ? -cell.mask : cell.mask;
   slopes.along[1] *= y.flip ? -cell.mask : cell.mask;
@@ -127,12 +115,12 @@ __device__ __forceinline__ void with_elements(const Array& array, const Action& 
 // Sums the slopes of the lanes that share a cell, and stores them.
 template <class T, Variant kVariant>
 __device__ __forceinline__ void store_slopes(const Source& source, const DataGradients& op,
-                                             Pair pair, Slot slot, Slopes (&slopes)[2]) {
+                                             Pair pair, Slot slot, Slopes<float> (&slopes)[2]) {
   const int dims = dims_of<kVariant>(source), sharing = source.plan.sharing;
 #pragma unroll 1
   for (int lanes = 1; lanes < sharing; lanes *= 2) {
-    for (Slopes& own : slopes) {
-      own.mask += __shfl_xor_sync(kAllLanes, own.mask, lanes);
+    for (Slopes<float>& own : slopes) {
+      own.value += __shfl_xor_sync(kAllLanes, own.value, lanes);
       for (int a = 0; a < kAxes<kVariant>; ++a) {
         own.along[a] += __shfl_xor_sync(kAllLanes, own.along[a], lanes);
       }
@@ -154,15 +142,31 @@ __device__ __forceinline__ void store_slopes(const Source& source, const DataGra
     }
   });
   with_elements<T>(
-      op.mask, [&](auto* to) { store(to, row + pair.index(), slopes[0].mask, slopes[1].mask); });
+      op.mask, [&](auto* to) { store(to, row + pair.index(), slopes[0].value, slopes[1].value); });
+}
+
+// Whether a cell that goes to the totals directly may be one of very many at its pixels. Only those
+// are compensated, since that makes a warp wait for memory. Few points are near any pixel, and if
+// `company`, the number of the warp's lanes that go directly, is small, so is their share that
+// does.
+template <Variant kVariant>
+__device__ __forceinline__ bool may_be_crowded(Pair pair, Slot slot, const Cell& cell,
+                                               int company) {
+  constexpr float kNear = 8;  // pixels
+  bool crowded = company > kWarp / 4;
+  for (int a = 0; a < kAxes<kVariant>; ++a) {
+    crowded |= fabsf(cell.first[a] - (pair.origin[a] + slot.shift[a])) > kNear;
+  }
+  return crowded;
 }
 
 template <class T, Variant kVariant>
 __global__ void __launch_bounds__(kMostTileThreads, 1)
-    spread_tiles(const __grid_constant__ Source source, const __grid_constant__ DataGradients op) {
+    spread_tiles(const __grid_constant__ Source source, const __grid_constant__ DataGradients op,
+                 const __grid_constant__ PatchFormat<T> format) {
   if constexpr (kCompiled<kVariant>) {
     constexpr bool kHopper = kOnHopper<kVariant>;
-    using Weights = WeightRing<T, kHopper>;
+    using Weights = WeightPipeline<T, kHopper>;
     constexpr int kStage = kStageSlices<T> * kOperandPieces<T>;
     const Plan& plan = source.plan;
     const Share share(plan, op.shares);
@@ -170,11 +174,21 @@ __global__ void __launch_bounds__(kMostTileThreads, 1)
     const int upstream = share.upstream<T>(plan);
     const Pair pair = share.pair(source);
     const unsigned memory = shared_address(shared_memory<char>());
-    Patch<kVariant> patch(source, op.rules, memory + Weights::kBytes, share.corner(source), pair);
+    const Patch<kVariant, PatchFormat<T>, Weights::kBytes> patch(source, format, memory,
+                                                                 share.corner(source), pair);
     Locator<T, kVariant> locator(source);
     locator.request(pair, source.slot(share.first));
     Weights weights(memory, source.buffers.weights + share.round * op.stages * kStage, kStage,
                     kStage, (share.steps + 1) / 2 * op.stages);
+
+    // A band's column gradients have too few terms for one tap to tell the size of the others.
+    if (plan.band && patch.exists()) {
+      const BandUpstream band = BandUpstream::load<T>(source, upstream);
+#pragma unroll 1
+      for (int step = 1; step < share.steps; ++step) {
+        patch.observe(quad_lane(), band.weigh(source, share.first + step));
+      }
+    }
 
     // If the patch turns out overloaded, a second pass adds the cells that it took directly.
 #pragma unroll 1
@@ -193,7 +207,7 @@ __global__ void __launch_bounds__(kMostTileThreads, 1)
                    next = source.slot(share.first + step + 1);
         const Cell cells[2] = {locator.find(0), locator.find(1)};
         if (op.offset || op.mask) {
-          Slopes slopes[2];
+          Slopes<float> slopes[2];
 #pragma unroll
           for (int p = 0; p < 2; ++p) {
             slopes[p] = find_slopes<T, kVariant>(source, cells[p], patch.sides(cells[p], 0),
@@ -204,17 +218,20 @@ __global__ void __launch_bounds__(kMostTileThreads, 1)
         locator.request(pair, next);
         if (!source.buffers.sums) continue;
 
-        if (step == 0 && !again && patch.exists()) patch.choose_scale(sums, cells);
+        if (step == 0 && !again && patch.exists()) {
+          patch.observe(cells[0].piece, sums);
+          patch.choose_scales(cells);
+        }
 #pragma unroll
         for (int p = 0; p < 2; ++p) {
           const Octet gradients = sums.octet(p);
-          const float peak = largest_magnitude(gradients);
-          const bool taken = patch.takes(cells[p], peak);
-          if (taken && !again) {
-            patch.add(cells[p], gradients, peak);
-          } else if (taken == again && peak * cells[p].mask != 0) {
-            add_directly<kVariant>(source, op.totals, share.first_pixel(source, pair.image),
-                                   cells[p], gradients);
+          const bool taken = patch.exists() && patch.offer(cells[p], gradients, again);
+          const bool direct = taken == again && touches_image<kVariant>(source, cells[p]);
+          const unsigned company = kIsHalf<T> ? 0 : __ballot_sync(kAllLanes, direct);
+          if (direct && largest_magnitude(gradients) * cells[p].mask != 0) {
+            const bool crowded =
+                !kIsHalf<T> && may_be_crowded<kVariant>(pair, slot, cells[p], __popc(company));
+            add_directly<kVariant>(source, op.totals, cells[p], gradients, crowded);
           }
           __syncwarp();
         }
@@ -228,8 +245,7 @@ __global__ void __launch_bounds__(kMostTileThreads, 1)
     const int first_image = share.corner(source).image;
     patch.for_each_sum(op.pixels, [&](const PatchPixel& pixel, int octet, const Octet& sums) {
       const int image = first_image + pixel.image;
-      op.totals.add(share.piece(source, image, pixel.in_image, octet),
-                    share.first_pixel(source, image) + pixel.in_image, sums, kHopper);
+      op.totals.add(share.piece(source, image, pixel.in_image, octet), sums, false, kHopper);
     });
   }
 }
@@ -238,14 +254,7 @@ __global__ void __launch_bounds__(kMostTileThreads, 1)
 
 void tiled_data_gradients(const Context& context, const DeformConvBackward& op, const Plan& plan,
                           const Buffers& buffers) {
-  Source source(op, plan, buffers);
-  if (buffers.bounds && plan.band) {
-    spread_bands(context, op, plan, buffers);
-    if (!op.grad_offset && !op.grad_mask) return;
-    source.buffers.sums = nullptr;
-  } else if (buffers.bounds) {
-    find_bounds(context, op, source);
-  }
+  const Source source(op, plan, buffers);
   const auto destination = [](const Array& gradient, float* parts) {
     return parts ? Array{parts, DType::f32} : gradient;
   };
@@ -257,20 +266,34 @@ void tiled_data_gradients(const Context& context, const DeformConvBackward& op, 
   const int batch = op.input.batch;
   const DataGradients gradients{
       .totals = {op, plan, buffers},
-      .rules = op,
       .offset = offset,
       .mask = mask,
       .part_size = batch * source.image_taps * source.points,
       .paired = op.size[0] % 2 == 0 && aligned(offset) && aligned(mask),
-      .stages = plan.band ? 0 : plan.filter_slices() / (plan.terms == 1 ? 2 : 1),
+      .stages = plan.band ? 0 : plan.filter_slices() / Plan::stage_slices(plan.terms),
       .zeros = source.groups * plan.point_slices() * plan.filter_octets() * plan.terms * kSlice,
       .shares = {op, plan},
       .pixels = plan};
-  const int octets = source.buffers.sums && plan.patch[0] ? patch_octets(device_of(context)) : 0;
   with_variant(context, op, [&]<class T, Variant kVariant>() {
-    const int bytes = WeightRing<T, kOnHopper<kVariant>>::kBytes + patch_bytes(octets);
-    launch(context, spread_tiles<T, kVariant>, gradients.shares.grid(plan, bytes), source,
-           gradients);
+    using Format = PatchFormat<T>;
+    const auto spread = [&](const Source& source, const DataGradients& wanted) {
+      const int bytes = WeightPipeline<T, kOnHopper<kVariant>>::kBytes + kPatchHeaderBytes +
+                        source.plan.patch_octets * patch_octet_bytes(Format::kWords);
+      launch(context, spread_tiles<T, kVariant>, wanted.shares.grid(plan, bytes), source, wanted,
+             Format(1 << op.dims, op.taps()));
+    };
+    DataGradients input_only = gradients;
+    input_only.offset = input_only.mask = {};
+    if (buffers.limbs) {
+      DataGradients bounds = input_only;
+      bounds.totals = gradients.totals.measuring();
+      spread(source, bounds);
+    }
+    if (!plan.slopes_apart) return spread(source, gradients);
+    spread(source, input_only);
+    Source without_input = source;
+    without_input.buffers.sums = nullptr, without_input.plan.patch_octets = 0;
+    spread(without_input, gradients);
   });
 }
 

@@ -1,12 +1,12 @@
 // Deformable convolution with one thread for each point, for the layers that tiles do not suit:
-// float64, narrow groups that cannot be merged, and sizes past 32-bit indices. The bias's gradient,
-// which takes no samples, is summed here for all layers.
+// float64, narrow groups that cannot be merged, and sizes past 32-bit indices.
 //
 // It reads the input in place. Neighbouring threads sample neighbouring pixels, so a warp's gathers
 // share cache lines, and a thread finds a cell once for all the channels that use it.
 
+#include "cuda/accumulate/long_sums.cuh"
 #include "cuda/accumulate/scatter.cuh"
-#include "cuda/ops/deform_conv/cell.cuh"
+#include "cuda/ops/deform_conv/direct_cell.cuh"
 #include "cuda/ops/deform_conv/passes.hpp"
 #include "cuda/runtime/parts.hpp"
 
@@ -80,7 +80,7 @@ struct Tap {
         const T* pixel = first + (c & 1) * stride[0] + (c >> 1) * stride[1];
         corner[c] = widen(inside(plane, c) ? fetch(pixel) : T{});
       }
-      slopes.add_plane(plane, corner, cell.fraction[0], cell.fraction[1], cell.fraction[2]);
+      slopes.add_plane(plane, corner, cell.weight[0], cell.weight[1], cell.plane_weight(plane));
     }
     return slopes;
   }
@@ -146,10 +146,10 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 // A thread takes one tap of a point through the channels of one offset group.
-template <class T>
+template <class T, class Total>
 __global__ void __launch_bounds__(kThreads)
     spread_taps(const __grid_constant__ DeformConvBackward op, const __grid_constant__ Shape shape,
-                Accumulator<SumType<T>> grad_input, TapGradients tap_gradients) {
+                Accumulator<Total> grad_input, TapGradients tap_gradients) {
   using Real = SumType<T>;
   const auto [rest, point] = shape.points.divide(thread_index());
   const auto [plane_index, t] = shape.taps.divide(rest);
@@ -161,7 +161,7 @@ __global__ void __launch_bounds__(kThreads)
   const Image& target = op.grad_input;
   const int64_t destination = image * target.batch_stride + tap.origin(target.stride);
   const int64_t filter_size = shape.channels.value * shape.taps.value;
-  const Real* fraction = tap.cell.fraction;
+  const Cell<Real>& cell = tap.cell;
 
   Slopes<Real> total;
   auto [group, within] = shape.channels.divide(first);
@@ -186,12 +186,13 @@ __global__ void __launch_bounds__(kThreads)
     if (!target) continue;
 #pragma unroll 1
     for (int plane = 0; plane < tap.planes; ++plane) {
-      const Real share = column * tap.mask * side_weight(fraction[2], plane);
       const int64_t at = destination + channel * target.channel_stride + plane * target.stride[2];
       for (int c = 0; c < 4; ++c) {
-        if (!tap.inside(plane, c)) continue;
+        const Real share =
+            cell.weight[0][c & 1] * cell.weight[1][c >> 1] * cell.plane_weight(plane);
+        if (!tap.inside(plane, c) || share == 0) continue;
         grad_input.add(at + (c & 1) * target.stride[0] + (c >> 1) * target.stride[1],
-                       share * side_weight(fraction[0], c & 1) * side_weight(fraction[1], c >> 1));
+                       column * tap.mask * share);
       }
     }
   }
@@ -213,62 +214,30 @@ __global__ void __launch_bounds__(kThreads)
   const int count = min(shape.filters.value - first, int64_t{kFilterBlock});
   const int lane = threadIdx.x % kWarp;
 
-  Real sums[kFilterBlock] = {};
-  for (int64_t item = blockIdx.y * kWarp + lane; item < shape.items; item += gridDim.y * kWarp) {
-    const auto [image, point] = shape.points.divide(item);
-    const Tap<T> tap(op, shape, image, point, shape.offset_channels.quotient(channel), t);
-    const T* corner = element<T>(op.input, image, channel, tap.origin(op.input.stride));
-    const Real value = tap.mask * tap.sample(corner, op.input.stride).value;
-    const T* upstream = element<T>(op.grad_output, image, filter, point * op.grad_output.stride[0]);
-    for (int f = 0; f < kFilterBlock; ++f) {
-      if (f < count) sums[f] += value * widen(fetch(upstream + f * op.grad_output.channel_stride));
-    }
-  }
+  LongSums<Real, kFilterBlock> sums;
+  sums.add_up(
+      blockIdx.y * kWarp + lane, shape.items, gridDim.y * kWarp, [&](int64_t item, Real* block) {
+        const auto [image, point] = shape.points.divide(item);
+        const Tap<T> tap(op, shape, image, point, shape.offset_channels.quotient(channel), t);
+        const T* corner = element<T>(op.input, image, channel, tap.origin(op.input.stride));
+        const Real value = tap.mask * tap.sample(corner, op.input.stride).value;
+        const T* upstream =
+            element<T>(op.grad_output, image, filter, point * op.grad_output.stride[0]);
+        for (int f = 0; f < kFilterBlock; ++f) {
+          if (f < count)
+            block[f] += value * widen(fetch(upstream + f * op.grad_output.channel_stride));
+        }
+      });
 
   const int64_t filter_size = shape.channels.value * shape.taps.value;
   parts += (blockIdx.y * op.filters + filter) * filter_size + within * shape.taps.value + t;
 #pragma unroll
   for (int f = 0; f < kFilterBlock; ++f) {
     if (f == count) break;
-    for (int step = kWarp / 2; step; step /= 2) {
-      sums[f] += __shfl_xor_sync(kAllLanes, sums[f], step);
-    }
-    if (lane == 0) parts[f * filter_size] = sums[f];
+    Real sum = sums[f];
+    for (int step = kWarp / 2; step; step /= 2) sum += __shfl_xor_sync(kAllLanes, sum, step);
+    if (lane == 0) parts[f * filter_size] = sum;
   }
-}
-
-// A block sums one part of the points for `lanes` filters, which are neighbours in memory if
-// there are several.
-template <class T>
-__global__ void __launch_bounds__(kThreads)
-    sum_upstream(Image upstream, Divisor<int64_t> points, int lanes, SumType<T>* parts) {
-  __shared__ SumType<T> sums[kThreads];
-  const int rows = kThreads / lanes, row = threadIdx.x / lanes;
-  const int64_t filter = int64_t{blockIdx.x} * lanes + threadIdx.x % lanes;
-  const int64_t items = filter < upstream.channels ? upstream.batch * points.value : 0;
-  SumType<T> sum = 0;
-#pragma unroll 4
-  for (int64_t item = blockIdx.y * rows + row; item < items; item += gridDim.y * rows) {
-    const auto [image, point] = points.divide(item);
-    sum += widen(fetch(element<T>(upstream, image, filter, point * upstream.stride[0])));
-  }
-  for (int half = rows / 2; half; half /= 2) {
-    sums[threadIdx.x] = sum;
-    __syncthreads();
-    if (row < half) sum += sums[threadIdx.x + half * lanes];
-    __syncthreads();
-  }
-  if (row == 0 && filter < upstream.channels) parts[blockIdx.y * upstream.channels + filter] = sum;
-}
-
-// Into how many parts to cut sums of `steps` steps that `blocks` blocks share: enough to fill the
-// card, and to keep rounding errors from piling up in a thread, but no more than `most`.
-int64_t count_parts(const Context& context, int64_t blocks, int64_t steps, int64_t most) {
-  constexpr int64_t kBlocksPerMultiprocessor = 16, kFewestSteps = 8, kMostSteps = 1024;
-  const int64_t filling = kBlocksPerMultiprocessor * device_of(context).multiprocessors / blocks;
-  const int64_t precise = std::min(divide_up(steps, kMostSteps), most);
-  return std::clamp<int64_t>(std::max(std::min(filling, steps / kFewestSteps), precise), 1,
-                             UINT16_MAX);
 }
 
 }  // namespace
@@ -282,19 +251,23 @@ void direct_forward(const Context& context, const DeformConv& op) {
   });
 }
 
-void direct_data_gradients(const Context& context, const DeformConvBackward& op, void* sums) {
+void direct_data_gradients(const Context& context, const DeformConvBackward& op,
+                           const Array& sums) {
   const Shape shape(op);
   const Grid grid = cover(shape.items * op.offset_groups * op.taps(), kThreads);
-  with_floating_type(op.input.dtype, [&]<class T>(T) {
-    const auto queue = [&](const Accumulator<SumType<T>>& accumulator) {
+  const auto spread = [&]<class T, class Total>(T, Total) {
+    const auto queue = [&](const Accumulator<Total>& accumulator) {
       const TapGradients wanted{op.grad_offset, op.grad_mask};
-      launch(context, spread_taps<T>, grid, op, shape, accumulator,
+      launch(context, spread_taps<T, Total>, grid, op, shape, accumulator,
              accumulator.last ? wanted : TapGradients{});
     };
     if (!sums) return queue({});
-    scatter(context, static_cast<SumType<T>*>(sums), op.input.elements(), op.deterministic,
+    scatter(context, sums.as<Total>(), op.input.elements(), op.deterministic,
             op.points() * op.taps(), queue);
-  });
+  };
+  if (op.input.dtype == DType::f32 && sums && sums.dtype == DType::f64)
+    return spread(float{}, double{});
+  with_floating_type(op.input.dtype, [&]<class T>(T) { spread(T{}, SumType<T>{}); });
 }
 
 void direct_weight_gradient(const Context& context, const DeformConvBackward& op) {
@@ -302,30 +275,12 @@ void direct_weight_gradient(const Context& context, const DeformConvBackward& op
   const int64_t filter_blocks = divide_up(shape.filters.value, kFilterBlock);
   Grid grid = cover(op.input.channels * op.taps() * filter_blocks * kWarp, kThreads);
   const int64_t count = op.filters * shape.channels.value * op.taps();
-  // The parts may have as many elements as the upstream gradient, in half of what is spare.
-  const int64_t room = context.spare_bytes / 2 / size_of(op.grad_weight.dtype);
-  grid.blocks_y = count_parts(context, grid.blocks, divide_up(shape.items, kWarp),
-                              std::min(op.grad_output.elements(), room) / count);
+  grid.blocks_y = count_parts(context, grid.blocks, divide_up(shape.items, kWarp));
   with_floating_type(op.input.dtype, [&]<class T>(T) {
     sum_in_parts<SumType<T>>(
         context, op.grad_weight, grid.blocks_y, count, [&](const Array& parts) {
           launch(context, sum_weights<T>, grid, op, shape, filter_blocks, parts.as<SumType<T>>());
         });
-  });
-}
-
-void bias_gradient(const Context& context, const DeformConvBackward& op) {
-  constexpr int kAdjacentFilters = 16;  // a sector of halves
-  const int lanes = op.grad_output.channels_last() ? kAdjacentFilters : 1;
-  Grid grid{divide_up(op.filters, lanes), kThreads};
-  const int64_t steps = divide_up(op.input.batch * op.points(), kThreads / lanes);
-  grid.blocks_y = count_parts(context, grid.blocks, steps, steps);
-  with_floating_type(op.input.dtype, [&]<class T>(T) {
-    sum_in_parts<SumType<T>>(context, op.grad_bias, grid.blocks_y, op.filters,
-                             [&](const Array& parts) {
-                               launch(context, sum_upstream<T>, grid, op.grad_output, op.points(),
-                                      lanes, parts.as<SumType<T>>());
-                             });
   });
 }
 

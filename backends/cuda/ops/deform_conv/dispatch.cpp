@@ -48,7 +48,8 @@ class Batches {
     const int64_t batch = op.input.batch;
     for (images_ = std::min(batch, kMostPoints / op.points()); images_ > 0;) {
       const int64_t rest = batch % images_;
-      if (make_plan(whole_, images_) && (!rest || make_plan(rest_, rest))) break;
+      const bool fits = make_plan(whole_, images_) && (!rest || make_plan(rest_, rest));
+      if (fits && !is_worth_halving()) break;
       images_ = images_ > 1 ? divide_up(images_, 2) : 0;
     }
   }
@@ -64,13 +65,25 @@ class Batches {
   }
 
  private:
-  // Returns whether the plan for so many images fits.
+  // Returns whether 32 bits can count all that the plan for so many images has.
   bool make_plan(std::optional<Plan>& plan, int64_t images) const {
     const Op some = select_images(op_, 0, images);
-    plan.emplace(some, band_, device_of(context_));
+    return fits_indices(some, plan.emplace(some, band_, device_of(context_)));
+  }
+
+  int64_t workspace_bytes(const Plan& plan, int64_t images) const {
     Buffers unused{};
-    return fits_indices(some, *plan) &&
-           lay_out(some, *plan, nullptr, unused) <= context_.spare_bytes;
+    return lay_out(select_images(op_, 0, images), plan, nullptr, unused);
+  }
+
+  // Whether the workspace is more than is spare, and mostly the images' own. What the weights need
+  // does not shrink with the batch.
+  bool is_worth_halving() const {
+    constexpr int64_t kSmallBytes = 64 << 20;  // which are not worth more launches
+    const int64_t bytes = workspace_bytes(*whole_, images_), half = divide_up(images_, 2);
+    if (images_ == 1 || bytes <= std::max(context_.spare_bytes, kSmallBytes)) return false;
+    std::optional<Plan> smaller;
+    return make_plan(smaller, half) && workspace_bytes(*smaller, half) <= bytes / 4 * 3;
   }
 
   const Context& context_;
@@ -99,12 +112,15 @@ void run_direct(const Context& context, const DeformConv& op) { direct_forward(c
 void run_direct(const Context& context, const DeformConvBackward& op) {
   if (op.grad_weight) direct_weight_gradient(context, op);
   const Image& result = op.grad_input;
-  if (result && is_half(result.dtype)) {
-    const Workspace<float> sums(context, result.elements());
-    direct_data_gradients(context, op, sums.get());
-    run(context, Copy{{sums.get(), DType::f32}, result, {1, {result.elements()}, {1}, {1}}});
+  // A pixel may get any number of terms, and floats that are added one by one lose digits.
+  const bool long_float_sums = result.dtype == DType::f32 && !op.deterministic;
+  if (result && (is_half(result.dtype) || long_float_sums)) {
+    const DType wider = is_half(result.dtype) ? DType::f32 : DType::f64;
+    const Workspace<char> sums(context, result.elements() * size_of(wider));
+    direct_data_gradients(context, op, {sums.get(), wider});
+    run(context, Copy{{sums.get(), wider}, result, {1, {result.elements()}, {1}, {1}}});
   } else if (result || op.grad_offset || op.grad_mask) {
-    direct_data_gradients(context, op, result.data);
+    direct_data_gradients(context, op, result);
   }
 }
 
@@ -123,7 +139,7 @@ void run_pass(const Context& context, const Op& op, const Batches<Op>& batches) 
 }
 
 // A patch may need narrow slabs. Floats are slow to sample from those of a volume, and the offsets'
-// gradient then has more parts, which may not fit in the workspace. In both cases the gradients
+// gradient then has more parts, which 32 bits may not count. In both cases the gradients
 // that take samples get a pass of their own, with wide slabs.
 void run_backward(const Context& context, const DeformConvBackward& op) {
   const bool samples = op.grad_offset || op.grad_mask || op.grad_weight;

@@ -7,15 +7,12 @@
 // Depthwise layers and other bands are sampled alike, but each lane sums its own octet's filters.
 
 #include "cuda/ops/deform_conv/bands.cuh"
-#include "cuda/ops/deform_conv/ring.cuh"
+#include "cuda/ops/deform_conv/pipeline.cuh"
 #include "cuda/ops/deform_conv/sampler.cuh"
 #include "cuda/runtime/dependent_launch.cuh"
 
 namespace pyops::cuda::deform {
 namespace {
-
-template <class T, bool kHopper, int kSides>
-using WeightRing = Ring<kHopper, kSides * kOperandPieces<T>, kIsHalf<T> ? 4 : 3>;
 
 struct Forward {
   Image output;
@@ -102,7 +99,7 @@ __global__ void __launch_bounds__(kMostTileThreads, 1)
   if constexpr (kCompiled<kVariant>) {
     constexpr bool kHopper = kOnHopper<kVariant>;
     constexpr int kStage = kSides * kOperandPieces<T>, kOctets = kSides * kSide / kOctet;
-    using Weights = WeightRing<T, kHopper, kSides>;
+    using Weights = Pipeline<Kernel::forward, T, kHopper, kSides>;
     __shared__ Piece stages[Weights::kBytes / kPackBytes];
     allow_dependent_launch();
     wait_for_primary();
@@ -165,7 +162,7 @@ __global__ void add_parts(const __grid_constant__ Source source,
   Pack<float, 4> total = {};
 #pragma unroll 4
   for (int part = 0; part < source.plan.step_parts; ++part) {
-    const auto sums = fetch_pack<4>(part_of(source, op, task, part, octet));
+    const auto sums = load_pack<4>(part_of(source, op, task, part, octet));
     for (int i = 0; i < 4; ++i) total[i] += sums[i];
   }
   Writer<T>(source.plan, op, task).store(octet, total);

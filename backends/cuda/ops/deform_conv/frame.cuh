@@ -13,9 +13,9 @@ struct PatchPixels {
 };
 
 struct PatchPixel {
-  int place, at[3];  // in the patch: in row-major order, and by axis
-  int image;         // counted from the tile's first
-  int in_image;      // of the copy
+  int at[3];     // in the patch
+  int image;     // counted from the tile's first
+  int in_image;  // of the copy
 };
 
 template <Variant kVariant>
@@ -46,20 +46,20 @@ struct Frame {
     return row * plan.patch[0] + cell.first[0] - origin[0];
   }
 
-  // Calls action(PatchPixel, octet) for this thread's share of the patch. It has one octet.
+  // Calls action(PatchPixel) for this thread's share of the patch. Neighbouring threads have the
+  // octets of one pixel.
   template <class Action>
-  __device__ __forceinline__ void for_each_octet(const Source& source, const PatchPixels& pixels,
+  __device__ __forceinline__ void for_each_pixel(const Source& source, const PatchPixels& pixels,
                                                  const Action& action) const {
     const Plan& plan = source.plan;
-    const int octet = threadIdx.x & (plan.width - 1), shift = __ffs(plan.width) - 1;
+    const int shift = __ffs(plan.width) - 1;
     const bool volume = dims_of<kVariant>(source) == 3;
 #pragma unroll 1
     for (int i = threadIdx.x >> shift; i < plan.patch_pixels(); i += blockDim.x >> shift) {
       const auto [row, u] = pixels.width.divide(i);
       const auto [w, v] = pixels.height.divide(row);
       const int x = origin[0] + u, y = origin[1] + v, z = volume ? origin[2] + w : 0;
-      action(PatchPixel{i, {u, v, w}, volume ? 0 : w, z * source.plane + y * plan.pitch + x},
-             octet);
+      action(PatchPixel{{u, v, w}, volume ? 0 : w, z * source.plane + y * plan.pitch + x});
     }
   }
 

@@ -9,12 +9,18 @@
 
 namespace pyops::cuda::deform {
 
-// The pixels around a position, which is clamped to the border. Its fractions are NaN if it is
-// undefined.
+// The pixels around a position, which is clamped to the border.
 struct Cell {
   int piece;  // of the octet's first pixel
   int first[3];
-  float fraction[3], mask;
+  // The weights of the two sides. Within the image, only an upper one can be 0. If the position is
+  // undefined, the lower ones are NaN.
+  float lower[3] = {1, 1, 1}, upper[3];
+  float mask;
+
+  __device__ __forceinline__ float weight(int axis, int side) const {
+    return side ? upper[axis] : lower[axis];
+  }
 };
 
 template <Variant kVariant>
@@ -66,13 +72,14 @@ class Locator {
       const std::uint32_t bits = bits_[point][a];
       const float offset = has_float_offsets() ? __uint_as_float(bits) : decode(bits);
       const float origin = a == 0 && point ? second_origin_ : origin_[a];
-      const float position = clip(offset + origin, float(-kBorder), source_.size[a]);
-      const float whole = __fadd_rd(position, kWhole);
-      cell.first[a] = __float_as_int(whole) - __float_as_int(kWhole);
-      cell.fraction[a] = position - (whole - kWhole);
+      const Displacement<float> shift(offset);
+      const float first = clip(shift.whole + origin, float(-kBorder), source_.size[a]);
+      cell.first[a] = __float_as_int(first + kWhole) - __float_as_int(kWhole);
+      // An infinite offset has NaN here, which this turns into 0.
+      cell.lower[a] = __saturatef(shift.u), cell.upper[a] = __saturatef(shift.t);
       undefined |= offset != offset;
     }
-    if (undefined) cell.fraction[0] = cell.fraction[1] = NAN;
+    for (int a = 0; a < kAxes<kVariant> && undefined; ++a) cell.lower[a] = NAN;
     return cell;
   }
 

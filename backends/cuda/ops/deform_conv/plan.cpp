@@ -5,11 +5,15 @@
 #include <cmath>
 #include <numeric>
 
+#include "cuda/ops/deform_conv/budget.hpp"
+#include "runtime/carver.hpp"
+
 namespace pyops::cuda::deform {
 namespace {
 
 constexpr double kIndexLimit = 1 << 30;
 constexpr int kMostTilePoints = kMostTileThreads / kWarpgroup * kSide;
+constexpr int kLineBytes = 128;  // of the caches, at which each buffer starts
 constexpr int kUsualOffset = 5;  // pixels, which few learned offsets exceed
 
 int64_t segment_of(const DeformLayer& layer) {
@@ -70,23 +74,6 @@ Split split_steps(int64_t blocks, int steps, int most_parts, const Device& devic
   return best;
 }
 
-class Carver {
- public:
-  explicit Carver(char* memory) : memory_(memory) {}
-
-  template <class T>
-  void operator()(T*& buffer, int64_t count) {
-    constexpr int64_t kLineBytes = 128;
-    if (memory_) buffer = reinterpret_cast<T*>(memory_ + bytes);
-    bytes += round_up(count * int64_t{sizeof(T)}, kLineBytes);
-  }
-
-  int64_t bytes = 0;
-
- private:
-  char* memory_;
-};
-
 void carve_source(Carver& carve, const DeformLayer& layer, const Plan& plan, bool samples,
                   bool blends, Buffers& buffers) {
   carve(buffers.pairs, plan.points() / 2);
@@ -142,30 +129,29 @@ Plan::Plan(const DeformConvBackward& op, int band, const Device& device)
   choose_box(op, [&](int64_t tiles) {
     return fastest(tiles).time + tiles * weight_steps / device.multiprocessors;
   });
-  // A band's patch is no faster than floating atomics, but saves most of the fixed-point ones.
-  constexpr int kMostTaps = 1024;  // more could overflow the measure of a pixel's load
-  const bool patches = band ? op.deterministic && 2 * tile_pairs * op.taps() <= kMostBandTerms
-                            : op.taps() <= kMostTaps;
-  const int room = band ? band_patch_octets(device) : patch_octets(device);
-  for (int narrow = width; op.grad_input && patches && narrow > 0; narrow /= 2) {
-    if (!choose_patch(op, room / narrow)) continue;
-    narrowed = narrow < width;
-    cut_slabs(op, device, narrow);
-    break;
-  }
+  if (op.grad_input) choose_patch(op, device);
+  // A patch of two words leaves little L1 cache. Lanes that sample apart need more, and with few
+  // filters it costs less to multiply twice.
+  slopes_apart = patch_octets > 0 && patch_words(terms) > 1 && width == kQuad && sharing == 1 &&
+                 filters <= kSide && (op.grad_offset || op.grad_mask);
   step_parts = fastest(tiles).parts;
   share_weight_gradient(op, device);
 }
 
 void Plan::share_weight_gradient(const DeformLayer& layer, const Device& device) {
-  // Turing's shared memory holds the float columns of one warpgroup only.
-  weight_warpgroups = terms > 1 && device.arch < 80 ? 1 : std::min(kWeightWarpgroups, rounds());
-  // Tensor cores truncate as they add. Over so many slices, that stays below a half's rounding.
-  constexpr int64_t kFewestSlices = 4, kMostSlices = 2048;
+  const int room = device.shared_bytes -
+                   pipeline_bytes(Kernel::weight_gradient, terms, device.hopper, filter_sides);
+  weight_warpgroups = std::min({kWeightWarpgroups, rounds(), room / transposer_bytes(terms)});
+  // A block adds its slices one after another. So many keep a float's five digits, and stay below
+  // a half's rounding although tensor cores truncate as they add.
+  const int64_t most_slices = terms > 1 ? 128 : 2048;
+  constexpr int64_t kFewestSlices = 4;
   const int64_t blocks = layer.groups * filter_blocks * divide_up(rounds(), weight_warpgroups);
   const int64_t slices = point_slices();
-  weight_parts = std::max(std::min(device.multiprocessors / blocks, slices / kFewestSlices),
-                          divide_up(slices, kMostSlices));
+  const int64_t fewest_parts = divide_up(slices, most_slices);
+  const int64_t waves = divide_up(fewest_parts * blocks, device.multiprocessors);
+  weight_parts = std::max(std::min(waves * device.multiprocessors / blocks, slices / kFewestSlices),
+                          fewest_parts);
 }
 
 void Plan::cut_slabs(const DeformLayer& layer, const Device& device, int slab_octets) {
@@ -210,11 +196,35 @@ void Plan::choose_box(const DeformLayer& layer, const Time& time) {
   }
 }
 
+// Gives blocks a patch if that pays, and narrows the slabs until one fits.
+void Plan::choose_patch(const DeformConvBackward& op, const Device& device) {
+  const int words = patch_words(terms);
+  // Halves go to the totals by plain atomics, which are as fast as a band's patch or a thin margin.
+  const bool cheap_without = terms == 1 && !op.deterministic;
+  if ((band && cheap_without) || op.taps() > most_patch_taps(words)) return;
+
+  const int bytes =
+      device.shared_bytes - kPatchHeaderBytes -
+      pipeline_bytes(Kernel::data_gradients, terms, device.hopper, stage_slices(terms));
+  const int room = std::min(most_patch_octets(words, device.hopper),
+                            bytes / patch_octet_bytes(words) / kSlice * kSlice);
+  // Narrow slabs cost less than a margin under 3 pixels.
+  for (const int narrowest_margin : {3, 1}) {
+    for (int narrow = width; narrow > 0; narrow /= 2) {
+      if (!fit_patch(op, room / narrow, narrowest_margin)) continue;
+      narrowed = narrow < width;
+      patch_octets = device.hopper ? room : round_up(patch_pixels() * narrow, kSlice);
+      return cut_slabs(op, device, narrow);
+    }
+    if (cheap_without) return;
+  }
+}
+
 // Finds the widest margin around a tile's pixels that fits. A patch covers the image and one pixel
 // around it at most, in whole squares of 2 x 2.
-bool Plan::choose_patch(const DeformLayer& layer, int pixels) {
-  constexpr int kWidestMargin = 8, kNarrowestMargin = 3;
-  for (int around = kWidestMargin; around >= kNarrowestMargin; --around) {
+bool Plan::fit_patch(const DeformLayer& layer, int pixels, int narrowest_margin) {
+  constexpr int kWidestMargin = 8;
+  for (int around = kWidestMargin; around >= narrowest_margin; --around) {
     int64_t sides[3] = {1, 1, box[2]};
     for (int a = 0; a < layer.dims; ++a) {
       sides[a] = std::min(reach(layer.window[a], box[a]) + 2 * around, layer.input.size[a] + 2);
@@ -229,16 +239,16 @@ bool Plan::choose_patch(const DeformLayer& layer, int pixels) {
 }
 
 int64_t lay_out(const DeformConv& op, const Plan& plan, char* memory, Buffers& buffers) {
-  Carver carve(memory);
+  Carver carve(kLineBytes, memory);
   carve_source(carve, op, plan, true, true, buffers);
   const int64_t sides = op.groups * plan.filter_blocks * plan.filter_sides;
   carve_weights(carve, op, plan, sides * plan.steps, buffers);
   if (plan.step_parts > 1) carve(buffers.parts, plan.step_parts * plan.points() * sides * kSide);
-  return carve.bytes;
+  return carve.bytes();
 }
 
 int64_t lay_out(const DeformConvBackward& op, const Plan& plan, char* memory, Buffers& buffers) {
-  Carver carve(memory);
+  Carver carve(kLineBytes, memory);
   const bool taps_wanted = op.grad_offset || op.grad_mask;
   carve_source(carve, op, plan, taps_wanted || op.grad_weight, bool(op.grad_weight), buffers);
   carve(buffers.upstream,
@@ -253,20 +263,17 @@ int64_t lay_out(const DeformConvBackward& op, const Plan& plan, char* memory, Bu
     if (op.grad_offset) carve(buffers.offset_parts, plan.tap_parts * count * op.dims);
     if (op.grad_mask) carve(buffers.mask_parts, plan.tap_parts * count);
   }
-  if (!op.grad_input) return carve.bytes;
+  if (!op.grad_input) return carve.bytes();
 
-  const int64_t start = carve.bytes, bound_words = plan.bound_words(op);
+  const int64_t start = carve.bytes();
   carve(buffers.sums, plan.pieces * kOctet);
   if (op.deterministic) {
     carve(buffers.limbs, plan.pieces * kOctet);
-    carve(buffers.marks, bound_words + int64_t{plan.lead} * plan.pixel_bound_words());
+  } else if (plan.terms > 1) {
+    carve(buffers.errors, plan.pieces * kOctet);
   }
-  buffers.zeroed_bytes = carve.bytes - start;
-  if (op.deterministic) {
-    carve(buffers.bounds, bound_words);
-    carve(buffers.peaks, op.filters);
-  }
-  return carve.bytes;
+  buffers.zeroed_bytes = carve.bytes() - start;
+  return carve.bytes();
 }
 
 int band_of(const DeformLayer& layer) {

@@ -19,6 +19,7 @@
 
 #include <cmath>
 
+#include "cuda/primitives/access.hpp"
 #include "cuda/runtime/device.hpp"
 
 namespace pyops::cuda::deform {
@@ -34,24 +35,6 @@ inline constexpr int kBorder = 2;
 // The largest tile fills a multiprocessor, with 128 registers for each thread.
 inline constexpr int kMostTileThreads = 4 * kWarpgroup;
 inline constexpr int kWeightWarpgroups = 3;  // six steps, which divide those of most 3 x 3 layers
-
-// Octets of pixels whose gradient a block sums in shared memory. On Hopper this leaves 92 KB of L1
-// cache. Other cards have 99 KB of shared memory or more, and Turing 64.
-constexpr int patch_octets(bool hopper, bool ampere) {
-  return hopper ? 3840 : ampere ? 2048 : 1024;
-}
-inline int patch_octets(const Device& device) {
-  return patch_octets(device.hopper, device.arch >= 80);
-}
-
-// The patch of a banded plan has two words for each sum, and fills the shared memory that is left
-// after a word for each channel. The most terms that it takes for a pixel leave each word 16 bits.
-inline constexpr int kBandOctetBytes = 2 * kOctet * sizeof(int);
-inline constexpr int kBandScaleBytes = kSlice * sizeof(int);
-inline constexpr int kMostBandTerms = (1 << 15) - 1;
-inline int band_patch_octets(const Device& device) {
-  return (device.shared_bytes - kBandScaleBytes) / kBandOctetBytes;
-}
 
 // Only Hopper has kernels of their own for 2-D layers.
 inline bool has_flat_kernels(const DeformLayer& layer, const Device& device) {
@@ -92,15 +75,11 @@ struct Buffers {
   float* parts;     // of the output, or of the weight's gradient: [part][filter][column]
   float *offset_parts, *mask_parts;
 
-  // The input's gradient, laid out as a float image. These three are adjacent, and start as zeros.
+  // The input's gradient: see totals.cuh. These three are adjacent, and start as zeros.
   float* sums;
-  unsigned long long* limbs;  // if deterministic: [channel of the octet][piece]
-  // A bound on the terms whose last corner a pixel is: a float for each [image][group][pixel], or
-  // in a banded plan a bfloat16 for each [piece][channel].
-  unsigned* marks;
+  float* errors;              // for float32, unless deterministic
+  unsigned long long* limbs;  // if deterministic
   int64_t zeroed_bytes;
-  unsigned* bounds;  // the same for all the terms of a pixel
-  float* peaks;      // each filter's largest weight
 };
 
 struct Plan {
@@ -119,14 +98,17 @@ struct Plan {
   int box[3], boxes[3];               // points in a tile, and tiles along each axis
   int tiles, tile_pairs;              // of the batch; the pairs fill whole warpgroups
   int patch[3] = {}, margin[3] = {};  // in pixels, or 0 if blocks keep no sums
-  bool narrowed = false;              // whether slabs gave up width to leave the patch more pixels
-  int step_parts;                     // blocks that share the steps of a tile's filters or slab
-  int filter_sides, filter_blocks;    // of the forward pass or the weight's gradient
+  int patch_octets = 0;               // that a patch has room for
+  bool slopes_apart = false;  // whether the offsets' and the mask's gradients get their own launch
+  bool narrowed = false;      // whether slabs gave up width to leave the patch more pixels
+  int step_parts;             // blocks that share the steps of a tile's filters or slab
+  int filter_sides, filter_blocks;  // of the forward pass or the weight's gradient
   int weight_warpgroups = 0, weight_parts = 0;
   int64_t pieces;  // of one array of the copy
 
   PYOPS_INLINE int filter_octets() const { return (filters + kOctet - 1) / kOctet; }
-  // Slices of halves are so short that a product takes two.
+  // Slices of halves are so short that a product of the data's gradients takes two.
+  static PYOPS_INLINE constexpr int stage_slices(int terms) { return terms == 1 ? 2 : 1; }
   PYOPS_INLINE int filter_slices() const {
     return terms == 1 ? (filters + 2 * kSlice - 1) / (2 * kSlice) * 2
                       : (filters + kSlice - 1) / kSlice;
@@ -138,11 +120,6 @@ struct Plan {
   PYOPS_INLINE int patch_pixels() const { return patch[0] * patch[1] * patch[2]; }
   int tile_threads() const { return tile_pairs * kQuad; }
   int64_t points() const { return int64_t{2} * tiles * tile_pairs; }  // with padding
-  // Of Buffers::bounds: for one pixel, and in all.
-  int pixel_bound_words() const { return band ? width * kOctet / 2 : 1; }
-  int64_t bound_words(const DeformLayer& layer) const {
-    return band ? pieces * kOctet / 2 : layer.input.batch * layer.groups * area + lead;
-  }
   // The length of the weight's second axis.
   int64_t filter_channels(const DeformLayer& layer) const {
     return band ? band : layer.input.channels / layer.groups;
@@ -154,7 +131,8 @@ struct Plan {
 
   template <class Time>
   void choose_box(const DeformLayer& layer, const Time& time);
-  bool choose_patch(const DeformLayer& layer, int pixels);
+  void choose_patch(const DeformConvBackward& op, const Device& device);
+  bool fit_patch(const DeformLayer& layer, int pixels, int narrowest_margin);
   void cut_slabs(const DeformLayer& layer, const Device& device, int slab_octets);
   void share_weight_gradient(const DeformLayer& layer, const Device& device);
 };

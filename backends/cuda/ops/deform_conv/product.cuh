@@ -43,8 +43,12 @@ __device__ __forceinline__ int upper_row(unsigned quad) {
 __device__ __forceinline__ int quad_row() { return upper_row(threadIdx.x % kWarpgroup / kQuad); }
 __device__ __forceinline__ int quad_lane() { return threadIdx.x % kQuad; }
 
-// Along the inner axis of a left operand and the columns of the sums, a quad's lanes take turns
-// every two positions. So that each has a whole octet, this is what a position of a slice holds.
+// Along the inner axis of a left operand and the columns of the sums, a quad's lanes alternate
+// every two positions. So that each has a whole octet, this is what a position of a slice holds:
+//
+//   position   0 1 2 3 4 5 6 7   8 9 10 11 ..   24 25 .. 30 31
+//   lane       0 0 1 1 2 2 3 3   0 0  1  1       0  0     3  3
+//   element    0 1 0 1 0 1 0 1   2 3  2  3       6  7     6  7
 struct Holder {
   int lane, element;
 };
@@ -78,8 +82,8 @@ template <class T>
 using Terms = Pack<Piece, kTerms<T>>;
 
 // The first two terms saturate, so an infinity is in the last alone. That one meets only the first
-// term of the other factor, and so gives the true product. Without bfloat16 tensor cores, the terms
-// are just the halves of a float's bits.
+// term of the other factor, and so gives the true product. Without bfloat16 tensor cores,
+// the terms are just the halves of a float's bits.
 template <class T>
 __device__ __forceinline__ Terms<T> split(Octet values) {
   if constexpr (kIsHalf<T>) {
@@ -101,6 +105,17 @@ __device__ __forceinline__ Terms<T> split(Octet values) {
       }
     }
     return terms;
+  }
+}
+
+// Products under `tf32` leave the last term out, and any infinity with it. So that term first joins
+// the second, which then meets only the first. A product does this to its left operand.
+__device__ __forceinline__ void fold_last_term(Piece& second, const Piece& last) {
+  constexpr std::uint32_t kOnes = 0x3f803f80;
+  if constexpr (kAmpereCode) {
+    for (int w = 0; w < 4; ++w) {
+      asm volatile("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(second[w]) : "r"(last[w]), "r"(kOnes));
+    }
   }
 }
 
@@ -134,6 +149,10 @@ struct Fragment {
     for (int t = 0; t < kTerms<T>; ++t) {
       for (int w = 0; w < 4; ++w) at[t][w / 2][w % 2 * 2 + row] = terms[t][w];
     }
+  }
+
+  __device__ __forceinline__ void fold() {
+    for (int half = 0; half < 2; ++half) fold_last_term(at[1][half], at[2][half]);
   }
 };
 
@@ -263,13 +282,14 @@ class Product {
       finish();
       for (Sums& side : sums) hold(side.at);
     } else {
-      const auto& [left] = slices;
+      auto& [left] = slices;
 #pragma unroll
       for (int n = 0; n < kSides; ++n) {
         const uint64_t side = operand + n * kOperandPieces<T>;
         Sums slice;
         for (float& sum : slice.at) asm volatile("" : "=f"(sum));  // the first product overwrites
         if (tf32) {
+          if (n == 0) left.fold();
           begin();
           issue<false>(slice, left, 1, side, 0);
           issue(slice, left, 0, side, 1), issue(slice, left, 0, side, 0);
@@ -316,8 +336,11 @@ class Product {
     }
   }
 
-  static __device__ __forceinline__ void add_by_warp(Sums (&sums)[1], const Fragment<T>& left,
+  static __device__ __forceinline__ void add_by_warp(Sums (&sums)[1], Fragment<T>& left,
                                                      unsigned right, bool tf32) {
+    if constexpr (!kIsHalf<T>) {
+      if (tf32) left.fold();
+    }
     right += threadIdx.x % kWarp * kPackBytes;
 #pragma unroll
     for (int n = 0; n < kSide / kOctet; ++n, right += kOctetPieces<T> * kPackBytes) {

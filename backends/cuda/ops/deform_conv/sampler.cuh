@@ -13,8 +13,7 @@ struct Sides {
   __device__ __forceinline__ Sides(const Cell& cell, int axis, int lead)
       : flip((cell.first[axis] ^ lead) & 1),
         at{cell.first[axis] + flip, cell.first[axis] + 1 - flip} {
-    const float upper = cell.fraction[axis], lower = 1 - upper;
-    weight[0] = flip ? upper : lower, weight[1] = flip ? lower : upper;
+    weight[0] = cell.weight(axis, flip), weight[1] = cell.weight(axis, !flip);
   }
 
   int flip, at[2];
@@ -23,10 +22,6 @@ struct Sides {
 
 // The number of a lane's quad in its warp.
 __device__ __forceinline__ int quad_index() { return threadIdx.x % kWarp / kQuad; }
-
-__device__ __forceinline__ float plane_weight(const Cell& cell, int z) {
-  return z ? cell.fraction[2] : 1 - cell.fraction[2];
-}
 
 // An octet at the four corners in one plane of a cell. Corner c is the pixel
 // rows[c / 2] + columns[c % 2].
@@ -42,7 +37,7 @@ struct Corners {
       for (int i = 0; i < kArrays; ++i) {
         const uint4* first = source.buffers.image + i * source.plan.pieces + piece;
         bits[c][i] =
-            __ldg(reinterpret_cast<const uint4*>(reinterpret_cast<const char*>(first) + bytes));
+            load(reinterpret_cast<const uint4*>(reinterpret_cast<const char*>(first) + bytes));
       }
     }
   }
@@ -55,21 +50,70 @@ struct Corners {
   Pack<uint4, kArrays> bits[4];
 };
 
-// What it takes to sample one plane of a cell. It is also an entry of Buffers::blends.
-struct alignas(16) Blend {
+// What it takes to sample a cell.
+//
+// A side of weight 0 must add nothing, even if it is not finite. So it is not read: the other side
+// is read in its place, with a weight that is too small to change a sum, and that keeps an infinity
+// what it is. That costs less than a test for each corner.
+struct Blend {
+  static constexpr float kNegligible = 0x1p-30f;
+
   Blend() = default;
 
   // `lead` has the parity of the quad that will sample it.
-  __device__ __forceinline__ Blend(const Source& source, const Cell& cell, int lead)
-      : pixel(cell.first[2] * source.plane + cell.first[1] * source.plan.pitch + cell.first[0]),
-        leading(Sides(cell, 0, lead).weight[0]),
-        rows{(1 - cell.fraction[1]) * cell.mask, cell.fraction[1] * cell.mask} {}
+  __device__ __forceinline__ Blend(const Source& source, const Cell& cell, int lead) {
+    const auto upper = [&](int a) { return cell.upper[a] == 0 ? kNegligible : cell.upper[a]; };
+    const int pixel =
+        cell.first[2] * source.plane + cell.first[1] * source.plan.pitch + cell.first[0];
+    const int step = cell.upper[0] != 0, flip = (pixel ^ lead) & step;
+    pixels[0] = pixel + flip, pixels[1] = pixel + step - flip;
+    columns[0] = flip ? upper(0) : cell.lower[0], columns[1] = flip ? cell.lower[0] : upper(0);
+    row_step = cell.upper[1] == 0 ? 0 : source.plan.pitch;
+    rows[0] = cell.lower[1] * cell.mask, rows[1] = upper(1) * cell.mask;
+    plane_step = cell.upper[2] == 0 ? 0 : source.plane;
+    planes[0] = cell.lower[2], planes[1] = upper(2);
+  }
 
-  int pixel;
-  float leading, rows[2];  // the weights of the column that is read first, and of both rows
+  // Has it worked out by here. The compiler would put that off until after the next offsets are
+  // requested, into other registers, and then wait for those in order to move them.
+  __device__ __forceinline__ void pin() {
+    asm volatile(""
+                 : "+r"(pixels[0]), "+r"(pixels[1]), "+r"(row_step), "+f"(columns[0]),
+                   "+f"(columns[1]), "+f"(rows[0]), "+f"(rows[1]));
+  }
+
+  int pixels[2], row_step, plane_step;   // the first row's two, in the order in which they are read
+  float columns[2], rows[2], planes[2];  // their weights
 };
 
-// A pipeline over a lane's samples, whose offsets are on their way while the step before runs. With
+// An entry of Buffers::blends: the Blend of a 2-D cell, in one piece.
+class alignas(16) ListedBlend {
+ public:
+  ListedBlend() = default;
+
+  __device__ __forceinline__ explicit ListedBlend(const Blend& blend)
+      : place_(8 * blend.pixels[0] + 4 * (blend.row_step != 0) +
+               (blend.pixels[1] - blend.pixels[0] + 1)),
+        lighter_(blend.columns[0] < blend.columns[1] ? blend.columns[0] : -blend.columns[1]),
+        rows_{blend.rows[0], blend.rows[1]} {}
+
+  __device__ __forceinline__ Blend unpack(const Source& source) const {
+    Blend blend;
+    blend.pixels[0] = place_ >> 3, blend.pixels[1] = blend.pixels[0] + (place_ & 3) - 1;
+    blend.row_step = place_ & 4 ? source.plan.pitch : 0;
+    blend.columns[0] = lighter_ > 0 ? lighter_ : 1 + lighter_;
+    blend.columns[1] = lighter_ > 0 ? 1 - lighter_ : -lighter_;
+    blend.rows[0] = rows_[0], blend.rows[1] = rows_[1];
+    return blend;
+  }
+
+ private:
+  int place_;      // from the top: the first pixel, a bit for the row step, two for the column step
+  float lighter_;  // of the columns' weights, which sum to 1; negative for the second
+  float rows_[2];
+};
+
+// Goes through a lane's samples, whose offsets are on their way while the step before runs. With
 // kListed, the blends are not worked out but looked up. With kEarly, their corners are requested
 // before the product too. The compiler then has them wait for the next blends as well, which would
 // be too long for offsets that come from DRAM.
@@ -87,11 +131,11 @@ class Sampler {
   __device__ __forceinline__ void advance(int index, Pair pair, Slot slot) {
     for (int p = 0; p < 2; ++p) {
       if constexpr (kListed) {
-        piece_ = next_piece_, blends_[p] = next_blends_[p];
+        piece_ = next_piece_, blends_[p] = next_blends_[p].unpack(source_);
       } else {
         const Cell cell = locator_.find(p);
-        piece_ = cell.piece, blends_[p] = {source_, cell, quad_index()},
-        depths_[p] = cell.fraction[2];
+        piece_ = cell.piece, blends_[p] = {source_, cell, quad_index()};
+        if constexpr (kIsHalf<T>) blends_[p].pin();  // floats have no registers to spare
       }
     }
     aim(index, pair, slot);
@@ -105,15 +149,14 @@ class Sampler {
     const auto add = [&](const Corners<T>& corners, float share) {
 #pragma unroll
       for (int c = 0; c < 4; ++c) {
-        const float weight =
-            (c % 2 ? 1 - blend.leading : blend.leading) * (share * blend.rows[c / 2]);
+        const float weight = blend.columns[c % 2] * (share * blend.rows[c / 2]);
         const Octet corner = corners[c];
         for (int e = 0; e < kOctet; ++e) sums[e] = fmaf(weight, corner[e], sums[e]);
       }
     };
     const Corners<T> lower = kEarly ? corners_[point] : read(point, 0);
-    if (dims_of<kVariant>(source_) == 3) add(read(point, source_.plane), depths_[point]);
-    add(lower, kAxes<kVariant> == 2 ? 1 : 1 - depths_[point]);
+    if (dims_of<kVariant>(source_) == 3) add(read(point, blend.plane_step), blend.planes[1]);
+    add(lower, kAxes<kVariant> == 2 ? 1 : blend.planes[0]);
     return sums;
   }
 
@@ -130,23 +173,22 @@ class Sampler {
   __device__ __forceinline__ void request() {
     if constexpr (kListed) {
       const auto* entries =
-          reinterpret_cast<const Pack<Blend, 2>*>(source_.buffers.blends) + entry_;
-      for (int p = 0; p < 2; ++p) next_blends_[p] = fetch(entries->at + p);
+          reinterpret_cast<const Pack<ListedBlend, 2>*>(source_.buffers.blends) + entry_;
+      for (int p = 0; p < 2; ++p) next_blends_[p] = load(entries->at + p);
     } else {
       locator_.request();
     }
   }
 
   __device__ __forceinline__ Corners<T> read(int point, int plane) const {
-    const int pixel = blends_[point].pixel, flip = (pixel ^ quad_index()) & 1;
-    return {source_, piece_, {pixel + flip, pixel + 1 - flip}, {plane, plane + source_.plan.pitch}};
+    return {source_, piece_, blends_[point].pixels, {plane, plane + blends_[point].row_step}};
   }
 
   const Source& source_;
   Locator<T, kVariant> locator_;
   int piece_, next_piece_, entry_;
-  Blend blends_[2], next_blends_[2];
-  float depths_[2];  // the weights of the upper planes
+  Blend blends_[2];
+  ListedBlend next_blends_[2];
   Corners<T> corners_[2];
 };
 

@@ -59,11 +59,6 @@ struct Share {
     return (plane * plan.area + plan.lead + pixel) * plan.width + octet;
   }
 
-  // As Totals counts them.
-  __device__ __forceinline__ int first_pixel(const Source& source, int image) const {
-    return (image * source.groups + group) * source.plan.area + source.plan.lead;
-  }
-
   int tile, group, slab;
   int round, first, steps;  // its first round and step, among those of all groups
 };

@@ -6,6 +6,7 @@
 
 namespace pyops::cuda::deform {
 
+// The forward kernels are dependents of the one that fills the buffers, so nothing `fetch`es those.
 struct Source {
   Source(const DeformLayer& layer, const Plan& plan, const Buffers& buffers)
       : plan(plan),
@@ -25,12 +26,12 @@ struct Source {
         stride(layer.window[0].stride),
         size{float(layer.input.size[0]), float(layer.input.size[1]), float(layer.input.size[2])},
         volume(layer.dims == 3),
-        tf32(layer.allow_tf32) {}
+        tf32(layer.allow_tf32 && !plan.band) {}
 
-  __device__ __forceinline__ Pair pair(int index) const { return fetch(buffers.pairs + index); }
+  __device__ __forceinline__ Pair pair(int index) const { return load(buffers.pairs + index); }
   // This lane's. Steps count through all groups, and a little further.
   __device__ __forceinline__ Slot slot(int step) const {
-    return fetch(buffers.slots + (step * kQuad + quad_lane()));
+    return load(buffers.slots + (step * kQuad + quad_lane()));
   }
 
   Plan plan;

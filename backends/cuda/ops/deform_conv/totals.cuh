@@ -1,24 +1,14 @@
 // The sums of the input's gradient in global memory.
 //
-// By default they are floats. A deterministic call adds in fixed point, where order does not
-// matter. Each pixel of each group has a scale of its own, from a bound on its terms, so a faint
-// region keeps its precision next to a strong one. In a banded plan each channel of a pixel has
-// one. Infinities and NaN are left out of the bounds, and are added as floats: their order never
-// matters.
+// By default they are floats. Few patches overlap at a pixel, but any number of cells may come
+// there directly, so for float32 those can be compensated. A deterministic call sums in the two
+// passes of accumulate/fixed_point.cuh, a whole octet at a time, so that the accesses overlap.
 #pragma once
 
-#include <cfloat>
-
-#include "cuda/accumulate/scatter.cuh"
+#include "cuda/accumulate/compensated.cuh"
 #include "cuda/ops/deform_conv/locator.cuh"
 
 namespace pyops::cuda::deform {
-
-template <class T>
-__device__ __forceinline__ float finite_magnitude(T value) {
-  const float magnitude = fabsf(widen(value));
-  return magnitude <= FLT_MAX ? magnitude : 0;
-}
 
 // NaN if any value is.
 __device__ __forceinline__ float largest_magnitude(const Octet& values) {
@@ -34,98 +24,101 @@ __device__ __forceinline__ float largest_magnitude(const Octet& values) {
   return peak;
 }
 
-// Of numbers that are not negative.
-__device__ __forceinline__ float warp_max(float value) {
-  return __int_as_float(cuda::warp_max(__float_as_int(value)));
-}
-
-// `piece` is an octet's place in the copy of the input, and `pixel` its place in Buffers::bounds
-// unless the plan is banded.
+// `piece` is an octet's place in the copy of the input. The lanes of a quad have neighbouring
+// pieces, so an array is cut into planes of what one instruction adds:
+//
+//   floats, errors   [half of the octet][piece][4]
+//   bounds, limbs    [channel of the octet][piece]
 class Totals {
  public:
-  // A term that a patch has rounded may be up to twice as large.
   Totals(const DeformLayer& layer, const Plan& plan, const Buffers& buffers)
       : sums_(buffers.sums),
+        errors_(buffers.errors),
         limbs_(buffers.limbs),
-        bounds_(buffers.bounds),
-        banded_(plan.band),
         pieces_(plan.pieces),
-        fixed_(2 * layer.points() * layer.taps()) {}
+        fixed_(layer.points() * layer.taps()) {}
 
-  __device__ __forceinline__ void add(int piece, int pixel, Octet terms, bool hopper) const {
-    if (!limbs_) return add_floats(piece, terms, hopper);
-    const auto bounds = bounds_of(piece, pixel);
-    bool finite = true;
-    for (int e = 0; e < kOctet; ++e) {
-      finite &= isfinite(terms[e]);
-      atomicAdd(limbs_ + e * pieces_ + piece,
-                fixed_.encode(isfinite(terms[e]) ? terms[e] : 0, bounds[e])[0]);
-      if (isfinite(terms[e])) terms[e] = 0;
-    }
-    if (!finite) add_floats(piece, terms, hopper);
+  // For the first pass of a deterministic call, in which `add` only raises the bounds.
+  Totals measuring() const {
+    Totals totals = *this;
+    totals.measuring_ = true;
+    return totals;
   }
 
-  __device__ __forceinline__ Octet read(int piece, int pixel) const {
-    Octet totals = reinterpret<Octet>(
-        Pack<Pack<float, 4>, 2>{fetch_pack<4>(half(piece, 0)), fetch_pack<4>(half(piece, 1))});
-    if (!limbs_) return totals;
-    const auto bounds = bounds_of(piece, pixel);
+  // Only float32 can be `compensated`.
+  __device__ __forceinline__ void add(int piece, const Octet& terms, bool compensated,
+                                      bool hopper) const {
+    if (!limbs_) {
+      const auto halves = reinterpret<Pack<Pack<float, 4>, 2>>(terms);
+      if (compensated) {
+        return add_compensated(sums_ + half(piece, 0), errors_ + half(piece, 0), half(0, 1), halves,
+                               hopper);
+      }
+      for (int h = 0; h < 2; ++h) atomic_add(sums_ + half(piece, h), halves[h], hopper);
+    } else if (measuring_) {
+      for (int e = 0; e < kOctet; ++e) atomicMax(bound(piece, e), fixed_.magnitude(terms[e]));
+    } else {
+      unsigned bounds[kOctet];
+      for (int e = 0; e < kOctet; ++e) bounds[e] = fetch(bound(piece, e));
+      for (int e = 0; e < kOctet; ++e) {
+        atomicAdd(limbs_ + e * pieces_ + piece, fixed_.encode(terms[e], bounds[e])[0]);
+      }
+    }
+  }
+
+  __device__ __forceinline__ Octet read(int piece) const {
+    Octet totals;
+    if (!limbs_) {
+      for (int h = 0; h < 2; ++h) {
+        const auto sums = fetch_pack<4>(sums_ + half(piece, h));
+        const auto errors = errors_ ? fetch_pack<4>(errors_ + half(piece, h)) : Pack<float, 4>{};
+        for (int i = 0; i < 4; ++i) totals[4 * h + i] = sums[i] + errors[i];
+      }
+      return totals;
+    }
     for (int e = 0; e < kOctet; ++e) {
       const long long limb = fetch(limbs_ + e * pieces_ + piece);
-      totals[e] += fixed_.decode({limb}, bounds[e]);
+      totals[e] = fixed_.decode({limb}, fetch(bound(piece, e)));
     }
     return totals;
   }
 
  private:
-  __device__ __forceinline__ void add_floats(int piece, const Octet& terms, bool hopper) const {
-    const auto halves = reinterpret<Pack<Pack<float, 4>, 2>>(terms);
-    for (int h = 0; h < 2; ++h) atomic_add(half(piece, h), halves[h], hopper);
+  __device__ __forceinline__ int64_t half(int piece, int which) const {
+    return 4 * (which * pieces_ + piece);
   }
 
-  __device__ __forceinline__ float* half(int piece, int which) const {
-    return sums_ + 4 * (which * pieces_ + piece);
+  // The bounds take the place of the floats.
+  __device__ __forceinline__ unsigned* bound(int piece, int channel) const {
+    return reinterpret_cast<unsigned*>(sums_) + channel * pieces_ + piece;
   }
 
-  __device__ __forceinline__ Pack<unsigned, kOctet> bounds_of(int piece, int pixel) const {
-    if (banded_) {
-      const auto brief =
-          fetch_pack<kOctet>(reinterpret_cast<const BFloat16*>(bounds_) + piece * int64_t{kOctet});
-      return reinterpret<Pack<unsigned, kOctet>>(widen(brief));
-    }
-    const unsigned bound = min(fetch(bounds_ + pixel), __float_as_uint(FLT_MAX));
-    Pack<unsigned, kOctet> bounds;
-    for (unsigned& each : bounds.at) each = bound;
-    return bounds;
-  }
-
-  float* sums_;
+  float *sums_, *errors_;
   unsigned long long* limbs_;
-  const unsigned* bounds_;
-  bool banded_;
   int64_t pieces_;
   FixedPoint<float> fixed_;
+  bool measuring_ = false;
 };
 
-// `pixel` is the image's first, as Totals counts them.
+// The cell must touch the image.
 template <Variant kVariant>
-__device__ __forceinline__ void add_directly(const Source& source, const Totals& totals, int pixel,
+__device__ __forceinline__ void add_directly(const Source& source, const Totals& totals,
                                              const Cell& cell, const Octet& gradients,
-                                             bool hopper = kOnHopper<kVariant>) {
+                                             bool compensated) {
   const int dims = dims_of<kVariant>(source);
   const int strides[] = {1, source.plan.pitch, source.plane};
-  if (!touches_image<kVariant>(source, cell)) return;
 #pragma unroll 1
   for (int c = 0; c < 1 << dims; ++c) {
-    float weight = cell.mask;
+    float weight = 1;
     int at = 0;
     for (int a = 0; a < kAxes<kVariant>; ++a) {
-      weight *= c >> a & 1 ? cell.fraction[a] : 1 - cell.fraction[a];
+      weight *= cell.weight(a, c >> a & 1);
       at += (cell.first[a] + (c >> a & 1)) * strides[a];
     }
+    if (weight == 0) continue;
     Octet terms;
-    for (int e = 0; e < kOctet; ++e) terms[e] = weight * gradients[e];
-    totals.add(cell.piece + at * source.plan.width, pixel + at, terms, hopper);
+    for (int e = 0; e < kOctet; ++e) terms[e] = weight * cell.mask * gradients[e];
+    totals.add(cell.piece + at * source.plan.width, terms, compensated, kOnHopper<kVariant>);
   }
 }
 

@@ -7,27 +7,34 @@
 // gradient and the pixels in L1. The parts are added in a fixed order, so the result is always
 // reproducible.
 
-#include "cuda/ops/deform_conv/ring.cuh"
+#include "cuda/ops/deform_conv/pipeline.cuh"
 #include "cuda/ops/deform_conv/sampler.cuh"
 
 namespace pyops::cuda::deform {
 namespace {
 
 template <class T, bool kHopper, int kSides>
-using UpstreamRing = Ring<kHopper, kSides * kOperandPieces<T>, kIsHalf<T> ? 4 : 3>;
+using UpstreamPipeline = Pipeline<Kernel::weight_gradient, T, kHopper, kSides>;
 
 struct WeightGradient {
   Divisor<int> filter_blocks, round_blocks;
 };
 
-// A warpgroup's samples in shared memory: [slice, of two][term][slot][point].
+// A warpgroup's samples in shared memory: [slice, of two][term][slot][point], in pieces.
+//
+// Eight lanes store at once: two quads, with four slots at each of two points. The pitch moves each
+// slot on by two pieces, so they fill the eight pieces of a row of banks:
+//
+//   slot              0  1  2  3
+//   the first quad    0  2  4  6
+//   the second        1  3  5  7
 template <class T>
 class Transposer {
-  static constexpr int kPitch = kSlice + 2;  // two quads then store to all the banks
+  static constexpr int kPitch = kTransposerPitch;
   static constexpr int kTermPieces = 2 * kQuad * kPitch;
 
  public:
-  static constexpr int kBytes = 2 * kTerms<T> * kTermPieces * kPackBytes;
+  static constexpr int kBytes = transposer_bytes(kTerms<T>);
 
   __device__ __forceinline__ Transposer(unsigned memory, unsigned slice)
       : start_(memory + warpgroup() * kBytes + slice % 2 * (kBytes / 2)) {}
@@ -70,7 +77,7 @@ __global__ void __launch_bounds__(kWeightWarpgroups* kWarpgroup, 1)
                    const __grid_constant__ WeightGradient op) {
   if constexpr (kCompiled<kVariant>) {
     constexpr bool kHopper = kOnHopper<kVariant>;
-    using Upstream = UpstreamRing<T, kHopper, kSides>;
+    using Upstream = UpstreamPipeline<T, kHopper, kSides>;
     constexpr int kOctets = kSides * kSide / kOctet;
     const Plan& plan = source.plan;
     const auto [rest, filter_block] = op.filter_blocks.divide(blockIdx.x);
@@ -134,7 +141,7 @@ template <class T, Variant kVariant, int kSides, bool kListed>
 void multiply(const Context& context, const DeformConvBackward& op, const Source& source) {
   const Plan& plan = source.plan;
   const int64_t round_blocks = divide_up(plan.rounds(), plan.weight_warpgroups);
-  const int bytes = UpstreamRing<T, kOnHopper<kVariant>, kSides>::kBytes +
+  const int bytes = UpstreamPipeline<T, kOnHopper<kVariant>, kSides>::kBytes +
                     plan.weight_warpgroups * Transposer<T>::kBytes;
   const Grid grid{op.groups * round_blocks * plan.filter_blocks,
                   plan.weight_warpgroups * kWarpgroup, bytes, plan.weight_parts};

@@ -68,7 +68,7 @@ __device__ __forceinline__ void write_tile(const Bins<Real>& bins, const Tile<Re
     const int swizzle = threadIdx.x % kWarp / (kWarp / 4);
     Pack<Real, 4> totals;
     for (int i = 0; i < 4; ++i) totals[i] = tile_sums<Real>().total(slot + (i ^ swizzle) * step);
-    totals = turn_pack<4>(totals, swizzle);
+    totals = permute_pack<4>(totals, swizzle);
     if (bins.first > 0) {
       const Real* before = shifted(result.as<Real>() + tile.part * result.batch_stride, offset);
       for (unsigned i = 0; i < 4; ++i) totals[i] += i < room ? *shifted(before, i * stride) : 0;

@@ -105,7 +105,7 @@ __global__ void pool(Pooling<Int> p, Order<Int> order) {
   if (p.indices) p.indices.template as<int64_t>()[p.indices.offset(at)] = best_pixel;
 }
 
-template <class T, class Int>
+template <class T, class Int, class Sum>
 __global__ void gather_gradient(Pooling<Int> p, Order<Int> order) {
   if (thread_index() >= order.count) return;
   const Position<Int> at = order.position(thread_index());
@@ -113,7 +113,7 @@ __global__ void gather_gradient(Pooling<Int> p, Order<Int> order) {
   const Range<Int> xs = p.x.covering(input.x), ys = p.y.covering(input.y);
   const Range<Int> zs = p.z.covering(input.z);
 
-  Wide<T> sum = 0;
+  Sum sum = 0;
 #pragma unroll 1
   for (Int z = zs.first; z <= zs.last; ++z) {
 #pragma unroll 1
@@ -146,6 +146,14 @@ bool windows_fit_32_bits(const Window (&windows)[3]) {
     }
   }
   return true;
+}
+
+// Whether an input lies in so many windows that a float would lose digits over their gradients.
+bool has_long_sums(const Window (&windows)[3]) {
+  constexpr int kLongestFloatSum = 128;
+  double covering = 1;
+  for (const Window& window : windows) covering *= divide_up(window.span(), window.stride);
+  return covering > kLongestFloatSum;
 }
 
 // Integers and doubles are too rare for two kernels each.
@@ -182,11 +190,15 @@ void run(const Context& context, const MaxPoolBackward& r) {
       fit_32_bits(r.grad_input, r.grad_output, r.indices) && windows_fit_32_bits(r.window);
   with_type<float, double, Half, BFloat16, std::uint32_t, uint64_t>(
       is_floating(dtype) ? dtype : bits_dtype(dtype), [&]<class T>(T) {
-        with_counter_for<T>(narrow, [&]<class Int>(Int) {
-          launch(context, gather_gradient<T, Int>, cover(r.grad_input.elements()),
+        const auto gather = [&]<class Int, class Sum>(Int, Sum) {
+          launch(context, gather_gradient<T, Int, Sum>, cover(r.grad_input.elements()),
                  {r.window, r.grad_input, r.grad_output, r.indices},
                  {r.grad_input, r.grad_input.channels_last()});
-        });
+        };
+        if constexpr (std::is_same_v<T, float>) {
+          if (has_long_sums(r.window)) return gather(int64_t{}, double{});
+        }
+        with_counter_for<T>(narrow, [&](auto counter) { gather(counter, Wide<T>{}); });
       });
   if (const auto index = check.bad_index()) fail_outside_window(*index);
 }

@@ -7,6 +7,7 @@
 #include "cuda/ops/max_unpool/scatter.cuh"
 #include "cuda/runtime/dependent_launch.cuh"
 #include "cuda/runtime/operators.hpp"
+#include "runtime/carver.hpp"
 
 namespace pyops::cuda {
 namespace {
@@ -23,6 +24,15 @@ struct Strays {
   std::uint8_t* warps;    // whether each has any
   std::uint8_t* threads;  // in those warps, a bit for each round
 };
+
+// Places them in `memory`, which may be null, and returns their size in bytes.
+int64_t lay_out(const Boxes& boxes, char* memory, Strays& strays) {
+  Carver carve(kPackBytes, memory);
+  carve(strays.findings, 1);
+  carve(strays.warps, boxes.count * kBoxWarps);
+  carve(strays.threads, boxes.count * kBoxThreads);
+  return carve.bytes();
+}
 
 // Cells start as zeros. Combining duplicates, and not overwriting them, keeps this free of races.
 template <class T>
@@ -216,16 +226,14 @@ bool try_boxes(const Context& context, const MaxUnpool& r, const IndexCheck& che
   const int64_t elements =
       round_up(slice_pitch * boxes->axis[2].longest() + kPackCount<T>, kPackCount<T>);
   const int64_t bytes = elements * sizeof(T);
-  const int64_t mark_bytes = sizeof(Findings) + boxes->count * (kBoxWarps + kBoxThreads);
-  if (bytes > kLargestBoxBytes || mark_bytes > context.spare_bytes / 2) return false;
+  if (bytes > kLargestBoxBytes) return false;
 
   const Operands operands{r.input, r.indices, r.output};
   const Grid grid{boxes->count, kBoxThreads, bytes};
   const BoxTile layout{int(row_pitch), int(slice_pitch), int(elements)};
-  const Workspace<std::uint8_t> marks(context, mark_bytes);
-  std::uint8_t* const warps = marks.get() + sizeof(Findings);
-  const Strays strays{reinterpret_cast<Findings*>(marks.get()), warps,
-                      warps + boxes->count * kBoxWarps};
+  Strays strays;
+  const Workspace<char> memory(context, lay_out(*boxes, nullptr, strays));
+  lay_out(*boxes, memory.get(), strays);
   launch(context, fill_boxes<T>, grid, operands, *boxes, layout, strays);
   launch_as_dependent(context, place_strays, {divide_up(boxes->count, kStrayBoxes), kBoxThreads},
                       operands, *boxes, strays, check.reporter());

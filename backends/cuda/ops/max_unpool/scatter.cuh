@@ -40,8 +40,7 @@ struct Scatter {
   Order<int64_t> order;
   Findings* findings;  // null if the boxes were not used
   IndexCheck::Reporter reporter;
-  unsigned long long* bids;
-  int64_t first_bid, bid_count;  // the outputs that `bids` is for
+  unsigned long long* bids;  // one for each output
 };
 
 static __global__ void scatter(Scatter s, Step step) {
@@ -60,18 +59,15 @@ static __global__ void scatter(Scatter s, Step step) {
       continue;
     }
     const int64_t target = s.output.offset({at.image, at.channel, index});
-    const uint64_t lot = target - s.first_bid;
     if (step == Step::write) {
       write_bits(s.output, target, value);
     } else if (step == Step::compare) {
       conflict |= read_bits(s.output, target) != value;
-    } else if (lot >= s.bid_count) {
-      continue;
     } else if (step == Step::open_bids) {
-      s.bids[lot] = 0;
+      s.bids[target] = 0;
     } else if (step == Step::bid) {
-      atomicMax(s.bids + lot, at.pixel);
-    } else if (s.bids[lot] == at.pixel) {
+      atomicMax(s.bids + target, at.pixel);
+    } else if (s.bids[target] == at.pixel) {
       write_bits(s.output, target, value);
     }
   }
@@ -88,12 +84,10 @@ inline void launch_scatter(const Context& context, const MaxUnpool& r, Findings*
   if (!r.deterministic) return launch(context, scatter, grid, s, Step::write);
   if (findings) launch_as_dependent(context, scatter, grid, s, Step::compare);
 
-  s.bid_count = items_at_once(r.output.elements(), sizeof *s.bids, context.spare_bytes);
-  const Workspace<unsigned long long> bids(context, s.bid_count);
-  for (s.bids = bids.get(); s.first_bid < r.output.elements(); s.first_bid += s.bid_count) {
-    for (const Step step : {Step::open_bids, Step::bid, Step::write_winners}) {
-      launch_as_dependent(context, scatter, grid, s, step);
-    }
+  const Workspace<unsigned long long> bids(context, r.output.elements());
+  s.bids = bids.get();
+  for (const Step step : {Step::open_bids, Step::bid, Step::write_winners}) {
+    launch_as_dependent(context, scatter, grid, s, step);
   }
 }
 

@@ -1,18 +1,15 @@
-// Brings a call's arguments into the forms that the tiled kernels read, and their sums back.
+// Brings a call's arguments into the forms that the tiled kernels read, in one launch.
 //
-// Each direction is one launch. A thread moves one octet, which is a piece on one side and eight
-// elements on the other, where the L1 cache joins the accesses of neighbouring threads.
+// A thread moves one octet, which is a piece on one side and eight elements on the other, where the
+// L1 cache joins the accesses of neighbouring threads.
 
 #include "cuda/ops/deform_conv/bands.cuh"
 #include "cuda/ops/deform_conv/sampler.cuh"
 #include "cuda/ops/deform_conv/tiling.cuh"
-#include "cuda/ops/deform_conv/totals.cuh"
 #include "cuda/runtime/dependent_launch.cuh"
 
 namespace pyops::cuda::deform {
 namespace {
-
-// ---- Packing ----
 
 constexpr int kClearedPieces = 4;  // by one thread
 
@@ -22,14 +19,16 @@ struct Packing {
   Divisor<int> pairs, group_slots, area, pitch, rows, point_slices, filter_octets;
   Divisor<int> weight_steps, weight_octets;  // padded as the pass needs them
   Divisor<int> slab_steps;                   // in whole rounds
+  bool tf32;
 };
 
 template <class T>
-__device__ __forceinline__ void store_terms(uint4* at, const Pack<T, kOctet>& values) {
+__device__ __forceinline__ void store_terms(uint4* at, const Pack<T, kOctet>& values, bool tf32) {
   if constexpr (kIsHalf<T>) {
     *at = reinterpret<uint4>(values);
   } else {
-    const Terms<T> terms = split<T>(values);
+    Terms<T> terms = split<T>(values);
+    if (tf32) fold_last_term(terms[1], terms[2]);
     for (int t = 0; t < kTerms<T>; ++t) at[t * kSlice] = reinterpret<uint4>(terms[t]);
   }
 }
@@ -79,7 +78,7 @@ __device__ __forceinline__ void pack_upstream(const Tiling& tiling, const Packin
                         ? tiling.plan.filters - octet * kOctet
                         : 0;
   store_terms(op.buffers.upstream + int64_t{index / kSlice} * kOctetPieces<T> + row,
-              gather(first, upstream.channel_stride, count));
+              gather(first, upstream.channel_stride, count), op.tf32);
 }
 
 // A thread takes eight filters of one column. Those are an operand's columns in the forward pass,
@@ -120,7 +119,7 @@ __device__ __forceinline__ void pack_weights(const Tiling& tiling, const Packing
                                    : octet * kOctet + e;
     values[e] = exists && filter < plan.filters ? fetch(weights + filter * filter_size) : T{};
   }
-  store_terms(op.buffers.weights + to, values);
+  store_terms(op.buffers.weights + to, values, op.tf32);
 }
 
 // A thread takes one diagonal of one slot.
@@ -150,154 +149,36 @@ __device__ __forceinline__ void list_blends(const Tiling& tiling, const Source& 
   Locator<T, Variant::flat> locator(source);
   locator.request(tiling.pair(pair), tiling.tap_slot(offset_group, tap));
   for (int p = 0; p < 2; ++p) {
-    op.buffers.blends[2 * index + p] = reinterpret<uint4>(Blend(source, locator.find(p), pair));
+    op.buffers.blends[2 * index + p] =
+        reinterpret<uint4>(ListedBlend({source, locator.find(p), pair}));
   }
-}
-
-// A warp for each filter.
-template <class T>
-__device__ __forceinline__ void find_peak(const Tiling& tiling, float* peaks, int index) {
-  const int filter = index / kWarp, size = tiling.filter_channels.value * tiling.taps.value;
-  float peak = 0;
-#pragma unroll 8
-  for (int i = index % kWarp; i < size; i += kWarp) {
-    peak = fmaxf(peak, finite_magnitude(fetch(tiling.layer.weight.as<T>() + filter * size + i)));
-  }
-  peak = warp_max(peak);
-  if (index % kWarp == 0) peaks[filter] = peak;
 }
 
 template <class T>
 __global__ void pack_arguments(const __grid_constant__ Tiling tiling,
                                const __grid_constant__ Source source,
                                const __grid_constant__ Packing op,
-                               const __grid_constant__ Jobs<8> jobs) {
+                               const __grid_constant__ Jobs<7> jobs) {
   allow_dependent_launch();
   const Buffers& buffers = op.buffers;
-  jobs.run([&](int i) { find_peak<T>(tiling, buffers.peaks, i); },
-           [&](int i) {
-             tiling.plan.band ? pack_bands<T>(tiling, op, i) : pack_weights<T>(tiling, op, i);
-           },
-           [&](int i) {
-             if constexpr (kIsHalf<T>) list_blends<T>(tiling, source, op, i);
-           },
-           [&](int i) { pack_image<T>(tiling, op, i); },
-           [&](int i) { pack_upstream<T>(tiling, op, i); },
-           [&](int i) { buffers.pairs[i] = tiling.pair(i); },
-           [&](int i) {
-             const auto [group, slot] = op.group_slots.divide(i);
-             buffers.slots[i] = tiling.slot(min(group, source.groups - 1), tiling.column(slot));
-           },
-           [&](int i) {
-             const int64_t share = buffers.zeroed_bytes / (kClearedPieces * kPackBytes);
-             auto* const pieces = reinterpret_cast<uint4*>(buffers.sums);
-             for (int k = 0; k < kClearedPieces; ++k) pieces[k * share + i] = {};
-           });
-}
-
-// ---- Bounds ----
-
-// A pixel's bound is the largest mark of the cells that it is a corner of. The low half of a mark
-// is either all ones, or a mark of its own.
-__global__ void gather_words(const unsigned* marks, int count, int3 strides, unsigned* bounds) {
-  if (thread_index() >= count) return;
-  marks += thread_index();
-  unsigned bound = 0;
-  for (int c = 0; c < 8; ++c) {
-    const int corner = (c & 1) * strides.x + (c >> 1 & 1) * strides.y + (c >> 2) * strides.z;
-    bound = __vmaxu2(bound, fetch(marks + corner));
-  }
-  bounds[thread_index()] = bound;
-}
-
-// ---- Unpacking ----
-
-struct Unpacking {
-  Totals totals;
-  Buffers buffers;
-  Image input;
-  Array offset, mask;
-  float* weight;
-  bool first;
-  int samples;
-  Divisor<int> pixel_runs, width, height;
-};
-
-constexpr int kRun = 16;  // pixels in neighbouring lanes, which fill a sector of halves
-
-template <class T>
-__device__ __forceinline__ void unpack_input(const Tiling& tiling, const Unpacking& op, int index) {
-  const Plan& plan = tiling.plan;
-  const Image& result = op.input;
-  const int own = index & (kRun * plan.width - 1);
-  const bool last = result.channel_stride == 1;
-  const auto [plane, run] = op.pixel_runs.divide(index / kRun >> tiling.width_shift);
-  const auto [stacked_group, slab] = tiling.slabs.divide(plane);
-  const auto [image, group] = tiling.groups.divide(stacked_group);
-  const int pixel = run * kRun + (last ? own >> tiling.width_shift : own % kRun);
-  const int octet = slab * plan.width + (last ? own & (plan.width - 1) : own / kRun);
-  const auto [row, x] = op.width.divide(pixel);
-  const auto [z, y] = op.height.divide(row);
-  if (z >= int(result.size[2]) || octet >= plan.octets) return;
-
-  const int at = (z * plan.rows + y) * plan.pitch + x;
-  const Channels channels = tiling.channels(octet);
-  const int channel = group * tiling.group_channels.value + channels.first;
-  const Octet sums = op.totals.read(tiling.first_piece(stacked_group, octet) + at * plan.width,
-                                    stacked_group * plan.area + plan.lead + at);
-  const auto values = narrow<T>(sums);
-  T* to = result.as<T>() + image * result.batch_stride + pixel * result.stride[0] +
-          channel * result.channel_stride;
-  if (last && channels.count == kOctet && is_aligned(to)) return emit_pack(to, values);
-  for (int e = 0; e < kOctet; ++e) {
-    if (e < channels.count) to[e * result.channel_stride] = values[e];
-  }
-}
-
-// Always in the same order.
-__device__ __forceinline__ float add_parts(const float* first, int parts, int64_t stride) {
-  constexpr int kBatch = 8;  // loads in flight
-  float sum = 0;
-#pragma unroll 1
-  for (; parts > 0; parts -= kBatch, first += kBatch * stride) {
-    for (const float part : gather(first, stride, parts).at) sum += part;
-  }
-  return sum;
-}
-
-__device__ __forceinline__ void unpack_weight(const Tiling& tiling, const Unpacking& op,
-                                              int index) {
-  const Plan& plan = tiling.plan;
-  const auto [rest, tap] = tiling.taps.divide(index);
-  auto [filter, channel] = tiling.filter_channels.divide(rest);
-  // Tensor cores summed each merged group whole, and only its bands are wanted.
-  if (plan.band) channel += filter & (plan.filters - plan.band);
-  const auto [segment, within] = tiling.segment.divide(channel);
-  const int slot = tiling.slot_index({segment * plan.segment_octets + within / kOctet, tap});
-  const int64_t columns = plan.rounds() * kSide;
-  const float sum = add_parts(op.buffers.parts + filter * columns + slot * kOctet + within % kOctet,
-                              plan.weight_parts, tiling.layer.filters * columns);
-  op.weight[index] = op.first ? sum : op.weight[index] + sum;
-}
-
-template <class T>
-__global__ void unpack_gradients(const __grid_constant__ Tiling tiling,
-                                 const __grid_constant__ Unpacking op,
-                                 const __grid_constant__ Jobs<4> jobs) {
-  const auto unpack_taps = [&](const Array& result, const float* parts, int count, int i) {
-    const float sum = add_parts(parts + i, tiling.plan.tap_parts, count);
-    if (result.dtype == DType::f32) {
-      result.as<float>()[i] = sum;
-    } else {
-      result.as<T>()[i] = narrow<T>(sum);
-    }
-  };
-  jobs.run([&](int i) { unpack_weight(tiling, op, i); },
-           [&](int i) {
-             unpack_taps(op.offset, op.buffers.offset_parts, op.samples * tiling.layer.dims, i);
-           },
-           [&](int i) { unpack_taps(op.mask, op.buffers.mask_parts, op.samples, i); },
-           [&](int i) { unpack_input<T>(tiling, op, i); });
+  jobs.run(
+      [&](int i) {
+        tiling.plan.band ? pack_bands<T>(tiling, op, i) : pack_weights<T>(tiling, op, i);
+      },
+      [&](int i) {
+        if constexpr (kIsHalf<T>) list_blends<T>(tiling, source, op, i);
+      },
+      [&](int i) { pack_image<T>(tiling, op, i); }, [&](int i) { pack_upstream<T>(tiling, op, i); },
+      [&](int i) { buffers.pairs[i] = tiling.pair(i); },
+      [&](int i) {
+        const auto [group, slot] = op.group_slots.divide(i);
+        buffers.slots[i] = tiling.slot(min(group, source.groups - 1), tiling.column(slot));
+      },
+      [&](int i) {
+        const int64_t share = buffers.zeroed_bytes / (kClearedPieces * kPackBytes);
+        auto* const pieces = reinterpret_cast<uint4*>(buffers.sums);
+        for (int k = 0; k < kClearedPieces; ++k) pieces[k * share + i] = {};
+      });
 }
 
 }  // namespace
@@ -311,7 +192,7 @@ void pack(const Context& context, const DeformLayer& layer, const Image& upstrea
   const int64_t weights =
       layer.groups * (plan.band ? plan.steps * kQuad * plan.band : octets * steps * kSlice);
   const Source source(layer, plan, buffers);
-  const Jobs<8> jobs({buffers.peaks ? layer.filters * kWarp : 0, buffers.weights ? weights : 0,
+  const Jobs<7> jobs({buffers.weights ? weights : 0,
                       buffers.blends ? source.image_taps * points / 2 : 0,
                       buffers.image ? plan.pieces / 2 : 0,
                       upstream ? layer.groups * points * plan.filter_octets() + kSlice : 0,
@@ -328,42 +209,10 @@ void pack(const Context& context, const DeformLayer& layer, const Image& upstrea
                         .filter_octets = plan.filter_octets(),
                         .weight_steps = steps,
                         .weight_octets = octets,
-                        .slab_steps = slab_steps};
+                        .slab_steps = slab_steps,
+                        .tf32 = source.tf32};
   with_type<float, Half, BFloat16>(layer.input.dtype, [&]<class T>(T) {
     launch(context, pack_arguments<T>, jobs.grid(), {layer, plan}, source, packing, jobs);
-  });
-}
-
-void gather_marks(const Context& context, const DeformLayer& layer, const Plan& plan,
-                  const Buffers& buffers) {
-  const int64_t count = plan.bound_words(layer);
-  const int pixel = plan.pixel_bound_words(), row = pixel * plan.pitch;
-  launch(context, gather_words, cover(count), buffers.marks, count,
-         {pixel, row, layer.dims == 3 ? row * plan.rows : 0}, buffers.bounds);
-}
-
-void unpack(const Context& context, const DeformConvBackward& op, const Plan& plan,
-            const Buffers& buffers, bool first) {
-  const Image& input = op.input;
-  const int samples = input.batch * op.offset_groups * op.taps() * op.points();
-  const int64_t runs = divide_up(input.pixels(), kRun);
-  const Jobs<4> jobs(
-      {op.grad_weight ? op.filters * plan.filter_channels(op) * op.taps() : 0,
-       buffers.offset_parts ? samples * op.dims : 0, buffers.mask_parts ? samples : 0,
-       op.grad_input ? input.batch * op.groups * plan.slabs * runs * kRun * plan.width : 0});
-  const Unpacking unpacking{.totals = {op, plan, buffers},
-                            .buffers = buffers,
-                            .input = op.grad_input,
-                            .offset = op.grad_offset,
-                            .mask = op.grad_mask,
-                            .weight = op.grad_weight.as<float>(),
-                            .first = first,
-                            .samples = samples,
-                            .pixel_runs = runs,
-                            .width = input.size[0],
-                            .height = input.size[1]};
-  with_type<float, Half, BFloat16>(input.dtype, [&]<class T>(T) {
-    launch(context, unpack_gradients<T>, jobs.grid(), {op, plan}, unpacking, jobs);
   });
 }
 

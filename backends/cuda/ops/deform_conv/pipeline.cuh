@@ -5,26 +5,28 @@
 // the block meets at each.
 #pragma once
 
+#include "cuda/ops/deform_conv/budget.hpp"
 #include "cuda/ops/deform_conv/product.cuh"
 
 namespace pyops::cuda::deform {
 
-template <bool kHopper, int kStagePieces, int kHopperStages>
-class Ring {
-  static constexpr int kStages = kHopper ? kHopperStages : 2, kAhead = kStages / 2;
-  static constexpr int kStageBytes = kStagePieces * kPackBytes;
-  static constexpr int kBarrierRowBytes = 128, kBarrierBytes = 8;
-  static_assert(2 * kStages * kBarrierBytes <= kBarrierRowBytes);
+// A stage holds kOperands operands of type T.
+template <Kernel kKernel, class T, bool kHopper, int kOperands>
+class Pipeline {
+  static constexpr int kStages = pipeline_stages(kKernel, kTerms<T>, kHopper), kAhead = kStages / 2;
+  static constexpr int kStageBytes = kOperands * kOperandPieces<T> * kPackBytes;
+  static constexpr int kBarrierBytes = 8;
 
  public:
   // Of shared memory, in whole rows of banks.
-  static constexpr int kBytes = kStages * kStageBytes + kBarrierRowBytes;
+  static constexpr int kBytes = pipeline_bytes(kKernel, kTerms<T>, kHopper, kOperands);
+  static_assert(kStages * (kStageBytes + 2 * kBarrierBytes) <= kBytes);
 
   // For `count` operands that are `stride` apart, and of which only the first `pieces` matter.
-  // All the block's threads construct the ring, where they meet, and then take and release each
+  // All the block's threads construct the pipeline, where they meet, and then take and release each
   // operand in turn.
-  __device__ __forceinline__ Ring(unsigned memory, const uint4* source, int stride, int pieces,
-                                  int count)
+  __device__ __forceinline__ Pipeline(unsigned memory, const uint4* source, int stride, int pieces,
+                                      int count)
       : stages_(memory), source_(source), stride_(stride), pieces_(pieces), count_(count) {
     if constexpr (kHopper) {
       if (threadIdx.x == 0) {
@@ -114,7 +116,7 @@ class Ring {
                        "l"(from + p)
                        : "memory");
         } else {
-          shared_pointer<Piece>(to)[p] = reinterpret<Piece>(__ldg(from + p));
+          shared_pointer<Piece>(to)[p] = reinterpret<Piece>(load(from + p));
         }
       }
     }

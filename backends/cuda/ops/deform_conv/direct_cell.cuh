@@ -1,6 +1,7 @@
 // For the direct kernels: where a tap of a point samples, and how that cell makes up the sample.
 #pragma once
 
+#include "cuda/ops/deform_conv/slopes.cuh"
 #include "cuda/primitives/element.cuh"
 #include "ops/deform_conv.hpp"
 
@@ -10,8 +11,12 @@ namespace pyops::cuda::deform::direct {
 template <class Real>
 struct Cell {
   int64_t first[3];
-  Real fraction[3];  // NaN if the position is undefined
-  unsigned inside;   // bit c says that corner c is a pixel
+  Real weight[3][2] = {{}, {}, {1, 0}};  // of the sides; NaN if the position is undefined
+  unsigned inside;                       // bit c says that corner c is a pixel
+
+  __device__ __forceinline__ Real plane_weight(int plane) const {
+    return plane ? weight[2][1] : weight[2][0];
+  }
 };
 
 template <class T, class Coordinate>
@@ -37,7 +42,7 @@ __device__ __forceinline__ Cell<SumType<T>> locate_as(const DeformLayer& layer, 
     Taps<Mode::linear, Coordinate> taps;
     taps.locate(make_axis<Coordinate>(layer.input.size[a]), offset[a], Coordinate(origin[a]));
     cell.first[a] = taps.index[0];
-    cell.fraction[a] = taps.weight[1];
+    for (int side = 0; side < 2; ++side) cell.weight[a][side] = taps.weight[side];
     if (!taps.inside[0]) cell.inside &= ~lower_corners;
     if (!taps.inside[1]) cell.inside &= lower_corners;
     undefined |= taps.undefined;
@@ -45,7 +50,7 @@ __device__ __forceinline__ Cell<SumType<T>> locate_as(const DeformLayer& layer, 
   along(0, 0x55);
   along(1, 0x33);
   if (volume) along(2, 0x0f);
-  if (undefined) cell.fraction[0] = cell.fraction[1] = NAN;
+  if (undefined) cell.weight[0][0] = cell.weight[1][0] = cell.weight[2][0] = NAN;
   return cell;
 }
 
@@ -63,29 +68,6 @@ template <class T>
 __device__ __forceinline__ SumType<T> mask_at(const DeformLayer& layer, int64_t index) {
   return layer.mask ? widen(fetch(layer.mask.as<T>() + index)) : 1;
 }
-
-// The weight of the lower (0) or the upper (1) side along one axis.
-template <class Real>
-__device__ __forceinline__ Real side_weight(Real fraction, int side) {
-  return side ? fraction : 1 - fraction;
-}
-
-// A sample and its derivatives, summed one plane of corners at a time.
-template <class Real>
-struct alignas(16) Slopes {
-  Real along[3] = {}, value = 0;
-
-  __device__ __forceinline__ void add_plane(int plane, const Real (&corner)[4], Real tx, Real ty,
-                                            Real tz) {
-    const Real ux = 1 - tx, uy = 1 - ty, share = side_weight(tz, plane);
-    const Real top = ux * corner[0] + tx * corner[1], bottom = ux * corner[2] + tx * corner[3];
-    const Real sample = uy * top + ty * bottom;
-    along[0] += share * (uy * (corner[1] - corner[0]) + ty * (corner[3] - corner[2]));
-    along[1] += share * (bottom - top);
-    along[2] += plane ? sample : -sample;
-    value += share * sample;
-  }
-};
 
 // Where the gradients of the offsets and of the mask go. Either may be null.
 struct TapGradients {
