@@ -1,4 +1,4 @@
-"""Run an unmodified Deformable DETR on a photograph, with and without `accelerate`.
+"""Run Deformable DETR on a photograph: as it is, after `enable`, and after `fuse` too.
 
 The weights are random, so nothing is downloaded, and the boxes mean nothing: they only have to
 agree. Needs torch, transformers, scikit-image and tabulate.
@@ -6,7 +6,6 @@ agree. Needs torch, transformers, scikit-image and tabulate.
 
 import argparse
 import time
-from contextlib import nullcontext
 
 import torch
 from skimage import data
@@ -29,6 +28,27 @@ def build_model() -> torch.nn.Module:
     return model.eval()
 
 
+def detect(model: torch.nn.Module, pixels: torch.Tensor) -> tuple[torch.Tensor, float]:
+    start = time.perf_counter()
+    with torch.inference_mode():
+        boxes = model(pixels).pred_boxes.cpu()
+    return boxes, time.perf_counter() - start
+
+
+def bytes_kept_for_training(model: torch.nn.Module, pixels: torch.Tensor) -> int:
+    """Add up the tensors that a forward pass saves for its backward pass."""
+    storages = {}
+
+    def keep(tensor: torch.Tensor) -> torch.Tensor:
+        storage = tensor.untyped_storage()
+        storages[storage.data_ptr()] = storage
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        model(pixels)
+    return sum(storage.nbytes() for storage in storages.values())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
@@ -37,21 +57,20 @@ def main() -> None:
     photograph = torch.from_numpy(data.astronaut()).permute(2, 0, 1)[None].contiguous()
     pixels = photograph.to(device) / 127.5 - 1
 
-    def detect() -> tuple[torch.Tensor, float]:
-        start = time.perf_counter()
-        with torch.inference_mode():
-            boxes = model(pixels).pred_boxes.cpu()
-        return boxes, time.perf_counter() - start
-
+    steps = {
+        "PyTorch": lambda: None,
+        "enable()": pyops.torch.enable,
+        "and fuse(model)": lambda: pyops.torch.fuse(model),
+    }
     rows, boxes = [], []
-    for name, block in {"PyTorch": nullcontext(), "accelerate()": pyops.torch.accelerate()}.items():
-        with block as run:
-            results, times = zip(detect(), detect(), detect(), strict=True)
+    for name, step in steps.items():
+        step()
+        results, times = zip(*(detect(model, pixels) for _ in range(3)), strict=True)
         boxes.append(results[0])
-        rows.append([name, min(times), run.calls.total() // len(times) if run else 0])
-    print(tabulate(rows, ["", "Seconds", "Calls run by pyops"], floatfmt=".3f"))
-    difference = (boxes[0] - boxes[1]).abs().max()
-    print(f"\nLargest difference in a box, as a share of the image: {difference:.0e}")
+        megabytes = bytes_kept_for_training(model, pixels) // 10**6
+        rows.append([name, min(times), megabytes, f"{(boxes[-1] - boxes[0]).abs().max():.0e}"])
+    headers = ["", "Seconds to detect", "MB kept for training", "Largest change in a box"]
+    print(tabulate(rows, headers, floatfmt=".3f", disable_numparse=[3]))
 
 
 if __name__ == "__main__":

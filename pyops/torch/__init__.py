@@ -18,6 +18,7 @@ from pyops.torch._accelerate import accelerate
 from pyops.torch._enable import disable, enable
 from pyops.torch._functions import (
     cross,
+    deform_attention,
     deform_conv2d,
     deform_conv3d,
     grid_sample,
@@ -28,19 +29,23 @@ from pyops.torch._functions import (
     upsample_bilinear,
     upsample_trilinear,
 )
-from pyops.torch._modules import DeformConv2d, DeformConv3d
+from pyops.torch._fuse import fuse
+from pyops.torch._modules import DeformAttention, DeformConv2d, DeformConv3d
 from pyops.torch._run import Run
 
 __all__ = [
+    "DeformAttention",
     "DeformConv2d",
     "DeformConv3d",
     "Run",
     "accelerate",
     "cross",
+    "deform_attention",
     "deform_conv2d",
     "deform_conv3d",
     "disable",
     "enable",
+    "fuse",
     "grid_sample",
     "max_pool2d",
     "max_pool3d",

@@ -9,8 +9,17 @@ from torch.compiler import is_compiling
 
 from pyops._core.options import Floats, Ints
 from pyops._core.record import Options
+from pyops._ops.deform_attention import Shapes, flat_shapes
 from pyops.torch._arguments import autocasts, number, require_tensors, widened
-from pyops.torch._table import CROSS, DEFORM_CONV, GRID_SAMPLE, MAX_POOL, MAX_UNPOOL, UPSAMPLE
+from pyops.torch._table import (
+    CROSS,
+    DEFORM_ATTENTION,
+    DEFORM_CONV,
+    GRID_SAMPLE,
+    MAX_POOL,
+    MAX_UNPOOL,
+    UPSAMPLE,
+)
 
 
 def grid_sample(
@@ -46,6 +55,36 @@ def grid_sample(
         "fill_value": fill_value,
     }
     return GRID_SAMPLE({"input": input, "grid": grid}, options, backend)["output"]
+
+
+def deform_attention(
+    value: Tensor,
+    shapes: Shapes,
+    locations: Tensor,
+    weights: Tensor,
+    *,
+    points: Sequence[int] | None = None,
+    mode: str = "bilinear",
+    softmax: bool = False,
+    backend: str | None = None,
+) -> Tensor:
+    """Sum weighted samples of a feature pyramid for each head of each query, differentiably.
+
+    Parameters and result are those of `pyops.deform_attention`, as tensors. Give `shapes` as a list
+    of pairs where you can: a tensor is read back, which waits for its device.
+
+    Examples
+    --------
+    >>> import torch, pyops.torch
+    >>> value = torch.tensor([1.0, 2.0, 4.0, 8.0]).view(1, 4, 1, 1)
+    >>> centre, weight = torch.full((1, 1, 1, 1, 1, 2), 0.5), torch.ones(1, 1, 1, 1, 1)
+    >>> pyops.torch.deform_attention(value, [(1, 4)], centre, weight)
+    tensor([[[3.]]])
+    """
+    tensors = {"value": value, "locations": locations, "weights": weights}
+    levels = flat_shapes("deform_attention", shapes)
+    options = {"shapes": levels, "points": points, "mode": mode, "softmax": softmax}
+    return DEFORM_ATTENTION(tensors, options, backend)["output"]
 
 
 def deform_conv2d(

@@ -14,6 +14,7 @@ from pyops.torch._autograd import Gradient, recorder
 from pyops.torch._bridge import untraced
 from pyops.torch._eager import is_eager
 from pyops.torch._kernel import Call, Kernel
+from pyops.torch._onnx import is_exporting, translate
 from pyops.torch._schema import Schema
 
 _LIBRARY = torch.library.Library("pyops", "FRAGMENT")
@@ -47,6 +48,8 @@ class CustomOperator:
         arguments = [tensors.get(name) for name in self._arguments]
         if is_eager(arguments):
             return self.directly(self.kernel.bind(options, needs), arguments)
+        if is_exporting():
+            return dict(zip(self._results, translate(self._step, tensors, options), strict=True))
         outputs = self._overload(*self._schema.pack(tensors, options, needs))
         outputs = (outputs,) if len(self._results) == 1 else outputs
         return dict(zip(self._results, outputs, strict=True))

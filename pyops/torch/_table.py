@@ -5,7 +5,15 @@ is taken over saves the same tensors as PyTorch's does, in the same order.
 """
 
 from pyops._core.record import Derivative
-from pyops._ops import cross, deform_conv, grid_sample, max_pool, max_unpool, upsample
+from pyops._ops import (
+    cross,
+    deform_attention,
+    deform_conv,
+    grid_sample,
+    max_pool,
+    max_unpool,
+    upsample,
+)
 from pyops.torch import _rules
 from pyops.torch._adapter import Adapter
 from pyops.torch._arguments import in_float32, in_widest
@@ -16,6 +24,7 @@ CROSS = Adapter(
     first=Derivative(("y", "x"), _rules.cross_first),
     saved_for={"y": "x", "x": "y"},
 )
+DEFORM_ATTENTION = Adapter(deform_attention.DEFORM_ATTENTION, images=False)
 DEFORM_CONV = Adapter(
     deform_conv.DEFORM_CONV,
     autocast={"cuda": in_float32},

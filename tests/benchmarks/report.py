@@ -119,20 +119,37 @@ def _call_lines(results):
 
 
 def _model_lines(results):
+    ratios = []
     for result in results:
+        fused, theirs = result.records.get("fused"), result.peer
+        ratios.append((result.ratio, theirs["seconds"] / (fused or result)["seconds"]))
+        memory = fused and fused["peak_bytes"] and fused["peak_bytes"] / theirs["peak_bytes"]
         yield {
             "Model": result["workload"],
             "Step": result["direction"],
-            "PyTorch ms": _ms(result.peer),
-            "With pyops ms": _ms(result),
-            "Ratio": _times(result.ratio),
+            "PyTorch ms": _ms(theirs),
+            "`enable`": _times(result.ratio),
+            "And `fuse`": fused and _times(ratios[-1][1]),
+            "Memory, fused": memory and f"{memory:.0%}",
         }
+    enabled, fused = (_times(geometric_mean(column)) for column in zip(*ratios, strict=True))
+    yield {"Model": "Geometric mean", "`enable`": enabled, "And `fuse`": fused}
+
+
+def _host_lines(results):
+    for (call,), group in grouped(results, "workload").items():
+        line = {"Tiny call, us": call}
+        for result in group:
+            line[result["direction"]] = f"{1e6 * result['seconds']:.1f}"
+        yield line
 
 
 OTHER_SUITES = {
     "threads": ("Threads", _thread_lines),
     "calls": ("Small calls", _call_lines),
+    "host": ("Host time in PyTorch", _host_lines),
     "models": ("Whole models", _model_lines),
+    "single": ("Whole models on one image", _model_lines),
 }
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .workloads import SUITES
 
-OURS = ("pyops", "deterministic", "xpu")
+OURS = ("pyops", "deterministic", "xpu", "fused")
 DIRECTIONS = ("forward", "backward")
 # The suite of a workload that ran only so that its variants can be set against it.
 BASELINE = "plain"

@@ -1,78 +1,123 @@
-"""Whole PyTorch models, with and without `accelerate`."""
+"""Whole PyTorch models: as they are, after `enable`, and after `fuse` too."""
 
-import contextlib
+import copy
 import time
 from functools import lru_cache
+from typing import NamedTuple
 
-# The size of each model's input. The GPU gets the sizes that they are trained at.
-SIZES = {
-    "deformable_detr": {"cpu": (480, 640), "cuda": (800, 1200)},
-    "raft": {"cpu": (256, 320), "cuda": (440, 1024)},
-    "deeplabv3": {"cpu": (257, 257), "cuda": (513, 513)},
-    "deformable_stack": {"cpu": (64, 64), "cuda": (128, 128)},
+
+class Input(NamedTuple):
+    batch: int
+    size: tuple
+    settings: tuple = ()
+
+
+# The GPU gets the inputs that each model is trained on, and the suite `single` one of those images.
+INPUTS = {
+    "deformable_detr": {"cpu": Input(1, (384, 512)), "cuda": Input(4, (800, 1200))},
+    "mask2former": {"cpu": Input(1, (384, 384)), "cuda": Input(4, (1024, 1024))},
+    "rt_detr_v2": {"cpu": Input(1, (416, 416)), "cuda": Input(16, (640, 640))},
+    "segformer": {"cpu": Input(1, (512, 512)), "cuda": Input(16, (512, 512))},
+    "raft": {"cpu": Input(1, (128, 160)), "cuda": Input(2, (440, 1024))},
+    "deeplabv3": {"cpu": Input(2, (161, 161)), "cuda": Input(8, (513, 513))},
+    "deformable_stack": {
+        "cpu": Input(2, (48, 48), (("layers", 2),)),
+        "cuda": Input(8, (128, 128), (("layers", 8),)),
+    },
+    "registration": {"cpu": Input(1, (80, 96, 112)), "cuda": Input(1, (160, 192, 224))},
 }
-ROUNDS = {"cpu": 3, "cuda": 10}
+WITH_ATTENTION = ("deformable_detr", "mask2former", "rt_detr_v2")
+# The rounds that warm up, and those that are timed.
+ROUNDS = {"cpu": (1, 3), "cuda": (2, 9)}
 
 
 def pytest_generate_tests(metafunc):
     option = metafunc.config.option
     cases = [
-        (name, device, step, contender)
-        for name in (SIZES if "models" in option.suites else [])
+        (suite, name, device, step, contender)
+        for name in INPUTS
         for device in option.devices
+        for suite in ("models", "single")
+        if suite in option.suites and (suite == "models" or INPUTS[name][device].batch > 1)
         for step in ("inference", "training")
-        for contender in ("pyops", "torch")
+        for contender in _contenders(name)
     ]
-    metafunc.parametrize(("name", "device", "step", "contender"), cases)
+    metafunc.parametrize(("suite", "name", "device", "step", "contender"), cases)
+
+
+def _contenders(name):
+    return ("torch", "pyops", "fused") if name in WITH_ATTENTION else ("torch", "pyops")
 
 
 @lru_cache(maxsize=1)
-def _build(name, device):
+def _build(name, device, given):
+    """Return the model for each contender, and the function that runs one."""
     import torch
 
+    import pyops.torch
     from tests.integrations.pytorch import models
 
     torch.manual_seed(0)
-    return getattr(models, name)(device, SIZES[name][device])
+    model, forward = getattr(models, name)(device, given.size, given.batch, **dict(given.settings))
+    by_contender = dict.fromkeys(_contenders(name), model)
+    if "fused" in by_contender:
+        by_contender["fused"] = copy.deepcopy(model)
+        assert pyops.torch.fuse(by_contender["fused"])
+    return by_contender, forward
+
+
+def _step(model, forward, device, training):
+    import torch
+
+    with (
+        torch.inference_mode(not training),
+        torch.autocast(device, torch.bfloat16, device == "cuda"),
+    ):
+        loss = forward(model).mean()
+    if training:
+        loss.backward()
+        model.zero_grad()
+    assert loss.isfinite().item()  # this also waits for the GPU
 
 
 @lru_cache(maxsize=1)
-def _measure(name, device, step):
-    """Return wall-clock times by contender. They take turns, so that drift affects both alike."""
+def _measure(name, device, given, step):
+    """Return each contender's wall times and peak GPU memory. They take turns against drift."""
     import torch
 
     import pyops.torch
 
-    model, forward = _build(name, device)
-    training = step == "training"
-    model.train(training)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
-    blocks = {"pyops": pyops.torch.accelerate, "torch": contextlib.nullcontext}
-
-    def seconds(contender):
-        start = time.perf_counter()
-        with torch.inference_mode(not training), blocks[contender]() as run:
-            loss = forward().sin().mean()
-        if training:
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        assert loss.isfinite().item()  # this also waits for the GPU
-        assert run is None or (run.calls and not run.skipped)
-        return time.perf_counter() - start
-
-    _warm_up, *rounds = [[seconds(block) for block in blocks] for _ in range(1 + ROUNDS[device])]
-    return dict(zip(blocks, zip(*rounds, strict=True), strict=True))
+    models, forward = _build(name, device, given)
+    times, peaks = {contender: [] for contender in models}, {}
+    warm_up, rounds = ROUNDS[device]
+    for _ in range(warm_up + rounds):
+        for contender, model in models.items():
+            model.train(step == "training")
+            run = None if contender == "torch" else pyops.torch.enable()
+            if device == "cuda":
+                torch.cuda.reset_peak_memory_stats()
+            start = time.perf_counter()
+            try:
+                _step(model, forward, device, step == "training")
+                times[contender].append(time.perf_counter() - start)
+            finally:
+                pyops.torch.disable()
+            assert contender != "pyops" or (run.calls and not run.skipped), run
+            peaks[contender] = torch.cuda.max_memory_allocated() if device == "cuda" else None
+    return {contender: (times[contender][warm_up:], peaks[contender]) for contender in models}
 
 
-def test_model(name, device, step, contender, record):
-    height, width = SIZES[name][device]
+def test_model(suite, name, device, step, contender, record):
+    given = INPUTS[name][device]
+    given = given._replace(batch=1) if suite == "single" else given
+    times, peak = _measure(name, device, given, step)[contender]
     record(
-        _measure(name, device, step)[contender],
-        row=f"{name}-{step}-{device}",
+        times,
+        row=f"{suite}-{name}-{step}-{device}",
         device=device,
         contender=contender,
-        suite="models",
-        workload=f"{name}, {height} x {width}",
+        suite=suite,
+        workload=f"{name}, {' x '.join(map(str, (given.batch, *given.size)))}",
         direction=step,
+        peak_bytes=peak,
     )

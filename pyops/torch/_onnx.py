@@ -1,0 +1,221 @@
+"""The operators in ONNX's own terms, for `torch.onnx.export`.
+
+Where PyTorch's exporters already translate an operator with the same values, that one is called.
+Resize and DeformConv are written as nodes: PyTorch has no deformable convolution, and its
+translation of `interpolate` differs where an axis shrinks to one pixel.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pyops._core.record import Arrays, Options, Pass
+
+_MODES = {"linear": "bilinear", "trilinear": "bilinear", "cubic": "bicubic"}
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def is_exporting() -> bool:
+    """Dynamo, which the exporter tries second, would answer no by itself."""
+    return torch.onnx.is_in_onnx_export()
+
+
+def _lacks(operator: str, what: str) -> NoReturn:
+    raise NotImplementedError(f"{operator}: cannot be exported, since ONNX has no {what}")
+
+
+def _node(
+    name: str, inputs: Sequence[Tensor | None], shape: Sequence[int], **attributes: Any
+) -> Tensor:
+    """Emit a node whose result has the dtype of its first input."""
+    first: Any = inputs[0]
+    if not torch.jit.is_tracing():
+        return torch.onnx.ops.symbolic(name, inputs, attributes, dtype=first.dtype, shape=shape)
+
+    # The TorchScript exporter takes a node from a Function, with each attribute's type in its name.
+    typed = {f"{key}_{'s' if isinstance(v, str) else 'i'}": v for key, v in attributes.items()}
+
+    class Node(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *tensors: Any) -> Any:
+            return tensors[0].new_zeros(shape)
+
+        @staticmethod
+        def symbolic(graph: Any, *values: Any) -> Any:
+            absent = graph.op("prim::Constant").setType(torch._C.OptionalType.ofTensor())
+            return graph.op(name, *(absent if v is None else v for v in values), **typed)
+
+    result: Tensor = Node.apply(*inputs)
+    return result
+
+
+def _grid_sample(
+    shape: Sequence[int],
+    input: Tensor,
+    grid: Tensor,
+    mode: str,
+    padding_mode: str,
+    align_corners: bool,
+    coords: str,
+    fill_value: float,
+    **_: Any,
+) -> Tensor:
+    mode = _MODES.get(mode, mode)
+    if padding_mode == "constant":
+        padding_mode = "zeros" if fill_value == 0 else _lacks("grid_sample", f"{fill_value=}")
+    if padding_mode == "wrap" or coords != "normalized":
+        _lacks("grid_sample", f"{padding_mode=}" if padding_mode == "wrap" else f"{coords=}")
+    if not input.is_floating_point():
+        _lacks("grid_sample", f"rounding of an input of {input.dtype}")
+    images, points = (t.expand(shape[0], *t.shape[1:]) for t in (input, grid))
+    if (mode, input.ndim) == ("bicubic", 5):  # PyTorch has no such kernel.
+        options = {"padding_mode": padding_mode, "align_corners": int(align_corners)}
+        return _node("GridSample", (images, points), shape, mode="cubic", **options)
+    wider = torch.promote_types(input.dtype, grid.dtype)
+    sampled = functional.grid_sample(
+        images.to(wider), points.to(wider), mode, padding_mode, align_corners
+    )
+    return sampled.to(input.dtype)
+
+
+def _deform_attention(
+    shape: Sequence[int],
+    value: Tensor,
+    locations: Tensor,
+    weights: Tensor,
+    shapes: Sequence[int],
+    points: Sequence[int] | None,
+    mode: str,
+    softmax: bool,
+    **_: Any,
+) -> Tensor:
+    """Sample each level, with the heads as a batch of images."""
+    sizes = list(zip(shapes[::2], shapes[1::2], strict=True))
+    if points is None:
+        points = [int(weights.shape[4])] * len(sizes)
+        locations, weights = locations.flatten(3, 4), weights.flatten(3)
+    levels = value.permute(0, 2, 3, 1).flatten(0, 1).split([h * w for h, w in sizes], -1)
+    places = locations.transpose(1, 2).flatten(0, 1).split(list(points), 2)
+    samples = []
+    for level, place, (height, width) in zip(levels, places, sizes, strict=True):
+        if mode == "discrete":
+            x, y = (
+                (place[..., axis] * n + 0.5).clamp(0, n - 1).long()
+                for axis, n in enumerate((width, height))
+            )
+            pixels = (y * width + x).flatten(1)[:, None].expand(-1, level.shape[1], -1)
+            samples.append(level.gather(2, pixels).reshape(*level.shape[:2], *x.shape[1:]))
+        else:
+            image = level.reshape(*level.shape[:2], height, width).to(place.dtype)
+            samples.append(functional.grid_sample(image, 2 * place - 1, align_corners=False))
+    weights = (weights.softmax(-1) if softmax else weights).transpose(1, 2).flatten(0, 1)
+    sums = (torch.cat(samples, -1) * weights[:, None]).sum(-1).to(value.dtype)
+    return sums.reshape(value.shape[0], shape[2], -1).transpose(1, 2)
+
+
+def _deform_conv(
+    shape: Sequence[int],
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    **_: Any,
+) -> Tensor:
+    kernel = [int(size) for size in weight.shape[2:]]
+    inputs = [t if t is None else t.to(input.dtype) for t in (input, weight, offset, bias, mask)]
+    return _node(
+        "DeformConv",
+        inputs,
+        shape,
+        kernel_shape=kernel,
+        strides=list(stride),
+        pads=[*padding, *padding],
+        dilations=list(dilation),
+        group=int(input.shape[1]) // int(weight.shape[1]),
+        offset_group=int(offset.shape[1]) // (len(kernel) * int(np.prod(kernel))),
+    )
+
+
+def _single_scale(scale: float, old: Any, new: Any) -> float:
+    """Return a float32 scale that gives our size, and copies an axis whose size does not change."""
+    if isinstance(old, torch.SymInt):
+        return scale
+    if old == new:
+        return 1
+    single = np.float32(scale)
+    while (excess := int(np.float32(int(old)) * single) - int(new)) != 0:
+        single = np.nextafter(single, np.float32(-excess * np.inf))
+    return float(single)
+
+
+def _upsample(
+    shape: Sequence[int],
+    input: Tensor,
+    scale_factor: Sequence[float] | None,
+    scales: Sequence[float] | None,
+    align_corners: bool,
+    **_: Any,
+) -> Tensor:
+    factors = scale_factor or scales
+    if factors is None or align_corners:
+        lengths = [torch.full((1,), n, dtype=torch.int64) for n in shape]
+        inputs = [input, None, None, torch.cat(lengths)]
+    else:
+        singles = map(_single_scale, factors, input.shape[2:], shape[2:])
+        inputs = [input, None, torch.tensor([1, 1, *singles], dtype=torch.float32)]
+    rule = "align_corners" if align_corners else "half_pixel"
+    return _node("Resize", inputs, shape, mode="linear", coordinate_transformation_mode=rule)
+
+
+def _max_pool(shape: Sequence[int], input: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+    names = ("kernel_size", "stride", "padding", "dilation", "ceil_mode")
+    pool = functional.max_pool2d if len(options["stride"]) == 2 else functional.max_pool3d
+    batched = input if input.ndim == len(options["stride"]) + 2 else input[None]
+    values, indices = pool(batched, **{name: options[name] for name in names}, return_indices=True)
+    return (values, indices) if batched is input else (values[0], indices[0])
+
+
+def _max_unpool(
+    shape: Sequence[int], input: Tensor, indices: Tensor, kernel_size: Sequence[int], **_: Any
+) -> Tensor:
+    first = len(shape) - len(kernel_size)
+    planes = input.new_zeros(shape).flatten(first)
+    return planes.scatter(first, indices.flatten(first).long(), input.flatten(first)).view(shape)
+
+
+def _cross(shape: Sequence[int], x: Tensor, y: Tensor, axis: int, **_: Any) -> Tensor:
+    result: Tensor = torch.linalg.cross(x, y, dim=axis)
+    return result
+
+
+_TRANSLATIONS: Mapping[str, Callable[..., Any]] = {
+    "cross": _cross,
+    "deform_attention": _deform_attention,
+    "deform_conv": _deform_conv,
+    "grid_sample": _grid_sample,
+    "max_pool": _max_pool,
+    "max_unpool": _max_unpool,
+    "upsample": _upsample,
+}
+
+
+def translate(step: Pass, tensors: Arrays, options: Options) -> tuple[Tensor, ...]:
+    """Stand in for a pass while a model is exported, and return its results."""
+    if step.name not in _TRANSLATIONS:
+        _lacks(step.title(options), "such operator")
+    if options.get("masked") is False:
+        tensors = {**tensors, "mask": None}
+    # The TorchScript exporter's sizes are tensors.
+    size = int if torch.jit.is_tracing() else lambda n: n
+    shapes = {name: None if t is None else tuple(map(size, t.shape)) for name, t in tensors.items()}
+    shape = step.operator.shape(**shapes, **options)
+    results = _TRANSLATIONS[step.name](shape, **tensors, **options)
+    return results if isinstance(results, tuple) else (results,)

@@ -1,0 +1,177 @@
+"""Exported models hold only ONNX's own operators, and give our values in ONNX Runtime."""
+
+import re
+from functools import partial
+
+import pytest
+
+from tests.support.backends import peer
+
+from .support import Draw, ops, torch
+
+onnx, onnxruntime = peer("onnx"), peer("onnxruntime")
+peer("onnxscript")
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+each_exporter = pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "torchscript"])
+
+
+class Calls(torch.nn.Module):
+    """Makes several calls on the same tensors, since each export takes a second or so."""
+
+    def __init__(self, *functions):
+        super().__init__()
+        self.functions = functions
+        self.layers = torch.nn.ModuleList(f for f in functions if isinstance(f, torch.nn.Module))
+
+    def forward(self, *tensors):
+        results = [function(*tensors) for function in self.functions]
+        return tuple(
+            t for result in results for t in (result if type(result) is tuple else [result])
+        )
+
+
+def grid_sample(new):
+    def shared(image, grid, *_):
+        return ops.grid_sample(image[:1], grid), ops.grid_sample(image, grid[:1], "linear")
+
+    calls = [
+        lambda image, grid, *_, how=(mode, padding, corners): ops.grid_sample(image, grid, *how)
+        for mode in ("bilinear", "nearest", "cubic")
+        for padding, corners in (("zeros", True), ("constant", False), ("reflection", False))
+    ]
+    calls += [shared, lambda image, grid, *_: ops.grid_sample(image, grid, padding_mode="border")]
+    calls += [lambda *tensors: ops.grid_sample(*tensors[2:], padding_mode="border")]
+    return calls, (new(2, 3, 5, 6), new(2, 4, 3, 2), new(1, 2, 3, 4, 5), new(1, 2, 3, 2, 3))
+
+
+def deform_conv(new):
+    layer = ops.DeformConv2d(4, 6, (3, 2), (2, 1), (1, 0), (1, 2), groups=2)
+    calls = [
+        layer,
+        lambda image, offset, _: ops.deform_conv2d(
+            image, offset, layer.weight, None, (2, 1), (1, 0), (1, 2)
+        ),
+    ]
+    return calls, (new(2, 4, 7, 6), new(2, 24, 4, 4), new(2, 12, 4, 4))
+
+
+def deform_attention(new):
+    shapes = [(3, 4), (2, 2)]
+
+    def by_point(value, locations, weights, **options):
+        flat = locations.flatten(3, 4), weights.flatten(3)
+        return ops.deform_attention(value, shapes, *flat, points=(4, 2), **options)
+
+    calls = [
+        lambda value, *rest: ops.deform_attention(value, shapes, *rest),
+        partial(by_point, softmax=True),
+        partial(by_point, mode="discrete"),
+    ]
+    return calls, (new(2, 16, 2, 3), new(2, 5, 2, 2, 3, 2), new(2, 5, 2, 2, 3))
+
+
+def upsample(new):
+    rules = [{"size": (40, 1)}, {"scale_factor": (1.16, 1.1)}, {"scales": (1.16, 0.5)}]
+    calls = [
+        partial(ops.upsample_bilinear, **rule, align_corners=corners)
+        for rule in rules
+        for corners in (True, False)
+    ]
+    calls += [lambda image: ops.upsample_trilinear(image[None], None, 1.5, False)]
+    return calls, (new(1, 2, 25, 6),)
+
+
+def pooling(new):
+    def there_and_back(x, dims, *window):
+        values, indices = getattr(ops, f"max_pool{dims}d")(x, *window, return_indices=True)
+        unpool = getattr(ops, f"max_unpool{dims}d")
+        return values, indices, unpool(values, indices, *window, output_size=(4, 7, 6)[-dims:])
+
+    calls = [
+        lambda x: there_and_back(x, 2, 3, 2, 1),
+        lambda x: there_and_back(x[0], 2, 2),
+        lambda x: there_and_back(x[None], 3, 2),
+        lambda x: ops.max_pool2d(x, 2, 2, 0, 2, ceil_mode=True),
+    ]
+    return calls, (new(2, 4, 7, 6),)
+
+
+def cross(new):
+    calls = [ops.cross, partial(ops.cross, axis=None), lambda x, y: ops.cross(x, y[0, 0])]
+    return calls, (new(3, 4, 3), new(3, 1, 3))
+
+
+def export(calls, tensors, path, dynamo, **options):
+    model = Calls(*calls).eval()
+    torch.onnx.export(model, tensors, path, dynamo=dynamo, opset_version=20, **options)
+    return model
+
+
+def check(model, tensors, path):
+    assert {node.domain for node in onnx.load(path).graph.node} <= {"", "ai.onnx"}
+    session = onnxruntime.InferenceSession(path)
+    feed = {i.name: t.numpy() for i, t in zip(session.get_inputs(), tensors, strict=True)}
+    for actual, expected in zip(session.run(None, feed), model(*tensors), strict=True):
+        torch.testing.assert_close(torch.from_numpy(actual), expected, rtol=0, atol=2e-5)
+
+
+def maker():
+    draw = Draw(dtype=torch.float32)
+    return lambda *shape: draw.uniform(*shape).detach()
+
+
+@each_exporter
+@pytest.mark.parametrize(
+    "case", [grid_sample, deform_attention, deform_conv, upsample, pooling, cross]
+)
+def test_values(case, dynamo, tmp_path):
+    new, path = maker(), tmp_path / "model.onnx"
+    calls, tensors = case(new)
+    model = export(calls, tensors, path, dynamo)
+    check(model, [new(*tensor.shape) for tensor in tensors], path)
+
+
+def test_dynamic_shapes(tmp_path):
+    new, path = maker(), tmp_path / "model.onnx"
+    calls = [
+        ops.grid_sample,
+        lambda image, grid: ops.upsample_bilinear(image, grid.shape[1:3]),
+        lambda image, grid: ops.upsample_bilinear(image, None, 2, align_corners=False),
+    ]
+    free = torch.export.Dim.DYNAMIC
+    axes = ({0: free, 2: free, 3: free}, {0: free, 1: free, 2: free})
+    tensors = (new(2, 3, 5, 6), new(2, 7, 8, 2))
+    model = export(calls, tensors, path, True, dynamic_shapes=(axes,))
+    check(model, (new(3, 3, 9, 4), new(3, 5, 11, 2)), path)
+
+
+@each_exporter
+def test_volumes_that_only_the_standard_has(dynamo, tmp_path):
+    """ONNX Runtime has neither kernel, so the nodes are checked against the standard."""
+    new, path = maker(), tmp_path / "model.onnx"
+    layer = ops.DeformConv3d(2, 3, 2, padding=(1, 0, 0))
+    calls = [lambda x, offset, grid: (layer(x, offset), ops.grid_sample(x, grid, "cubic"))]
+    layer.requires_grad_(False)
+    tensors = (new(1, 2, 3, 4, 5), new(1, 24, 4, 3, 4), new(1, 2, 2, 2, 3))
+    model = export(calls, tensors, path, dynamo)
+    graph = onnx.shape_inference.infer_shapes(onnx.load(path), strict_mode=True).graph
+    assert {"DeformConv", "GridSample"} <= {node.op_type for node in graph.node}
+    for output, expected in zip(graph.output, model(*tensors), strict=True):
+        assert [d.dim_value for d in output.type.tensor_type.shape.dim] == list(expected.shape)
+
+
+@each_exporter
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"padding_mode": "wrap"}, "padding_mode='wrap'"),
+        ({"coords": "pixel"}, "coords='pixel'"),
+        ({"padding_mode": "constant", "fill_value": 2}, "fill_value=2"),
+    ],
+)
+def test_an_option_that_onnx_lacks_is_named(options, named, dynamo, tmp_path):
+    new = maker()
+    tensors = (new(1, 1, 4, 4), new(1, 2, 2, 2))
+    with pytest.raises(RuntimeError, match=f"ONNX has no {re.escape(named)}"):
+        export([partial(ops.grid_sample, **options)], tensors, tmp_path / "model.onnx", dynamo)
