@@ -287,7 +287,7 @@ def test_exit_with_live_arrays_is_silent():
     run_silently("import pyops; x = pyops.to_device([1., 0, 0], 'cuda'); y = pyops.cross(x, x)")
 
 
-# ---- More points than the card has threads ----
+# ---- More points than the card has threads, and long sums ----
 
 _WINDOWS = GridSample(batch=7001, channels=1, size=(6, 7), out=(9, 9), pattern="window")
 _FRAME = GridSample(batch=1, size=(531, 517), out=(531, 517), pattern="smooth")
@@ -307,6 +307,13 @@ _SCAN = GridSample(batch=1, channels=1, size=(65, 66, 67), out=(65, 66, 67), pat
 )
 def test_threads_that_take_several_points(case):
     case.check(CUDA)
+
+
+def test_a_pixel_that_wins_40000_windows_keeps_five_digits():
+    upstream = np.full((1, 1, 200, 200), np.float32(0.7))
+    indices = np.full(upstream.shape, 199 * 399 + 199)
+    grad = pyops.max_pool2d_backward(upstream, indices, (1, 1, 399, 399), 200, 1)
+    np.testing.assert_allclose(grad[0, 0, 199, 199], 28_000, rtol=1e-5)
 
 
 # ---- Other libraries' arrays ----
