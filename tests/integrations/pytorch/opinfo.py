@@ -29,7 +29,8 @@ OPERATORS = {
         for variant in ("", "grad")
     },
 }
-# As a share of the largest value. The half types are compared with the stock kernel in float32.
+# As a share of the largest value. The half types are compared with the stock kernel in float32,
+# since its own are coarse, and on the CPU its grid_sample overruns the memory of a large image.
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 
 
@@ -84,11 +85,13 @@ def compare_samples(op, device, dtype):
         if sample.kwargs.get("antialias"):  # another operator
             continue
         actual, run = under_pyops(outcome, op, sample)
-        stock = outcome(op, sample)
-        expected = outcome(op, sample, wide) if wide and run.calls else stock
-        for ours, theirs, exact in zip(actual, stock, expected, strict=True):
+        widens = wide and run.calls
+        for ours, exact in zip(actual, outcome(op, sample, wide if widens else None), strict=True):
             where = f"{op.name} {device} {dtype} {sample.summary()}"
-            assert (ours.dtype, ours.stride()) == (theirs.dtype, theirs.stride()), where
+            assert (ours.dtype, ours.stride()) == (dtype, exact.stride()), where
+            if dtype == torch.float16:  # Some gradients are beyond its range.
+                limit = torch.finfo(dtype).max
+                ours, exact = ours.clamp(-limit, limit), exact.clamp(-limit, limit)
             largest = exact.abs().max().item() if exact.numel() else 0
             tolerance = TOLERANCES.get(dtype.to_real(), 0) * largest
             torch.testing.assert_close(
