@@ -7,6 +7,7 @@ built-in functions that were imported by name. A dispatch key stops higher-order
 
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial, update_wrapper, wraps
 from typing import Any, TypeVar, cast
 
@@ -109,7 +110,7 @@ class _Block:
     def __enter__(self) -> Run:
         pyops.get_backend()  # a bad PYOPS_BACKEND is an error, not a reason to skip every call
         run = Run()
-        self._mode: Any = _Takeover(run)
+        self._mode = cast(AbstractContextManager[Any], _Takeover(run))
         self._mode.__enter__()
         blocks.open.append(run)
         return run

@@ -69,8 +69,8 @@ def recorder(step: Pass, gradient: Gradient, apply: Apply) -> Callable[..., Any]
             layout = follows_upstream and is_channels_last(first)
             if known := shortcut(ctx.call, wanted, ctx.shapes, layout):
                 run, order, padding = known
-                found: tuple[Any, ...] = run(*order((*saved, None, first)))
-                return _SETTINGS + found + padding
+                found: tuple[Any, ...] = _SETTINGS + run(*order((*saved, None, first))) + padding
+                return found
         return by_rule(ctx, dict(zip(saves, saved, strict=True)), grads)
 
     def made_by(call: Call, wanted: tuple[bool, ...], shapes: Any, layout: bool) -> Made:

@@ -64,8 +64,8 @@ def outcome(op, sample, dtype=None):
         return [result]
     ramp = torch.arange(result.numel(), device=result.device).view(result.shape) % 7 - 3
     if "grid_sample" in op.name:
-        for tensor in (result.data, ramp):
-            tensor.masked_fill_(on_a_step(sample), 0)
+        unsure = on_a_step(sample)
+        result.data.masked_fill_(unsure, 0), ramp.masked_fill_(unsure, 0)
     return [result.detach(), *torch.autograd.grad(result, leaves, ramp.to(result.dtype))]
 
 
@@ -81,7 +81,8 @@ def compare_samples(op, device, dtype):
     """Return how many samples pyops served, and how many it left to PyTorch."""
     counts, wide = Counter(), torch.float32 if dtype in (torch.float16, torch.bfloat16) else None
     torch.manual_seed(0)
-    for sample in (*op.sample_inputs(device, dtype), *op.reference_inputs(device, dtype)):
+    further = op.reference_inputs(device, dtype) if op.reference_inputs_func else ()
+    for sample in (*op.sample_inputs(device, dtype), *further):
         if sample.kwargs.get("antialias"):  # another operator
             continue
         actual, run = under_pyops(outcome, op, sample)
@@ -140,5 +141,6 @@ def main(device):
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)  # Other tests run beside this one.
     for device in sys.argv[1:]:
         main(device)
