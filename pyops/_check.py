@@ -74,6 +74,16 @@ def _cases(dims: int, rng: np.random.Generator) -> Iterator[Case]:
     )
 
     if dims == 2:
+        shapes = np.array([(10, 38), (5, 19)])
+        pixels = np.round(4 * normal(2, 50, 3, 2, 4, 2)) + np.float32(5.3)
+        locations = (pixels / shapes[:, None, ::-1]).astype(np.float32)
+        attend, distribute = pair("deform_attention", softmax=True)
+        yield Case(
+            "deform_attention",
+            [normal(2, 475, 3, 8), locations, normal(2, 50, 3, 2, 4)],
+            lambda value, *rest, **options: attend(value, shapes, *rest, **options),
+            lambda grad, value, *rest: distribute(grad, value, shapes, *rest),
+        )
         yield Case("cross", [normal(101, 3), normal(101, 3)], *pair("cross"))
 
 

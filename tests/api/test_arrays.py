@@ -156,7 +156,8 @@ class TestLayouts:
 
     @each_function()
     def test_results_are_channels_last_if_the_input_is(self, call, backend):
-        if str(backend) not in call.unsupported and not call.name.startswith("cross"):
+        has_images = not call.name.startswith(("cross", "deform_attention"))
+        if str(backend) not in call.unsupported and has_images:
             results = call.run(**converted(call, lambda a: arrange(a, "channels_last")))
             assert np.moveaxis(next(iter(results.values())), 1, -1).flags.c_contiguous
 

@@ -16,6 +16,7 @@ PEERS = {
     "pillow": ("PIL",),
     "cykooz": ("cykooz_resizer",),
     "pic_scale": ("pic_scale", "PIL"),
+    "deformops": ("deformops",),
 }
 
 
@@ -39,7 +40,7 @@ class Field:
             if row.direction == workload.scatters:
                 ours.append("deterministic")
             if row.dtype != "bfloat16":  # torchvision has none; it is set against float16
-                peers = ["torch"]
+                peers = ["torch", *workload.specialists]
         elif row.dtype == "float32":
             if self.xpu and workload.runs_on_xpu and not workload.plain:
                 ours.append("xpu")
@@ -64,4 +65,8 @@ def prepare(row, contender, threads):
             from . import peer_torch
 
             return peer_torch.prepare(row, compiled=contender == "compile")
+        case _ if contender in row.workload.specialists:
+            from . import peer_torch
+
+            return peer_torch.prepare(row, library=contender)
     return getattr(peer_runtimes, contender)(row, threads)

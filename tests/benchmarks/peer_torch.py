@@ -26,7 +26,7 @@ def _tensor(array):
     return torch.from_numpy(array)
 
 
-def prepare(row, compiled=False, widen=False):
+def prepare(row, compiled=False, widen=False, library="torch_forward"):
     """Return PyTorch's call for a row. Backward is one call that returns every gradient."""
 
     def operand(array):
@@ -35,7 +35,7 @@ def prepare(row, compiled=False, widen=False):
 
     arrays, grad_output = arrays_of(row)
     tensors = {name: operand(array) for name, array in arrays.items()}
-    forward = row.workload.torch_forward()
+    forward = getattr(row.workload, library)()
     if compiled:
         torch.compiler.reset()
         torch._functorch.config.donated_buffer = False  # the graph is run backward many times

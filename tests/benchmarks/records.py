@@ -40,6 +40,8 @@ class Workload:
     scatters: ClassVar[str | None] = None
     #: Whether torch.compile can do more than call PyTorch's kernel.
     compiles: ClassVar[bool] = True
+    #: Libraries of GPU kernels for PyTorch. Each names a method that is like `torch_forward`.
+    specialists: ClassVar[tuple[str, ...]] = ()
 
     name: str
     shape: tuple[int, ...]  # of the first argument

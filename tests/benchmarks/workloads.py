@@ -25,7 +25,7 @@ SUITES = {
     "channels_last": [
         workload.vary("channels_last", channels_last=True)
         for workload in MAIN
-        if len(workload.shape) > 2 and workload.shape[1] > 1
+        if workload.images and len(workload.shape) > 2 and workload.shape[1] > 1
     ],
     "large": [
         workload.vary("x10", shape=(10 * workload.shape[0], *workload.shape[1:]), work=10)

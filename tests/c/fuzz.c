@@ -44,7 +44,8 @@ static tensor* some_tensor(problem* p, int slots) {
 
 static void change_an_option(problem* p) {
   char* bytes = (char*)&p->settings;
-  const int64_t wide = PICK(INTEGERS), size = p->settings.size;
+  const int64_t size = p->op->trusted_options ? (uint32_t)p->op->trusted_options : p->settings.size;
+  const int64_t wide = PICK(INTEGERS);
   const int32_t narrow = (int32_t)wide;
   const double real = PICK(REALS);
   if (one_in(3)) {

@@ -89,7 +89,7 @@ typedef struct draft {
 /* A small tensor with its values. It is absent if it has no axes. */
 typedef struct literal {
   int ndim;
-  int64_t shape[4];
+  int64_t shape[5];
   double values[8];
 } literal;
 
@@ -106,6 +106,8 @@ struct op_record {
   int added_input;    /* is added to a result that is otherwise linear in the first input */
   int in_both_passes; /* is a tensor that neither pass can do without */
   bool has_indices;
+  /* From this offset on, if it is not 0, the options describe memory, which no call can check. */
+  int trusted_options;
   /* A forward call whose result is exact in float64. */
   const void* known_options;
   literal known_inputs[MAX_INPUTS];

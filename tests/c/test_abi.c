@@ -22,6 +22,7 @@ PIN(PYOPS_MODE_NEAREST_EXACT == 3 && PYOPS_MODE_AREA == 4 && PYOPS_MODE_LANCZOS 
 PIN(PYOPS_PADDING_ZEROS == 0 && PYOPS_PADDING_BORDER == 1 && PYOPS_PADDING_REFLECTION == 2 &&
     PYOPS_PADDING_CONSTANT == 3 && PYOPS_PADDING_WRAP == 4);
 PIN(PYOPS_COORDS_NORMALIZED == 0 && PYOPS_COORDS_PIXEL == 1 && PYOPS_COORDS_DISPLACEMENT == 2);
+PIN(PYOPS_ATTENTION_BILINEAR == 0 && PYOPS_ATTENTION_DISCRETE == 1);
 PIN(PYOPS_RESIZE_SIZE == 0 && PYOPS_RESIZE_SCALE_FACTOR == 1 && PYOPS_RESIZE_SCALES == 2);
 PIN(PYOPS_XPU_KUNLUN1 == 0 && PYOPS_XPU_KUNLUN2 == 1);
 PIN(PYOPS_XPU_INT31 == 0 && PYOPS_XPU_INT16 == 1 && PYOPS_XPU_INT8 == 2);
@@ -78,6 +79,15 @@ FIELD(grid_sample_options, coords, 16, 4);
 FIELD(grid_sample_options, deterministic, 20, 4);
 FIELD(grid_sample_options, fill_value, 24, 8);
 FIELD(grid_sample_options, fill_remainder, 32, 8);
+
+PIN(sizeof(pyops_deform_attention_options) == 40);
+FIELD(deform_attention_options, size, 0, 4);
+FIELD(deform_attention_options, mode, 4, 4);
+FIELD(deform_attention_options, softmax, 8, 4);
+FIELD(deform_attention_options, deterministic, 12, 4);
+FIELD(deform_attention_options, levels, 16, 8);
+FIELD(deform_attention_options, shapes, 24, 8);
+FIELD(deform_attention_options, points, 32, 8);
 
 PIN(sizeof(pyops_deform_conv_options) == 96);
 FIELD(deform_conv_options, size, 0, 4);

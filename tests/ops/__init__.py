@@ -2,6 +2,7 @@
 
 NAMES = (
     "grid_sample",
+    "deform_attention",
     "deform_conv",
     "resize",
     "upsample",

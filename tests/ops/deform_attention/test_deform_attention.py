@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import pyops
+from tests.support.backends import peer
 from tests.support.checks import assert_values, refused
 
 from . import reference
@@ -93,12 +94,13 @@ class TestPrecision:
         np.testing.assert_allclose(grads.value, expected["value"], rtol=1e-5)
         np.testing.assert_allclose(grads.weights, expected["weights"], rtol=1e-5)
 
-    @pytest.mark.parametrize("width", [1, 4096])
-    def test_many_queries_on_one_pixel(self, width):
+    # A GPU's atomics turn exact by themselves only if a level's mean pixel gets many terms.
+    @pytest.mark.parametrize(("width", "deterministic"), [(1, False), (4096, True)])
+    def test_many_queries_on_one_pixel(self, width, deterministic):
         count = 100_000
         value, shapes, *one = on_a_row([0] * width, [0.5 / width])
         many = [np.broadcast_to(array, (1, count, *array.shape[2:])) for array in one]
-        grads = gradients((value, shapes, *many), upstream=0.1, needs="value")
+        grads = gradients((value, shapes, *many), upstream=0.1, deterministic=deterministic)
         np.testing.assert_allclose(grads.value[0, 0], count / 10, rtol=1e-5)
 
     def test_many_points_in_one_row(self):
@@ -133,13 +135,22 @@ def test_a_level_too_long_for_float32_positions(backend):
     assert_values(pyops.deform_attention(value, [(1, width)], *on_a_row([0], [0.75])[2:]), [0.5])
 
 
-def test_strided_arrays_on_a_device(backend):
-    """A value that is a slice of a wider projection, and locations that start at an odd element."""
-    call = ENCODER.calls()[0]
-    value, locations, weights = call.arrays.values()
-    wider = np.concatenate([value, value], 2)[:, :, :2]
-    shifted = np.concatenate([[np.float32(0)], locations.ravel()])[1:].reshape(locations.shape)
-    call.check_results(call.run(value=wider, locations=shifted, weights=weights), backend)
+@pytest.mark.backends("cuda")
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("shift", [0, 1])
+def test_views_on_a_gpu(dtype, shift, backend):
+    """The value is a slice of a wider projection, and any array may start at an odd element."""
+    torch = peer("torch")
+
+    def view(array):
+        memory = torch.from_numpy(np.concatenate([np.zeros(shift, dtype), array.ravel()])).cuda()
+        return memory[shift:].view(array.shape)
+
+    for call in ENCODER.but(dtype=dtype).calls():
+        tensors = {name: view(array) for name, array in call.arrays.items()}
+        tensors["value"] = view(np.tile(call.arrays["value"], (1, 1, 3, 1)))[:, :, 2:4]
+        results = {name: result.cpu().numpy() for name, result in call.run(**tensors).items()}
+        call.check_results(results, backend)
 
 
 def test_shapes_may_be_any_array(backend):
