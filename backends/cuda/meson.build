@@ -26,6 +26,11 @@ endif
 
 cuda_sources = files(
   'ops/cross/cross.cu',
+  'ops/deform_attention/dispatch.cpp',
+  'ops/deform_attention/layer.cu',
+  'ops/deform_attention/softmax.cu',
+  'ops/deform_attention/teams.cu',
+  'ops/deform_attention/value_gradient.cu',
   'ops/deform_conv/bias.cu',
   'ops/deform_conv/data_gradients.cu',
   'ops/deform_conv/direct.cu',

@@ -5,7 +5,7 @@
 
 namespace pyops {
 
-// The taps are numbered   0 1   and a discrete point has tap 0 alone.
+// The taps are numbered   0 1   and a discrete point lies on tap 0, which alone counts.
 //                         2 3
 template <class V>
 class AttentionPoint {
@@ -61,20 +61,15 @@ class AttentionPoint {
   }
 
  private:
-  // A discrete point takes the left one of the two pixels around location * size + 0.5.
   template <class Real>
   static PYOPS_INLINE Pair locate(Real size, bool discrete, V location) {
-    Pair taps;
-    Axis<Real> axis{.size = size, .scale = size};
+    V position = unfused_product(location, V(size)) + V(discrete ? Real(0.5) : Real(-0.5));
     if (discrete) {
-      axis.after = 0.5, axis.padding = Padding::border;
-      taps.locate(axis, location, V(0));
-      taps.weigh(V(0), V(1), V(0));
-      taps.inside[1] = taps.inside[0] & !taps.inside[0];
-    } else {
-      axis.after = -0.5, axis.padding = Padding::constant;
-      taps.locate(axis, location, V(0));
+      position = select(position != position, position, floor(clip(position, V(0), V(size - 1))));
     }
+    Pair taps;
+    taps.locate(Axis<Real>{.size = size, .scale = 1, .padding = Padding::constant}, position, V(0));
+    taps.weigh(taps.weight[1], taps.weight[0], V(size));  // Slopes are by the location.
     return taps;
   }
 

@@ -64,15 +64,18 @@ struct Accumulator {
 
   __device__ __forceinline__ void add(int64_t index, Real term) const {
     if (pass == Pass::only) return atomic_add(sums + index, Pack<Real, 1>{term}, false);
-    if (pass == Pass::measure) {
-      // A stale bound is too low, and costs only an atomic that was not needed.
-      const unsigned magnitude = fixed.magnitude(term);
-      if (magnitude > bound(index)) atomicMax(&bound(index), magnitude);
-    } else {
-      const auto encoded = fixed.encode(term, bound(index));
-      for (int k = 0; k < fixed.kLimbs; ++k)
-        atomicAdd(limbs + index * fixed.kLimbs + k, encoded[k]);
-    }
+    if (pass == Pass::add) return add_exactly(index, term, bound(index));
+    // A stale bound is too low, and costs only an atomic that was not needed.
+    if (fixed.magnitude(term) > bound(index)) raise_bound(index, term);
+  }
+
+  // The two passes of `add`, for a kernel that cannot afford to wait for each bound.
+  __device__ __forceinline__ void raise_bound(int64_t index, Real term) const {
+    atomicMax(&bound(index), fixed.magnitude(term));
+  }
+  __device__ __forceinline__ void add_exactly(int64_t index, Real term, unsigned known) const {
+    const auto encoded = fixed.encode(term, known);
+    for (int k = 0; k < fixed.kLimbs; ++k) atomicAdd(limbs + index * fixed.kLimbs + k, encoded[k]);
   }
 };
 

@@ -146,6 +146,9 @@ ROWS = {
         ),
         channels=(3, 32, 160),
     ),
+    "few-points-of-wide-heads": _mixed(
+        PYRAMID.but(shapes=((5, 7),)).vary(points=(1, 4, 7, 16), channels=(32, 40, 64, 200))
+    ),
     "levels": _mixed(
         [
             *PYRAMID.vary(shapes=[_levels(count) for count in (1, 3, 8, 9, 17, 70)], points=(1, 2)),
