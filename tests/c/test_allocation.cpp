@@ -77,11 +77,12 @@ void close_card(const pyops_context& card) {
 void test_the_emulation(int op) {
   const pyops_context card = open_card();
   int64_t allocations = 0;
-  for (int seed = 0; seed < LAYOUTS; ++seed) {
+  for (int seed = 0, order = 0; seed < kSeeds && order < LAYOUTS; ++seed) {
     problem p;
-    make_problem(&p, {op, uint64_t(seed), 1, FLOAT32, layout(seed)});
+    make_problem(&p, {op, uint64_t(seed), 1, FLOAT32, layout(order)});
     const call c = call_of(&p, &card);
     if (forward(&c) != PYOPS_ERROR_UNSUPPORTED) {
+      ++order;
       allocations += fail_each_allocation(forward, c);
       allocations += fail_each_allocation(backward, c);
     }

@@ -68,8 +68,8 @@ class Member {
   }
 
   // Calls body(first, count, point, first_pixel, weight) for each run of points, with this lane's
-  // point of it. A lane past the row's last point repeats that. The next run is
-  // on its way meanwhile.
+  // point of it. A lane past the row's last point repeats that. The next run is on its way
+  // meanwhile.
   template <class Body>
   __device__ __forceinline__ void each_run(const Body& body) const {
     const Layer<Real>& layer = teams_.layer;
