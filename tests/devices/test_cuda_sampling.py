@@ -131,3 +131,27 @@ def test_a_whole_block_on_one_pixel_of_a_wide_window(size, mode):
     options = {"mode": mode, "padding_mode": "wrap", "coords": "pixel"}
     expected = reference.grid_sample_backward(*arrays, **options)["input"]
     np.testing.assert_allclose(pyops.grid_sample_backward(*arrays, **options).input, expected, 1e-6)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize(
+    ("image", "points", "layout"),
+    [
+        ((2, 2, 300, 280), (2, 300, 280), "contiguous"),
+        ((1, 2, 1, 90_000), (3, 1, 20_000), "contiguous"),
+        ((1, 9, 200, 210), (2, 1, 40_000), "contiguous"),  # teams
+        ((2, 8, 24, 26, 28), (2, 24, 26, 28), "channels_last"),
+    ],
+    ids=str,
+)
+def test_corners_of_a_large_image(image, points, layout, mode):
+    """Most points lie far outside, and `border` piles them on the corners."""
+    rng, size = np.random.default_rng(0), np.array(image[:1:-1])
+    grid = np.float32(rng.integers(-4 * size, 5 * size, (*points, len(size))) + 0.25)
+    upstream = np.full((points[0], image[1], *points[1:]), 0.7, np.float32)
+    arrays = upstream, arrange(rng.standard_normal(image, np.float32), layout), grid
+    options = {"mode": mode, "padding_mode": "border", "coords": "pixel"}
+    grads = pyops.grid_sample_backward(*arrays, **options)
+    for name, expected in reference.grid_sample_backward(*arrays, **options).items():
+        allowed = FIVE_DIGITS * np.abs(expected).max()
+        np.testing.assert_allclose(getattr(grads, name), expected, 0, allowed, err_msg=name)

@@ -16,6 +16,7 @@ using namespace grid;
 
 constexpr int64_t kShortestSide = 24;  // of an output that counts as a picture
 constexpr int64_t kManyChannels = 8;   // a sector of floats
+constexpr int kMostFloatTerms = 256;   // of a sum that is sure to keep five digits
 
 int taps_per_point(const GridSampler& call) {
   const int side = taps_of(call.mode);
@@ -101,19 +102,19 @@ bool by_teams(const GridSampler& call, int pack) {
   return suits_teams(call) && (is_in_packs(call.input, pack) || repacking_pays(call));
 }
 
-// Whether a pixel may get so many terms that their float sum would lose its fifth digit.
-//
-// `border` piles the points that lie outside on the corners, however few an average pixel gets. It
-// counts from the points for each pixel at which better sums cost little. Teams need the most,
-// since they must give way to tiles. A picture of the input's size is smooth as a rule, and its
-// blocks then add once to a pixel.
+// Whether `border` may pile too many points on a corner, which gets a sixteenth of those that lie
+// all around an image.
+bool may_pile_up(const GridSampler& call) {
+  return call.padding == Padding::border &&
+         points_per_pixel(call) * call.input.pixels() > 16 * kMostFloatTerms;
+}
+
+// Whether pixels other than the corners may get too many terms. Piles form along the edges too, at
+// far fewer points for an average pixel.
 bool sums_run_long(const GridSampler& call) {
-  constexpr int kMostTerms = 256, kCornerShare = 16;  // of points all around the image
-  const double crowd = points_per_pixel(call);
-  const double least_crowd = by_teams(call, kQuad) ? 16 : is_picture(call) ? 2 : 0.5;
-  const bool piles = call.padding == Padding::border && crowd >= least_crowd &&
-                     crowd * call.input.pixels() > kMostTerms * kCornerShare;
-  return piles || taps_per_pixel(call) > kMostTerms;
+  constexpr int kMostBorderPoints = 16;
+  return taps_per_pixel(call) > kMostFloatTerms ||
+         (may_pile_up(call) && points_per_pixel(call) >= kMostBorderPoints);
 }
 
 // The grid's gradient, and the input's by floating atomics. `transposed` is for
@@ -125,6 +126,8 @@ void differentiate(const Context& context, GridSampleBackward call, const Image&
   if (teams && call.grad_grid && !is_in_packs(call.input, kQuad)) {
     call.input = input = Scratch::repacked(context, call.input, kQuad);
   }
+  CornerSums corners{.channels = result.channels};
+  Workspace<double> corner_memory;
   if (result) {
     const DType dtype = sums_run_long(call) ? DType::f64 : DType::f32;
     std::size_t bytes = result.elements() * size_of(dtype);
@@ -133,9 +136,18 @@ void differentiate(const Context& context, GridSampleBackward call, const Image&
           Scratch(context, result, dtype, teams ? kQuad : result.channels_last());
       bytes = sums.bytes;
     }
+    if (dtype == DType::f32 && may_pile_up(call)) {
+      const int64_t count =
+          result.batch * result.channels * CornerSums::kCorners * CornerSums::kSpacing;
+      corner_memory = Workspace<double>(context, count);
+      corners.sums = corner_memory.get();
+      run(context, Clear{corners.sums, count * sizeof(double)});
+    }
     run(context, Clear{call.grad_input.data, bytes});
   }
-  teams ? differentiate_teams(context, call, transposed) : differentiate_points(context, call);
+  teams ? differentiate_teams(context, call, corners, transposed)
+        : differentiate_points(context, call, corners);
+  if (corners.sums) add_corners(context, corners, call.grad_input);
   if (sums) run(context, image_copy(sums, result));
 }
 

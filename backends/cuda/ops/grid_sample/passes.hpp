@@ -10,17 +10,35 @@ namespace pyops::cuda::grid {
 
 inline constexpr int kQuad = 4;  // the channels that a thread of a backward kernel takes at a time
 
+// Zeroed sums for the corners of the input's gradient, or null. See corners.cuh.
+struct CornerSums {
+  static constexpr int kCorners = 8;
+  static constexpr int kSpacing = 4;  // a sector each, since atomics on one wait for each other
+
+  double* sums = nullptr;
+  int64_t channels;
+
+  // Bit a of `corner` is set at the far end of axis a.
+  PYOPS_INLINE double* at(int64_t image, int64_t channel, int corner) const {
+    return sums + ((image * channels + channel) * kCorners + corner) * kSpacing;
+  }
+};
+
+// Adds them to float sums.
+void add_corners(const Context&, const CornerSums&, const Image& sums);
+
 // A thread for each point. Any layout and type.
 void copy_nearest(const Context&, const GridSample&);
 void sample_points(const Context&, const GridSample&);
 // The input's gradient needs f32 coordinates. Its sums are floats or doubles.
-void differentiate_points(const Context&, const GridSampleBackward&);
+void differentiate_points(const Context&, const GridSampleBackward&, const CornerSums&);
 
 // Several threads for each point, and f32 coordinates. In the input and the float sums, a pixel's
 // channels are consecutive and aligned, and padded with zeros to whole packs (forward) or quads.
 void sample_teams(const Context&, const GridSample&);
 // `transposed`, unless null, receives the upstream gradient in that form too.
-void differentiate_teams(const Context&, const GridSampleBackward&, const Image& transposed);
+void differentiate_teams(const Context&, const GridSampleBackward&, const CornerSums&,
+                         const Image& transposed);
 
 // These overwrite the input's gradient, in its own type and with the same bits on every run. The
 // first two leave the grid's gradient alone.

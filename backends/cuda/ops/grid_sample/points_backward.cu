@@ -3,6 +3,7 @@
 // The grid's gradient gathers as the forward pass does. The input's goes through a Window, unless
 // the block finds that its points are scattered, and then straight to global memory.
 #include "cuda/accumulate/runs.cuh"
+#include "cuda/ops/grid_sample/corners.cuh"
 #include "cuda/ops/grid_sample/locator.cuh"
 #include "cuda/ops/grid_sample/passes.hpp"
 #include "cuda/ops/grid_sample/slopes.cuh"
@@ -19,7 +20,7 @@ template <class T, class K>
 __global__ void __launch_bounds__(kPointThreads, resident_blocks<float, K>(Work::window))
     scatter_points(const __grid_constant__ GridLocator<float> locator,
                    const __grid_constant__ Tiling<float> tiling, Image input, Image grad_output,
-                   Image sums, GridGradient grad_grid, int chunk) {
+                   Image sums, CornerSums corners, GridGradient grad_grid, int chunk) {
   constexpr bool kInterpolates = K::kMode != Mode::nearest;
   using Sums = Window<K, kPointThreads>;
   constexpr int kMost = Sums::kChannels;
@@ -45,7 +46,8 @@ __global__ void __launch_bounds__(kPointThreads, resident_blocks<float, K>(Work:
     });
   };
 
-  const auto stencil = locator.locate<T, K>(spot);
+  const auto gradient = [&](unsigned c) { return upstream.read(c, spot.live); };
+  auto stencil = locator.locate<T, K>(spot);
   // Returns whether the block's points were close enough together.
   const auto add_by_window = [&] {
     __shared__ typename Sums::Memory memory;
@@ -60,8 +62,8 @@ __global__ void __launch_bounds__(kPointThreads, resident_blocks<float, K>(Work:
     load_ahead();
     wait_for_primary();
     if (tiling.images == 1 && add_by_window()) return;
-    scatter_in_pairs(stencil, sums, spot.image, channel, end,
-                     [&](unsigned c) { return upstream.read(c, spot.live); });
+    take_corner(stencil, corners, sums, spot.image, channel, end, gradient);
+    scatter_in_pairs(stencil, sums, spot.image, channel, end, gradient);
   } else {
     // With one tap for each point, a window pays only where whole warps fall on one pixel.
     load_ahead();
@@ -70,11 +72,14 @@ __global__ void __launch_bounds__(kPointThreads, resident_blocks<float, K>(Work:
                                        : nullptr);
     wait_for_primary();
     if (tiling.images == 1 && __syncthreads_or(runs.fill_warp()) && add_by_window()) return;
+    // A run lies on one pixel, so it goes to a corner as a whole.
+    take_corner(stencil, corners, sums, spot.image, channel, end, gradient);
+    const bool adds = runs.leads && stencil.weight[0][0] != 0;
     with_sums(sums, spot.image, [&](auto* totals) {
       each_gradient([&](auto& grads, unsigned offset) {
         runs.gather(grads);
         for (const float grad : grads)
-          atomic_add_if(runs.leads, shifted(totals, pixel + offset), grad), offset += stride;
+          atomic_add_if(adds, shifted(totals, pixel + offset), grad), offset += stride;
       });
     });
   }
@@ -93,7 +98,8 @@ __global__ void __launch_bounds__(kPointThreads, resident_blocks<Real, K>(Work::
 }
 
 template <class T, class Real, class K>
-void launch_points(const Context& context, const GridSampleBackward& call) {
+void launch_points(const Context& context, const GridSampleBackward& call,
+                   const CornerSums& corners) {
   const int64_t channels = call.input.channels;
   const int64_t threads = 2 * device_of(context).resident_threads;
   const int64_t chunk = channel_chunk(output_of(call), threads, kFewestChannels);
@@ -105,7 +111,7 @@ void launch_points(const Context& context, const GridSampleBackward& call) {
         Grid grid = tiling.grid(channels, chunk);
         grid.dependent = chunk >= channels;  // or the parts' allocator may have queued other work
         return launch(context, scatter_points<T, K>, grid, locator, tiling, call.input,
-                      call.grad_output, call.grad_input, grad_grid, chunk);
+                      call.grad_output, call.grad_input, corners, grad_grid, chunk);
       }
     }
     if constexpr (K::kMode != Mode::nearest) {
@@ -117,12 +123,32 @@ void launch_points(const Context& context, const GridSampleBackward& call) {
   });
 }
 
+__global__ void add_corner_sums(CornerSums corners, Image sums) {
+  wait_for_primary();
+  const int corner = threadIdx.x % CornerSums::kCorners;
+  const int64_t plane = thread_index() / CornerSums::kCorners;
+  const int64_t image = plane / sums.channels, channel = plane % sums.channels;
+  if (image >= sums.batch) return;
+  // On an axis of one pixel, the far corners are the near ones, and have no sums.
+  const double total = *corners.at(image, channel, corner);
+  if (total == 0) return;
+  float* sum = sums.as<float>() + image * sums.batch_stride + channel * sums.channel_stride;
+  for (int a = 0; a < 3; ++a) sum += (corner >> a & 1) * (sums.size[a] - 1) * sums.stride[a];
+  *sum += total;
+}
+
 }  // namespace
 
-void differentiate_points(const Context& context, const GridSampleBackward& call) {
+void add_corners(const Context& context, const CornerSums& corners, const Image& sums) {
+  launch_as_dependent(context, add_corner_sums,
+                      cover(sums.batch * sums.channels * CornerSums::kCorners), corners, sums);
+}
+
+void differentiate_points(const Context& context, const GridSampleBackward& call,
+                          const CornerSums& corners) {
   with_kind<Mode::nearest, Mode::linear, Mode::cubic>(call.dims, call.mode, [&]<class K>(K) {
     with_floating_kernel<K>(call.input.dtype, call.coordinate, [&]<class T, class Real>(T, Real) {
-      launch_points<T, Real, K>(context, call);
+      launch_points<T, Real, K>(context, call, corners);
     });
   });
 }

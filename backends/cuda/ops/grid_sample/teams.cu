@@ -7,6 +7,7 @@
 //
 // The kernels are dependents of whatever repacks the image, and so keep off the read-only path.
 #include "cuda/accumulate/scatter.cuh"
+#include "cuda/ops/grid_sample/corners.cuh"
 #include "cuda/ops/grid_sample/grid_gradient.cuh"
 #include "cuda/ops/grid_sample/locator.cuh"
 #include "cuda/ops/grid_sample/passes.hpp"
@@ -50,6 +51,7 @@ struct Teams {
 struct Gradients {
   Image sums, transposed;
   GridGradient grid;
+  CornerSums corners;
 };
 
 // What a tap outside reads. Loads with conditions would wait for each other, to save registers.
@@ -136,8 +138,13 @@ __global__ void __launch_bounds__(kThreads)
   allow_dependent_launch();
   wait_for_primary();
   const auto spot = tiling.first<K::kDims>();
-  const auto own = locator.locate<T, K>(spot);
+  auto own = locator.locate<T, K>(spot);
   const int end = min(int(input.channels), (blockIdx.y + 1) * chunk);
+  take_corner(own, results.corners, sums, spot.image, blockIdx.y * chunk, end, [&](int channel) {
+    return widen(
+        upstream.as<T>()[spot.image * upstream.batch_stride + channel * upstream.channel_stride +
+                         spot.point * upstream.stride[0]]);
+  });
   float own_slopes[kDims] = {};
 
 #pragma unroll 1
@@ -240,7 +247,7 @@ void sample_teams(const Context& context, const GridSample& call) {
 }
 
 void differentiate_teams(const Context& context, const GridSampleBackward& call,
-                         const Image& transposed) {
+                         const CornerSums& corners, const Image& transposed) {
   const Tiling<float> tiling(output_of(call), kThreads, kWarp);
   const int64_t channels = call.input.channels;
   const int64_t chunk =
@@ -249,7 +256,7 @@ void differentiate_teams(const Context& context, const GridSampleBackward& call,
     with_kernel_types(call, [&]<class T, class K>(T, K) {
       launch_as_dependent(context, differentiate_by_team<T, K>, tiling.grid(channels, chunk),
                           locator_of<float>(call), tiling, call.input, call.grad_output,
-                          {call.grad_input, transposed, grad_grid},
+                          {call.grad_input, transposed, grad_grid, corners},
                           Teams(call.grad_output, chunk, kQuad), device_of(context).hopper);
     });
   });
