@@ -33,7 +33,7 @@ def _node(
 ) -> Tensor:
     """Emit a node whose result has the dtype of its first input."""
     first: Any = inputs[0]
-    if not torch.jit.is_tracing():
+    if not torch._C._is_tracing():
         return torch.onnx.ops.symbolic(name, inputs, attributes, dtype=first.dtype, shape=shape)
 
     # The TorchScript exporter takes a node from a Function, with each attribute's type in its name.
@@ -214,7 +214,7 @@ def translate(step: Pass, tensors: Arrays, options: Options) -> tuple[Tensor, ..
     if options.get("masked") is False:
         tensors = {**tensors, "mask": None}
     # The TorchScript exporter's sizes are tensors.
-    size = int if torch.jit.is_tracing() else lambda n: n
+    size = int if torch._C._is_tracing() else lambda n: n
     shapes = {name: None if t is None else tuple(map(size, t.shape)) for name, t in tensors.items()}
     shape = step.operator.shape(**shapes, **options)
     results = _TRANSLATIONS[step.name](shape, **tensors, **options)
