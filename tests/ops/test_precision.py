@@ -220,6 +220,17 @@ class TestLongSums:
             grads = pyops.deform_conv2d_backward(*layer, needs="input", deterministic=exact)
             assert_each_slice(grads.input, expected, 2, "input")
 
+    @pytest.mark.parametrize("window", [(1, 20_000), (150, 150), (30, 30, 30)], ids=str)
+    @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+    def test_a_pixel_that_wins_every_window(self, window, layout, backend):
+        expected = np.zeros((1, 2, *(2 * side - 1 for side in window)))
+        centre = expected[0, 0].size // 2
+        expected.reshape(2, -1)[:, centre] = 0.7 * np.prod(window)
+        upstream = arrange(np.full((1, 2, *window), np.float32(0.7)), layout)
+        backward = getattr(pyops, f"max_pool{len(window)}d_backward")
+        grad = backward(upstream, np.full_like(upstream, centre, int), expected.shape, window, 1)
+        np.testing.assert_allclose(grad, expected, rtol=FIVE_DIGITS)
+
     def test_cross_with_a_broadcast_operand(self, backend):
         x, y = np.full((300_000, 3), np.float32([0.7, 0.1, 0.3])), np.float32([1, 2, 3])
         upstream = np.full_like(x, np.float32([0.1, 0.9, -0.7]))

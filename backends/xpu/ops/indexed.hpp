@@ -23,7 +23,7 @@ void with_indexed_types(DType data, DType indices, const Action& action) {
 template <class T>
 struct Visit {
   Core& core;
-  Local<T> value, spare;
+  Local<T> value, spare;  // `spare` has room for two
   int64_t plane, position, index;
 };
 
@@ -50,7 +50,7 @@ std::optional<int64_t> walk_indices(Card& card, const Walk& walk, const Visitor&
   const auto slots = mailbox.global();
 
   run_kernel(card, walk.name, 8 * small.elements(), [&](Core& core) {
-    const auto values = core.local<T>(kTile), spare = core.local<T>(1);
+    const auto values = core.local<T>(kTile), spare = core.local<T>(2);
     const auto targets = core.local<Index>(kTile);
     const auto verdict = core.local<Verdict>(1);
     verdict[0] = {};

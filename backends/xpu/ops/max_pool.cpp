@@ -1,5 +1,6 @@
 // Forward, a core holds the best values of a tile of one output row, and fetches each tap of all
 // their windows with one strided transfer.
+#include "xpu/device/total.hpp"
 #include "xpu/ops/indexed.hpp"
 
 namespace pyops::xpu {
@@ -7,6 +8,9 @@ namespace {
 
 // Three buffers of this many 8-byte elements.
 constexpr int64_t kOutputs = kTile / 2;
+
+// Sums of at most this many terms keep five digits as they are.
+constexpr int64_t kShortSum = 256;
 
 struct Range {
   int64_t first, last;  // `last` is excluded
@@ -85,6 +89,17 @@ bool in_window(const MaxPoolBackward& request, int64_t output, int64_t index) {
   return true;
 }
 
+// Whether one pixel may lie in more windows than a short sum has terms.
+bool has_long_sums(const MaxPoolBackward& request) {
+  int64_t terms = 1;
+  for (int a = 0; a < 3; ++a) {
+    const Window& window = request.window[a];
+    terms *= std::min(
+        {window.kernel, divide_up(window.span(), window.stride), request.grad_output.size[a]});
+  }
+  return terms > kShortSum;
+}
+
 }  // namespace
 
 void run(Card& card, const MaxPool& request) {
@@ -97,12 +112,24 @@ void run(Card& card, const MaxPoolBackward& r) {
   with_indexed_types(r.grad_output.dtype, r.indices.dtype, [&]<class T, class Index>(T, Index) {
     const Planes<T> grad(card, r.grad_input);
     clear(card, r.grad_input);
+    // What the additions of long sums round away, laid out as the gradient is.
+    const bool compensated = !std::is_integral_v<T> && has_long_sums(r);
+    const Buffer<T> memory(card.memory, compensated ? grad.elements() : 0);
+    Image rest_image = r.grad_input;
+    rest_image.data = memory.address();
+    const Planes<T> rests(card, rest_image);
+    clear(card, rest_image);
     const auto add = [&](const Visit<T>& at) {
       if (!in_window(r, at.position, at.index)) return false;
       const auto cell = grad.plane(at.plane, {at.index});
       at.core.read(at.spare, cell, 1);
       if constexpr (std::is_integral_v<T>) {
         __builtin_add_overflow(at.spare[0], at.value[0], &at.spare[0]);
+      } else if (compensated) {
+        const auto rest = rests.plane(at.plane, {at.index});
+        at.core.read(at.spare + 1, rest, 1);
+        add_compensated(at.spare[0], at.spare[1], at.value[0]);
+        at.core.write(rest, at.spare + 1, 1);
       } else {
         at.spare[0] += at.value[0];
       }

@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "cpu/ops/max_pool/taps.hpp"
+#include "cpu/primitives/carries.hpp"
 #include "cpu/primitives/planes.hpp"
 #include "cpu/primitives/prefetch.hpp"
 #include "cpu/primitives/simd.hpp"
@@ -76,8 +77,8 @@ struct Arithmetic {
   void (*add)(const void* values, Targets targets, void* totals);
   void (*round)(const void* totals, int64_t count, void* results);  // null if they are one type
 
-  template <class T, class Total = decltype(widen(T{}))>
-  explicit Arithmetic(T) : total_bytes(sizeof(Total)), round(nullptr) {
+  template <class T, class Total>
+  Arithmetic(T, Total) : total_bytes(sizeof(Total)), round(nullptr) {
     add = [](const void* values, Targets targets, void* totals) {
       for (int64_t i = 0; i < targets.count; ++i) {
         if (targets.pixels[i] < 0) continue;
@@ -85,7 +86,13 @@ struct Arithmetic {
         static_cast<Total*>(totals)[at] += widen(static_cast<const T*>(values)[i]);
       }
     };
-    if constexpr (kIsHalf<T>) {
+    if constexpr (std::is_same_v<Total, double> && !std::is_same_v<T, double>) {
+      round = [](const void* totals, int64_t count, void* results) {
+        for (int64_t i = 0; i < count; ++i) {
+          static_cast<T*>(results)[i] = narrow<T>(static_cast<const double*>(totals)[i]);
+        }
+      };
+    } else if constexpr (kIsHalf<T>) {
       round = [](const void* totals, int64_t count, void* results) {
         for_each_vector<kLanes<float>>(count, [&](int64_t i, auto... tail) {
           Vec<float>::load(static_cast<const float*>(totals) + i, tail...)
@@ -95,6 +102,26 @@ struct Arithmetic {
     }
   }
 };
+
+// The most windows that hold one pixel, which is the most terms that it can receive.
+int64_t most_terms(const MaxPoolBackward& request) {
+  int64_t terms = 1;
+  for (int a = 0; a < 3; ++a) {
+    const Window& window = request.window[a];
+    terms *= std::min(
+        {window.kernel, divide_up(window.span(), window.stride), request.grad_output.size[a]});
+  }
+  return terms;
+}
+
+template <class T>
+Arithmetic arithmetic_for(const MaxPoolBackward& request) {
+  using Total = decltype(widen(T{}));
+  if constexpr (std::is_same_v<Total, float>) {
+    if (most_terms(request) > kShortSum) return Arithmetic(T{}, double{});
+  }
+  return Arithmetic(T{}, Total{});
+}
 
 class Backward {
   // The pixels that a task owns, and their sums.
@@ -228,7 +255,7 @@ void run(const Context& context, const MaxPoolBackward& request) {
   const DType dtype = request.grad_output.dtype;
   with_type<float, double, Half, BFloat16, std::uint32_t, uint64_t>(
       is_floating(dtype) ? dtype : bits_dtype(dtype),
-      [&](auto type) { Backward(request, Arithmetic(type)).run(context); });
+      [&]<class T>(T) { Backward(request, arithmetic_for<T>(request)).run(context); });
 }
 
 }  // namespace pyops::cpu
