@@ -37,6 +37,7 @@ from pyops._ops.upsample import (
     upsample_trilinear,
     upsample_trilinear_backward,
 )
+from pyops._ops.warp import WarpGrads, warp, warp_backward
 from pyops._to_device import to_device
 
 __version__ = VERSION
@@ -49,6 +50,7 @@ __all__ = [
     "DeformConvGrads",
     "DeviceArray",
     "GridSampleGrads",
+    "WarpGrads",
     "available_backends",
     "backend_info",
     "cross",
@@ -79,5 +81,7 @@ __all__ = [
     "upsample_trilinear",
     "upsample_trilinear_backward",
     "use_backend",
+    "warp",
+    "warp_backward",
     "xpu",
 ]

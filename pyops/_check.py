@@ -47,6 +47,13 @@ def _cases(dims: int, rng: np.random.Generator) -> Iterator[Case]:
         passes = pair("grid_sample", mode=mode, coords="displacement")
         yield Case(f"grid_sample {dims}-D {mode}", [image, flow], *passes)
 
+    # A turn by atan(3 / 4) moves pixels by fifths, which the shift keeps clear of those too.
+    matrix = np.eye(dims + 1, dtype=np.float32)
+    matrix[:2, :2], matrix[:dims, dims] = [[0.8, 0.6], [-0.6, 0.8]], 1.05
+    yield Case(f"warp {dims}-D affine", [image, matrix[:dims]], *pair("warp"))
+    tilted = matrix + np.float32(0.002) * np.eye(dims + 1, k=-dims, dtype=np.float32)
+    yield Case(f"warp {dims}-D projective", [image, tilted], *pair("warp", mode="bicubic"))
+
     offset = np.round(normal(2, dims * 3**dims, *size)) + np.float32(0.3)
     name = f"deform_conv{dims}d"
     yield Case(name, [image, offset, normal(5, 8, *[3] * dims)], *pair(name, padding=1))

@@ -14,6 +14,7 @@ modules += {
       'ops/max_unpool.cpp',
       'ops/resize.cpp',
       'ops/sampler.cpp',
+      'ops/warp.cpp',
     ),
     'cpp_pch': 'backends/xpu/pch.hpp',
     'dependencies': host_threads,

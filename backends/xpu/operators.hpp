@@ -23,6 +23,8 @@ void run(Card& card, const MaxUnpool& request);
 void run(Card& card, const MaxUnpoolBackward& request);
 void run(Card& card, const Resize& request);
 void run(Card& card, const ResizeBackward& request);
+void run(Card& card, const Warp& request);
+void run(Card& card, const WarpBackward& request);
 
 // Elements in a local buffer. Seven of float32 fit in the smallest core, with room to spare.
 inline constexpr int64_t kTile = 256;

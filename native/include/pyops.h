@@ -159,6 +159,7 @@ enum {
   PYOPS_PADDING_WRAP = 4
 };
 enum { PYOPS_COORDS_NORMALIZED = 0, PYOPS_COORDS_PIXEL = 1, PYOPS_COORDS_DISPLACEMENT = 2 };
+enum { PYOPS_TIES_EVEN = 0, PYOPS_TIES_UP = 1 };
 
 typedef struct pyops_grid_sample_options {
   uint32_t size;
@@ -169,6 +170,11 @@ typedef struct pyops_grid_sample_options {
   int32_t deterministic;
   double fill_value;
   int64_t fill_remainder; /* added to fill_value for 64-bit labels that a double cannot hold */
+  /* If not null, these replace fill_value: one for each channel. They are on the host, and are read
+   * only during the call. */
+  const double* fill_values;
+  int32_t fill_count;
+  int32_t ties;
 } pyops_grid_sample_options;
 
 /* input (N,C,H,W) with grid (N,Ho,Wo,2), or (N,C,D,H,W) with (N,Do,Ho,Wo,3). Either N may be 1. */
@@ -183,6 +189,37 @@ pyops_status pyops_grid_sample_backward(const pyops_context* context,
                                         const pyops_tensor* grad_output, const pyops_tensor* input,
                                         const pyops_tensor* grid, const pyops_tensor* grad_input,
                                         const pyops_tensor* grad_grid);
+
+/* ---- warp ------------------------------------------------------------------------------------ */
+
+/* The other fields are those of pyops_grid_sample_options. */
+typedef struct pyops_warp_options {
+  uint32_t size;
+  int32_t mode;
+  int32_t padding_mode;
+  int32_t align_corners;
+  int32_t coords; /* PYOPS_COORDS_NORMALIZED or PYOPS_COORDS_PIXEL */
+  int32_t deterministic;
+  double fill_value;
+  int64_t fill_remainder;
+  const double* fill_values;
+  int32_t fill_count;
+  int32_t ties;
+  int64_t output_size[3]; /* all 0 for the input's; backward reads it from grad_output */
+} pyops_warp_options;
+
+/* input is (N,C,H,W) or (N,C,D,H,W), with d spatial axes. matrix takes a position in the output to
+ * one in the input, x first. It is (d,d+1) or (d+1,d+1), or has an N in front. Either N may be 1.
+ */
+pyops_status pyops_warp_layout(const pyops_warp_options* options, const pyops_tensor* input,
+                               const pyops_tensor* matrix, pyops_layout* output);
+pyops_status pyops_warp(const pyops_context* context, const pyops_warp_options* options,
+                        const pyops_tensor* input, const pyops_tensor* matrix,
+                        const pyops_tensor* output);
+pyops_status pyops_warp_backward(const pyops_context* context, const pyops_warp_options* options,
+                                 const pyops_tensor* grad_output, const pyops_tensor* input,
+                                 const pyops_tensor* matrix, const pyops_tensor* grad_input,
+                                 const pyops_tensor* grad_matrix);
 
 /* ---- deform_attention ------------------------------------------------------------------------ */
 
@@ -379,7 +416,8 @@ enum {
   PYOPS_KIND_CHOICE = 3,        /* one of some words */
   PYOPS_KIND_INTEGERS = 4,      /* a list of integers */
   PYOPS_KIND_AXIS_INTEGERS = 5, /* one integer for all spatial axes, or a list with one for each */
-  PYOPS_KIND_AXIS_REALS = 6     /* the same for real numbers */
+  PYOPS_KIND_AXIS_REALS = 6,    /* the same for real numbers */
+  PYOPS_KIND_NUMBERS = 7        /* a list of real numbers; integers keep all their digits */
 };
 
 typedef struct pyops_choice {

@@ -1,6 +1,6 @@
 #include "ops/checks.hpp"
+#include "ops/image_rules.hpp"
 #include "ops/operators.hpp"
-#include "runtime/half.hpp"
 
 using namespace pyops;
 
@@ -8,10 +8,6 @@ namespace {
 
 using Options = pyops_grid_sample_options;
 
-constexpr pyops_choice kModes[] = {
-    {"bilinear", PYOPS_MODE_LINEAR},  {"linear", PYOPS_MODE_LINEAR},
-    {"trilinear", PYOPS_MODE_LINEAR}, {"nearest", PYOPS_MODE_NEAREST},
-    {"bicubic", PYOPS_MODE_CUBIC},    {"cubic", PYOPS_MODE_CUBIC}};
 constexpr pyops_choice kPaddingModes[] = {{"zeros", PYOPS_PADDING_ZEROS},
                                           {"border", PYOPS_PADDING_BORDER},
                                           {"reflection", PYOPS_PADDING_REFLECTION},
@@ -20,73 +16,30 @@ constexpr pyops_choice kPaddingModes[] = {{"zeros", PYOPS_PADDING_ZEROS},
 constexpr pyops_choice kCoords[] = {{"normalized", PYOPS_COORDS_NORMALIZED},
                                     {"pixel", PYOPS_COORDS_PIXEL},
                                     {"displacement", PYOPS_COORDS_DISPLACEMENT}};
-
-void check_options(const Options& options) {
-  require(options.mode >= 0 && options.mode <= PYOPS_MODE_CUBIC,
-          "mode must be a PYOPS_MODE_* value, got ", options.mode);
-  require(options.padding_mode >= 0 && options.padding_mode <= PYOPS_PADDING_WRAP,
-          "padding_mode must be a PYOPS_PADDING_* value, got ", options.padding_mode);
-  require(options.coords >= 0 && options.coords <= PYOPS_COORDS_DISPLACEMENT,
-          "coords must be a PYOPS_COORDS_* value, got ", options.coords);
-}
-
-void check_input_dtype(const Options& options, DType dtype) {
-  if (is_complex(dtype)) {
-    fail(PYOPS_ERROR_TYPE, "input must be floating, integer or bool, got ", dtype);
-  }
-  const bool interpolates = is_floating(dtype) || (dtype != DType::boolean && size_of(dtype) <= 2);
-  if (options.mode != PYOPS_MODE_NEAREST && !interpolates) {
-    fail(PYOPS_ERROR_TYPE, "input must be floating or an 8- or 16-bit integer to be interpolated, ",
-         "got ", dtype, "; use mode='nearest' or convert it");
-  }
-}
-
-// The fill value of an integer or bool image, in two's complement.
-uint64_t integer_fill(const Options& options, DType dtype) {
-  const bool is_signed = info(dtype).code == PYOPS_INT;
-  const int bits = dtype == DType::boolean ? 1 : info(dtype).bits - is_signed;
-  const __int128 limit = __int128{1} << bits;
-  const double value = options.fill_value;
-  const bool whole = std::fabs(value) <= 0x1p64 && value == std::floor(value);
-  const __int128 exact = whole ? static_cast<__int128>(value) + options.fill_remainder : limit;
-  require(exact >= (is_signed ? -limit : 0) && exact < limit,
-          "fill_value must be a value that input's dtype ", dtype, " can hold, got ", value);
-  return static_cast<uint64_t>(exact);
-}
-
-uint64_t floating_bits(double value, DType dtype) {
-  switch (dtype) {
-    case DType::f16:
-      return narrow<Half>(value).bits;
-    case DType::bf16:
-      return narrow<BFloat16>(value).bits;
-    case DType::f32:
-      return std::bit_cast<std::uint32_t>(static_cast<float>(value));
-    default:
-      return std::bit_cast<uint64_t>(value);
-  }
-}
+constexpr pyops_choice kTies[] = {{"even", PYOPS_TIES_EVEN}, {"up", PYOPS_TIES_UP}};
 
 // What the two passes share.
 struct Sampling : Pass {
   Tensor& input = argument("input");
   Tensor& grid = argument("grid");
   Options options{};
+  ImageRules rules;
   Tensor expected;  // the forward pass's result
 
   const char* forward_name() const override { return "grid_sample"; }
 
   void read(NamedOptions& named) override {
-    options.mode = named.choice("mode", kModes);
+    options.mode = named.choice("mode", kSamplingModes);
     options.padding_mode = named.choice("padding_mode", kPaddingModes);
     options.align_corners = named.flag("align_corners");
     options.coords = named.choice("coords", kCoords);
-    const auto [value, remainder] = named.number("fill_value");
-    options.fill_value = value, options.fill_remainder = remainder;
+    rules.read_fill(named, options);
+    options.ties = named.optional_choice("ties", kTies).value_or(PYOPS_TIES_EVEN);
   }
 
   void check() override {
-    check_options(options);
+    require(options.coords >= 0 && options.coords <= PYOPS_COORDS_DISPLACEMENT,
+            "coords must be a PYOPS_COORDS_* value, got ", options.coords);
     require(input.rank() == 4 || input.rank() == 5,
             "input must have shape (N, C, H, W) or (N, C, D, H, W), got ", input.shape);
     input.expect_images(dims());
@@ -96,9 +49,8 @@ struct Sampling : Pass {
     const int64_t batch = input.shape[0] == 1 ? grid.shape[0] : input.shape[0];
     require(grid.shape[0] == batch || grid.shape[0] == 1, "grid must have input's batch of ", batch,
             " or a batch of 1, got shape ", grid.shape);
-    check_input_dtype(options, input.dtype);
+    rules.check(options, input);
     grid.expect_floating();
-    if (!is_floating(input.dtype)) integer_fill(options, input.dtype);
     expected =
         Tensor::dense("the result", input.dtype,
                       Dims{batch, input.shape[1]} + grid.shape.slice(1, dims() + 1), input.order());
@@ -109,18 +61,9 @@ struct Sampling : Pass {
 
   // `dtype` is the one in which the kernels take the input.
   GridSampler sampler(Call& call, DType dtype) const {
-    constexpr Padding kPaddings[] = {Padding::constant, Padding::border, Padding::reflection,
-                                     Padding::constant, Padding::wrap};
-    GridSampler sampler{dims(), call.image(input, dtype, Form::any)};
-    if (input.shape[0] != batch()) sampler.input.batch = batch(), sampler.input.batch_stride = 0;
-    std::ranges::copy(expected.image().size, sampler.size);
-    sampler.mode = static_cast<Mode>(options.mode);
-    sampler.padding = kPaddings[options.padding_mode];
+    GridSampler sampler{rules.sampler(call, input, dtype, expected)};
     sampler.normalized = options.coords == PYOPS_COORDS_NORMALIZED;
     sampler.displacement = options.coords == PYOPS_COORDS_DISPLACEMENT;
-    sampler.align_corners = options.align_corners;
-    sampler.fill = options.padding_mode == PYOPS_PADDING_CONSTANT ? options.fill_value : 0;
-    sampler.nan = is_floating(input.dtype) ? NAN : options.fill_value;
     sampler.coordinate = coordinate_dtype(
         sampler.input, grid.dtype, sampler.displacement ? std::ranges::max(sampler.size) : 0);
 
@@ -183,15 +126,8 @@ struct Forward : Sampling {
   void compute(Call& call) override {
     if (output.empty()) return;
     const DType dtype = input.dtype;
-    GridSample request{sampler(call, dtype), call.result_image(output, dtype, input.order())};
-    if (is_floating(dtype)) {
-      request.fill_bits = floating_bits(request.fill, dtype);
-      request.nan_bits = floating_bits(request.nan, dtype);
-    } else {
-      request.nan_bits = integer_fill(options, dtype);
-      request.fill_bits = options.padding_mode == PYOPS_PADDING_CONSTANT ? request.nan_bits : 0;
-    }
-    call.run(request);
+    rules.sample(call,
+                 GridSample{sampler(call, dtype), call.result_image(output, dtype, input.order())});
   }
 };
 
@@ -223,16 +159,22 @@ struct Backward : Sampling {
     const DType dtype = backward_dtype(input.dtype);
     GridSampleBackward request{sampler(call, dtype)};
     request.deterministic = options.deterministic;
-    request.grad_output = call.image(grad_output, dtype, Form::flat);
+    request.grad_output = rules.upstream(call, grad_output, dtype, grad_grid);
     request.grad_input = call.result_image(grad_input, dtype, input.order());
     if (request.grad_input.batch != batch()) request.grad_input.batch_stride = 0;
-    if (grad_grid && grad_grid.shape[0] < batch()) {
+    rules.differentiate(call, request, grad_grid, request.coordinate,
+                        [&](const auto& part, const Tensor& grad) { finish(call, part, grad); });
+  }
+
+  void finish(Call& call, GridSampleBackward request, const Tensor& grad) const {
+    if (grad && grad.shape[0] < batch()) {
       const int64_t group = images_at_once(call, request);
-      if (group < batch()) return sum_groups(call, request, group, grad_grid);
+      if (group < batch()) return sum_groups(call, request, group, grad);
     }
     const Dims shape = Dims{batch()} + grid.shape.from(1);
-    const DType slopes = shape == grid.shape ? request.grid.dtype : request.coordinate;
-    request.grad_grid = {call.result_summed(grad_grid, slopes, shape, Order::channels_first).data,
+    const bool as_stored = shape == grid.shape && grad.dtype == grid.dtype;
+    const DType slopes = as_stored ? request.grid.dtype : request.coordinate;
+    request.grad_grid = {call.result_summed(grad, slopes, shape, Order::channels_first).data,
                          slopes};
     call.run(request);
   }

@@ -3,40 +3,23 @@
 
 #include <initializer_list>
 
-#include "ops/sampling.hpp"
-#include "runtime/image.hpp"
+#include "ops/image_sampler.hpp"
 
 namespace pyops {
 
 // What the two passes share.
-struct GridSampler {
-  int dims;
-  // Any layout. Floating, or in the forward pass an 8- or 16-bit integer, which is summed in float,
-  // rounded to even and saturated. Under `nearest`, any type of at most 8 bytes.
-  // `batch` is the call's: an image that all of it shares has a batch_stride of 0.
-  Image input;
+struct GridSampler : ImageSampler {
   // (batch, points, dims) in the order x, y, z. Its dtype is the input's, or `coordinate`.
   Array grid;
   int64_t grid_batch_stride;  // 0 if the batch shares one grid
-  int64_t size[3];            // of the output
-  // f64 if the image or the grid is, and also when an axis is longer than kLongestFloatAxis or one
-  // image reaches past 32-bit offsets. With f32, offsets within an image of `input` or of its
-  // gradient fit in int32_t.
-  DType coordinate;
-  Mode mode;
-  Padding padding;
-  bool normalized, align_corners;
+  bool normalized;
   bool displacement;  // a point's origin is its own position in the output, and otherwise 0
-  double fill;        // what taps outside read
-  double nan;         // the result at an undefined point: NaN, or the fill value for integers
-
-  PYOPS_INLINE int64_t points() const { return size[0] * size[1] * size[2]; }
 
   template <class Real>
   PYOPS_INLINE Axis<Real> axis(int a) const {
     const Coords in_pixels = displacement ? Coords::displacement : Coords::pixel;
     return make_axis<Real>(input.size[a], padding, normalized ? Coords::normalized : in_pixels,
-                           align_corners);
+                           align_corners, ties_up);
   }
 
   void keep_images(int64_t first, int64_t count) {
@@ -46,7 +29,8 @@ struct GridSampler {
 };
 
 struct GridSample : GridSampler {
-  Image output;  // channels-last if the input is and there are several points
+  // Channels-last if the input is and there are several points. Its images may lie apart.
+  Image output;
   // `fill` and `nan` as exact elements of the input's type, in the low bytes, for `nearest`.
   uint64_t fill_bits, nan_bits;
 

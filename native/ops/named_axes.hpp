@@ -24,8 +24,9 @@ class NamedAxes {
   // order in memory of the image `like`, or is C-contiguous if that has none to speak of.
   Tensor dense(const char* name, DType dtype, const Dims& shape, const Tensor& like) const;
 
- private:
   bool has(char axis) const;
+
+ private:
   bool ends_in_channels() const;
 
   const char* names_ = nullptr;

@@ -6,10 +6,10 @@
 namespace pyops {
 
 extern const Operator kCross, kDeformAttention, kDeformConv, kGridSample, kMaxPool, kMaxUnpool,
-    kResize, kUpsample;
+    kResize, kUpsample, kWarp;
 
 inline constexpr const Operator* kOperators[] = {&kCross,      &kDeformAttention, &kDeformConv,
                                                  &kGridSample, &kMaxPool,         &kMaxUnpool,
-                                                 &kResize,     &kUpsample};
+                                                 &kResize,     &kUpsample,        &kWarp};
 
 }  // namespace pyops

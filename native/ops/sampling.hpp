@@ -88,13 +88,14 @@ struct Axis {
   Real period, frequency;     // of `reflection` or `wrap`, and its inverse
   Padding padding;
   bool displaced;  // coordinates are displacements
+  bool ties_up;    // under `nearest`, a half goes up before any padding, and not to even after it
 };
 
 // The defaults describe a convolution's offsets.
 template <class Real>
 PYOPS_INLINE Axis<Real> make_axis(int64_t length, Padding padding = Padding::constant,
-                                  Coords coords = Coords::displacement,
-                                  bool align_corners = false) {
+                                  Coords coords = Coords::displacement, bool align_corners = false,
+                                  bool ties_up = false) {
   const bool normalized = coords == Coords::normalized;
   const Real size = static_cast<Real>(length), span = align_corners ? size - 1 : size;
   const Real mirror = align_corners ? Real(0) : Real(-0.5);
@@ -107,7 +108,8 @@ PYOPS_INLINE Axis<Real> make_axis(int64_t length, Padding padding = Padding::con
           period,
           period > 0 ? 1 / period : 0,
           padding,
-          coords == Coords::displacement};
+          coords == Coords::displacement,
+          ties_up};
 }
 
 // A displacement in whole pixels and a fraction. Adding the origin to `whole` alone is exact, where
@@ -151,6 +153,14 @@ struct Taps {
     return unfused_product(coordinate + V(axis.before), V(axis.scale)) + V(axis.after);
   }
 
+  // Before padding. Adding a half instead would round the number just below 0.5 up too.
+  template <class Real>
+  static PYOPS_INLINE V untied(const Axis<Real>& axis, V position) {
+    if (kMode != Mode::nearest || !axis.ties_up) return position;
+    const V even = rint(position);
+    return select(position - even == V(0.5), even + V(1), even);
+  }
+
   // `origin` is read only if the axis is `displaced`.
   template <class Real>
   PYOPS_INLINE void locate(const Axis<Real>& axis, V coordinate, V origin) {
@@ -161,6 +171,7 @@ struct Taps {
     V position = axis.displaced ? Displacement<V>(coordinate).coarse_position(origin)
                                 : position_of(axis, coordinate);
     if (axis.scale == 0) position = select(fabs(coordinate) == infinity, coordinate, position);
+    position = untied(axis, position);
     V rate = V(axis.scale);
 
     if (axis.padding == Padding::constant || axis.padding == Padding::border) {

@@ -14,6 +14,7 @@
 #include "ops/max_pool.hpp"
 #include "ops/max_unpool.hpp"
 #include "ops/resize.hpp"
+#include "ops/warp.hpp"
 #include "runtime/cards.hpp"
 #include "runtime/error.hpp"
 
@@ -97,11 +98,11 @@ struct Table : Entry<Requests>... {
   }
 };
 
-struct Backend
-    : Table<Describe, Allocate, Release, Transfer, Synchronize, Trim, Admit, Boundary, OpenCard,
-            CloseCard, ReadCard, Copy, Sum, Clear, GridSample, GridSampleBackward, DeformConv,
-            DeformConvBackward, Resize, ResizeBackward, MaxPool, MaxPoolBackward, MaxUnpool,
-            MaxUnpoolBackward, Cross, CrossBackward, DeformAttention, DeformAttentionBackward> {};
+struct Backend : Table<Describe, Allocate, Release, Transfer, Synchronize, Trim, Admit, Boundary,
+                       OpenCard, CloseCard, ReadCard, Copy, Sum, Clear, GridSample,
+                       GridSampleBackward, DeformConv, DeformConvBackward, Resize, ResizeBackward,
+                       MaxPool, MaxPoolBackward, MaxUnpool, MaxUnpoolBackward, Cross, CrossBackward,
+                       DeformAttention, DeformAttentionBackward, Warp, WarpBackward> {};
 
 // Has the context's backend serve a request.
 template <class Request>
@@ -114,7 +115,7 @@ void submit(const Context& context, const Request& request) {
 }
 
 // Raise this when a request changes, so that a stale module is refused.
-inline constexpr int kBackendVersion = 6;
+inline constexpr int kBackendVersion = 7;
 
 // The body of a module's pyops_backend().
 template <class Run>

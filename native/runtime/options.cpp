@@ -30,6 +30,14 @@ double real_at(const pyops_option& option, int index) {
   return static_cast<double>(element<int64_t>(option, index));
 }
 
+NamedOptions::Number number_at(const pyops_option& option, int index) {
+  const double value = real_at(option, index);
+  if (option.type == PYOPS_FLOAT) return {value, 0};
+  const __int128 exact = option.type == PYOPS_UINT ? __int128{element<uint64_t>(option, index)}
+                                                   : __int128{element<int64_t>(option, index)};
+  return {value, static_cast<int64_t>(exact - static_cast<__int128>(value))};
+}
+
 const pyops_option& scalar(const pyops_option& option) {
   require(option.count == PYOPS_SCALAR, option.name, " must be one value, got a list");
   return option;
@@ -106,12 +114,7 @@ bool NamedOptions::flag(const char* name, bool otherwise) {
 
 NamedOptions::Number NamedOptions::number(const char* name) {
   const pyops_option* option = ask({name, PYOPS_KIND_NUMBER});
-  if (!option) return {0, 0};
-  const double value = real_at(scalar(*option), 0);
-  if (option->type == PYOPS_FLOAT) return {value, 0};
-  const __int128 exact = option->type == PYOPS_UINT ? __int128{element<uint64_t>(*option, 0)}
-                                                    : __int128{element<int64_t>(*option, 0)};
-  return {value, static_cast<int64_t>(exact - static_cast<__int128>(value))};
+  return option ? number_at(scalar(*option), 0) : Number{0, 0};
 }
 
 int32_t NamedOptions::choice(const char* name, std::span<const pyops_choice> choices) {
@@ -156,6 +159,15 @@ std::optional<Dims> NamedOptions::optional_integers(const char* name) {
 std::optional<std::vector<int64_t>> NamedOptions::optional_list(const char* name) {
   const pyops_option* option = ask({name, PYOPS_KIND_INTEGERS, true});
   return option ? std::optional(long_list(*option)) : std::nullopt;
+}
+
+std::optional<std::vector<NamedOptions::Number>> NamedOptions::optional_numbers(const char* name) {
+  const pyops_option* option = ask({name, PYOPS_KIND_NUMBERS, true});
+  if (!option) return std::nullopt;
+  require(option->count != PYOPS_SCALAR, name, " must be a list of numbers");
+  std::vector<Number> numbers;
+  for (int i = 0; i < option->count; ++i) numbers.push_back(number_at(*option, i));
+  return numbers;
 }
 
 bool NamedOptions::optional_per_axis(const char* name, int dims, int64_t* values) {

@@ -34,6 +34,7 @@ class NamedOptions {
   std::optional<int32_t> optional_choice(const char* name, std::span<const pyops_choice> choices);
   std::optional<Dims> optional_integers(const char* name);
   std::optional<std::vector<int64_t>> optional_list(const char* name);
+  std::optional<std::vector<Number>> optional_numbers(const char* name);
   bool optional_per_axis(const char* name, int dims, int64_t* values);
   bool optional_per_axis(const char* name, int dims, double* values);
 

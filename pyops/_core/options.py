@@ -87,6 +87,25 @@ def integers(values: Any) -> tuple[int, ...]:
     return tuple(map(integer, values))
 
 
+def _numbers(values: Any) -> tuple[float, ...]:
+    """Take real numbers. They stay integers if one type of 64 bits holds them all."""
+    if not _is_sequence(values):
+        raise OptionError(f"must be a sequence of numbers, got {values!r}")
+    each = tuple(map(number, values))
+    if all(type(n) is int for n in each) and (min(each, default=0) >= 0 or max(each) < 2**63):
+        return each
+    return tuple(n if isinstance(n, float) else float(n) for n in each)
+
+
+def fill_options(fill_value: Any) -> dict[str, Any]:
+    """A pass takes a fill for each channel as an option of its own."""
+    listed = type(fill_value) is not int and _is_sequence(fill_value)
+    return {
+        "fill_value": 0 if listed else fill_value,
+        "fill_values": fill_value if listed else None,
+    }
+
+
 def _per_axis(convert: Converter, value: Any) -> Hashable:
     return tuple(map(convert, value)) if _is_sequence(value) else convert(value)
 
@@ -96,6 +115,7 @@ _CONVERTERS: dict[int, Converter] = {
     lib.PYOPS_KIND_INTEGER: integer,
     lib.PYOPS_KIND_NUMBER: number,
     lib.PYOPS_KIND_INTEGERS: integers,
+    lib.PYOPS_KIND_NUMBERS: _numbers,
     lib.PYOPS_KIND_AXIS_INTEGERS: partial(_per_axis, integer),
     lib.PYOPS_KIND_AXIS_REALS: partial(_per_axis, real),
 }
@@ -143,6 +163,6 @@ def _native(value: Any) -> tuple[int, int, Any]:
     count, items = (len(value), value) if type(value) is tuple else (lib.PYOPS_SCALAR, (value,))
     if items and isinstance(items[0], float):
         return lib.PYOPS_FLOAT, count, ffi.new("double[]", items)
-    if items and items[0] >= 2**63:
+    if items and max(items) >= 2**63:
         return lib.PYOPS_UINT, count, ffi.new("uint64_t[]", items)
     return lib.PYOPS_INT, count, ffi.new("int64_t[]", items)

@@ -8,6 +8,7 @@ from pyops._ops.max_pool import MAX_POOL
 from pyops._ops.max_unpool import MAX_UNPOOL
 from pyops._ops.resize import RESIZE
 from pyops._ops.upsample import UPSAMPLE
+from pyops._ops.warp import WARP
 
 OPERATORS = (
     CROSS,
@@ -18,4 +19,5 @@ OPERATORS = (
     MAX_UNPOOL,
     RESIZE,
     UPSAMPLE,
+    WARP,
 )

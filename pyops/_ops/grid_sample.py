@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from pyops._arrays.view import Array, Shape
 from pyops._core.call import Needs, gradients, single
+from pyops._core.options import Floats, fill_options
 from pyops._core.record import Operator, Options
 
 
@@ -35,7 +36,8 @@ def grid_sample(
     align_corners: bool = False,
     *,
     coords: str = "normalized",
-    fill_value: float = 0,
+    fill_value: Floats = 0,
+    ties: str = "even",
     out: Array = None,
     backend: str | None = None,
 ) -> Array:
@@ -58,8 +60,10 @@ def grid_sample(
     coords : {"normalized", "pixel", "displacement"}
         The grid runs from -1 to 1, counts pixels from the first one's centre, or holds pixels to
         add to each output's own position.
-    fill_value : number
+    fill_value : number, or one for each channel
         The value outside under ``"constant"``, and an integer image's result at a NaN coordinate.
+    ties : {"even", "up"}
+        Where ``"nearest"`` rounds a position that lies halfway between two pixels.
     out : array, optional
         Receives the result.
     backend : str, optional
@@ -86,7 +90,8 @@ def grid_sample(
         padding_mode=padding_mode,
         align_corners=align_corners,
         coords=coords,
-        fill_value=fill_value,
+        ties=ties,
+        **fill_options(fill_value),
     )
 
 
@@ -99,7 +104,8 @@ def grid_sample_backward(
     align_corners: bool = False,
     *,
     coords: str = "normalized",
-    fill_value: float = 0,
+    fill_value: Floats = 0,
+    ties: str = "even",
     needs: Needs = None,
     deterministic: bool = False,
     out: Mapping[str, Array] | None = None,
@@ -111,7 +117,7 @@ def grid_sample_backward(
     ----------
     grad_output : array_like
         The gradient of the result.
-    input, grid, mode, padding_mode, align_corners, coords, fill_value, backend
+    input, grid, mode, padding_mode, align_corners, coords, fill_value, ties, backend
         As in `grid_sample`. The image must be floating.
     needs : str or collection of str, optional
         The wanted ones of ``"input"`` and ``"grid"``. The default is both.
@@ -144,7 +150,8 @@ def grid_sample_backward(
         padding_mode=padding_mode,
         align_corners=align_corners,
         coords=coords,
-        fill_value=fill_value,
+        ties=ties,
         deterministic=deterministic,
+        **fill_options(fill_value),
     )
     return GridSampleGrads(*grads)

@@ -11,5 +11,6 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(message, name=error.name) from error
 
 from pyops.dask._grid_sample import grid_sample
+from pyops.dask._warp import warp
 
-__all__ = ["grid_sample"]
+__all__ = ["grid_sample", "warp"]

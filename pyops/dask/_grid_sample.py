@@ -9,12 +9,10 @@ import numpy as np
 
 import pyops
 from pyops._backends import choose
-from pyops.dask._sampler import Points, Sampler
+from pyops._core.options import Floats
+from pyops.dask._sampler import Points, Sampler, is_float64, position_type
 from pyops.dask._sources import Array, Source, lazy, plain
 
-# Past these, pyops works out positions in float64, whatever the types of its arguments.
-_LONGEST_FLOAT32_AXIS = 2**21
-_LARGEST_FLOAT32_IMAGE = 2**31 - 1
 # More is lost only by positions that are millions of pixels away, or not finite.
 _LARGEST_RESIDUAL = 2.0**-30
 
@@ -55,7 +53,7 @@ class _Task:
         for axis, own in enumerate(np.ix_(*spatial)):
             points.along(axis)[...] += own
         nearest = self.sampler.mode == "nearest"
-        if not (_is_float64(grid.dtype) if nearest else _is_float64(dtype)):
+        if not (is_float64(grid.dtype) if nearest else is_float64(dtype)):
             return points
         own = np.stack(np.broadcast_arrays(*np.ix_(*spatial)[::-1]), axis=-1)
         residuals = grid - (points.positions - own)
@@ -63,10 +61,6 @@ class _Task:
         if nearest:  # Rounding must not make a tie.
             return Points(np.nextafter(points.positions, points.positions + np.sign(residuals)))
         return Points.exactly(points.positions, residuals)
-
-
-def _is_float64(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind == "f" and dtype.itemsize == 8
 
 
 def _check_shapes(image: tuple[int, ...], grid: tuple[int, ...]) -> None:
@@ -92,7 +86,8 @@ def grid_sample(
     align_corners: bool = False,
     *,
     coords: str = "normalized",
-    fill_value: float = 0,
+    fill_value: Floats = 0,
+    ties: str = "even",
     backend: str | None = None,
 ) -> da.Array:
     """Sample a chunked image or volume at the points of a grid, lazily.
@@ -105,7 +100,7 @@ def grid_sample(
         Shape (N, C, H, W) or (N, C, D, H, W). Zarr arrays and memory maps go in as they are.
     grid : dask.array.Array or array_like
         Shape (N, Ho, Wo, 2) or (N, Do, Ho, Wo, 3). Its chunks become the result's.
-    mode, padding_mode, align_corners, coords, fill_value, backend
+    mode, padding_mode, align_corners, coords, fill_value, ties, backend
         As for `pyops.grid_sample`. The backend is settled now, not when the result is computed.
 
     Returns
@@ -129,19 +124,15 @@ def grid_sample(
     options = (mode, padding_mode, align_corners)
 
     # A call on one pixel reports bad options and types now, not when the graph runs.
-    pixel = np.zeros((1,) * (dims + 2), input.dtype)
-    point = np.zeros((*pixel.shape[1:], dims), grid.dtype)
+    pixel = np.zeros((1, input.shape[1], *(1,) * dims), input.dtype)
+    point = np.zeros((1, *pixel.shape[2:], dims), grid.dtype)
     meta = pyops.grid_sample(
-        pixel, point, *options, coords=coords, fill_value=fill_value, backend="cpu"
+        pixel, point, *options, coords=coords, fill_value=fill_value, ties=ties, backend="cpu"
     )
 
-    lengths = (*input.shape[2:], *(grid.shape[1:-1] if coords == "displacement" else ()))
-    wide = (
-        any(map(_is_float64, (pixel.dtype, point.dtype)))
-        or max(lengths) > _LONGEST_FLOAT32_AXIS
-        or math.prod(input.shape[1:]) > _LARGEST_FLOAT32_IMAGE
-    )
-    sampler = Sampler(*options, fill_value, backend, np.float64 if wide else np.float32)
+    own = grid.shape[1:-1] if coords == "displacement" else ()
+    real = position_type(input.shape, [pixel.dtype, point.dtype], own)
+    sampler = Sampler(*options, fill_value, ties, backend, real)
 
     is_dask = isinstance(input, da.Array)
     batches, channels = input.chunks[:2] if is_dask else [(n,) for n in input.shape[:2]]

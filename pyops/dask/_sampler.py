@@ -21,6 +21,25 @@ _SHORTEST_CELL = 4  # the width of the widest kernel
 _MARGIN = 2
 # Makes a residual into a step that is well above rounding, and far below a pixel.
 _MAGNIFICATION = 2.0**12
+# Past these, pyops works out positions in float64, whatever the types of its arguments.
+_LONGEST_FLOAT32_AXIS = 2**21
+_LARGEST_FLOAT32_IMAGE = 2**31 - 1
+
+
+def is_float64(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "f" and dtype.itemsize == 8
+
+
+def position_type(
+    shape: Sequence[int], dtypes: Sequence[np.dtype[Any]], origins: Sequence[int]
+) -> type[np.floating[Any]]:
+    """Return the type of positions for an input, where points count from pixels of `origins`."""
+    wide = (
+        any(map(is_float64, dtypes))
+        or max(*shape[2:], *origins) > _LONGEST_FLOAT32_AXIS
+        or math.prod(shape[1:]) > _LARGEST_FLOAT32_IMAGE
+    )
+    return np.float64 if wide else np.float32
 
 
 class Points(NamedTuple):
@@ -51,7 +70,9 @@ class Sampler:
     mode: str
     padding_mode: str
     align_corners: bool
-    fill_value: float
+    fill_value: Any
+    """A number, or one for each of the input's channels."""
+    ties: str
     backend: str
     real: type[np.floating[Any]]
     """The type of positions in the call on the whole input."""
@@ -98,6 +119,9 @@ class Sampler:
     def _fold(self, points: Points, axis: int, size: int) -> None:
         """Apply what the padding does to a position, as opposed to a tap."""
         positions = points.along(axis)
+        if self.mode == "nearest" and self.ties == "up":
+            positions[positions - np.rint(positions) == 0.5] += 0.5
+            np.rint(positions, out=positions)
         if self.padding_mode in ("reflection", "wrap"):
             far = 2.0 ** (24 if self.real is np.float32 else 52)
             positions.clip(-far, far, out=positions)
@@ -194,14 +218,14 @@ class Sampler:
                 points.along(axis)[...] -= origin
             window = source.read(indices)
 
-        values = self._call(window, positions)
+        values = self._call(window, positions, planes[1])
         if slack:
             # Over so short a way, the values are linear in the positions.
-            change = self._call(window, positions + steps) - values
+            change = self._call(window, positions + steps, planes[1]) - values
             np.add(values, change / _MAGNIFICATION, out=values, where=np.isfinite(change))
         return values
 
-    def _call(self, window: Array, positions: Array) -> Array:
+    def _call(self, window: Array, positions: Array, channels: Array) -> Array:
         # Positions may be wider than the whole call's, to hold a displacement's fraction. Integers
         # round ties as that call does only in its type, and the emulated card has no other.
         if positions.dtype != self.real and (self.backend == "xpu" or window.dtype.kind in "iu"):
@@ -209,13 +233,14 @@ class Sampler:
             if self.backend == "xpu" or np.array_equal(narrow, positions, equal_nan=True):
                 positions = narrow
         padding_mode = "border" if self.padding_mode == "reflection" else self.padding_mode
+        fill = self.fill_value
         values: Array = pyops.grid_sample(
             window,
             positions,
             self.mode,
             "wrap" if self._periodic else padding_mode,
             coords="pixel",
-            fill_value=self.fill_value,
+            fill_value=[fill[c] for c in channels] if np.ndim(fill) else fill,
             backend=self.backend,
         )
         return values

@@ -28,6 +28,7 @@ from pyops.torch._functions import (
     max_unpool3d,
     upsample_bilinear,
     upsample_trilinear,
+    warp,
 )
 from pyops.torch._fuse import fuse
 from pyops.torch._modules import DeformAttention, DeformConv2d, DeformConv3d
@@ -53,4 +54,5 @@ __all__ = [
     "max_unpool3d",
     "upsample_bilinear",
     "upsample_trilinear",
+    "warp",
 ]

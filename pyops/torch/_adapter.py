@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from pyops._backends import choose
-from pyops._core.options import number
+from pyops._core.layout import spatial_size
 from pyops._core.record import Arrays, Derivative, Operator, Options
 from pyops.torch._arguments import KINDS, chosen_backend, is_channels_last, require_tensors
 from pyops.torch._autograd import Gradient
 from pyops.torch._eager import is_eager
-from pyops.torch._kernel import Call
+from pyops.torch._kernel import Call, as_key
 from pyops.torch._operator import CustomOperator
 
 _OUTPUT = ("output",)
@@ -70,6 +70,8 @@ class Adapter:
         if not eager:
             require_tensors(self._step.title(given), tensors, self._optional)
         dims = given.get("dims") or image.ndim - 2
+        if isinstance(given.get("layout"), str):
+            dims = len(spatial_size(image.shape, given["layout"]))
         layout = self._images and is_channels_last(image) and image.ndim == dims + 2
         if eager:
             key: Iterable[Any] = given.values()
@@ -94,8 +96,7 @@ class Adapter:
 
     def _key(self, given: Options, name: str, dims: int) -> Hashable:
         """Convert an option whose equals might not all be treated alike, such as 2 and 2.0."""
-        value: Hashable = self._options[name][0](self._step.title(given), name, given[name], dims)
-        return number(value) if type(value) is float else value
+        return as_key(self._options[name][0](self._step.title(given), name, given[name], dims))
 
     def _bind(
         self, dims: int, channels_last: bool, backend: str, needs: tuple[str, ...], *flat: Any

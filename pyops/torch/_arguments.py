@@ -106,12 +106,17 @@ def _reals(caller: str, name: str, value: Any, dims: int) -> tuple[Any, ...]:
     return per_axis(caller, name, value, dims, real=True)
 
 
+def _listed_reals(caller: str, name: str, value: Any, dims: int) -> tuple[Any, ...]:
+    return _numbers(caller, name, value, 1, real=True)
+
+
 KINDS: dict[int, tuple[str, Any]] = {
     lib.PYOPS_KIND_FLAG: ("bool", _flag),
     lib.PYOPS_KIND_INTEGER: ("SymInt", _integer),
     lib.PYOPS_KIND_NUMBER: ("Scalar", _real),
     lib.PYOPS_KIND_CHOICE: ("str", _word),
     lib.PYOPS_KIND_INTEGERS: ("SymInt[]", _numbers),
+    lib.PYOPS_KIND_NUMBERS: ("Scalar[]", _listed_reals),
     lib.PYOPS_KIND_AXIS_INTEGERS: ("SymInt[]", per_axis),
     lib.PYOPS_KIND_AXIS_REALS: ("float[]", _reals),
 }

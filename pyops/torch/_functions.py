@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from pyops._core.options import Floats, Ints
+from pyops._core.options import Floats, Ints, fill_options
 from pyops._core.record import Options
 from pyops._ops.deform_attention import Shapes, flat_shapes
 from pyops.torch._arguments import autocasts, number, require_tensors, widened
@@ -19,6 +19,7 @@ from pyops.torch._table import (
     MAX_POOL,
     MAX_UNPOOL,
     UPSAMPLE,
+    WARP,
 )
 
 
@@ -30,7 +31,8 @@ def grid_sample(
     align_corners: bool = False,
     *,
     coords: str = "normalized",
-    fill_value: float = 0,
+    fill_value: Floats = 0,
+    ties: str = "even",
     backend: str | None = None,
 ) -> Tensor:
     """Sample an image or a volume at the points of a grid, differentiably.
@@ -52,9 +54,51 @@ def grid_sample(
         "padding_mode": padding_mode,
         "align_corners": align_corners,
         "coords": coords,
-        "fill_value": fill_value,
+        "ties": ties,
+        **fill_options(fill_value),
     }
     return GRID_SAMPLE({"input": input, "grid": grid}, options, backend)["output"]
+
+
+def warp(
+    input: Tensor,
+    matrix: Tensor,
+    size: Ints | None = None,
+    mode: str = "bilinear",
+    padding_mode: str = "constant",
+    align_corners: bool = False,
+    *,
+    coords: str = "pixel",
+    fill_value: Floats = 0,
+    ties: str = "up",
+    layout: str | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """Apply an affine or projective transform to an image or a volume, differentiably.
+
+    Parameters and result are those of `pyops.warp`, as tensors.
+
+    Examples
+    --------
+    >>> import torch, pyops.torch
+    >>> image = torch.tensor([[1.0, 2.0, 4.0, 8.0]])
+    >>> matrix = torch.tensor([[1, 0, 0.5], [0, 1, 0]], requires_grad=True)
+    >>> shifted = pyops.torch.warp(image, matrix, (1, 3), layout="HW")
+    >>> shifted.sum().backward()
+    >>> shifted.tolist(), matrix.grad[0].tolist()
+    ([[1.5, 3.0, 6.0]], [10.0, 0.0, 7.0])
+    """
+    options = {
+        "size": size,
+        "mode": mode,
+        "padding_mode": padding_mode,
+        "align_corners": align_corners,
+        "coords": coords,
+        "ties": ties,
+        "layout": layout,
+        **fill_options(fill_value),
+    }
+    return WARP({"input": input, "matrix": matrix}, options, backend)["output"]
 
 
 def deform_attention(

@@ -42,9 +42,14 @@ class Kernel:
 
     def bind(self, options: Options, needs: tuple[str, ...]) -> "Call":
         """Find the call for options that hold no symbols."""
-        # As keys, plain floats would make -0.0 equal 0.0, and NaN nothing.
-        items = [(k, number(v) if type(v) is float else v) for k, v in options.items()]
-        return _bound(self, tuple(items), needs)
+        return _bound(self, tuple([(k, as_key(v)) for k, v in options.items()]), needs)
+
+
+def as_key(value: Any) -> Hashable:
+    """Plain floats would make -0.0 equal 0.0, and NaN nothing."""
+    if type(value) is tuple and float in map(type, value):
+        return tuple(map(as_key, value))
+    return number(value) if type(value) is float else value
 
 
 @lru_cache(maxsize=1024)

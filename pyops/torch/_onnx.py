@@ -61,12 +61,17 @@ def _grid_sample(
     padding_mode: str,
     align_corners: bool,
     coords: str,
-    fill_value: float,
+    fill_value: Any,
+    fill_values: Sequence[float] | None = None,
+    ties: str | None = None,
     **_: Any,
 ) -> Tensor:
     mode = _MODES.get(mode, mode)
     if padding_mode == "constant":
-        padding_mode = "zeros" if fill_value == 0 else _lacks("grid_sample", f"{fill_value=}")
+        zeros, fill_value = not any(fill_values or [fill_value]), fill_values or fill_value
+        padding_mode = "zeros" if zeros else _lacks("grid_sample", f"{fill_value=}")
+    if mode == "nearest" and ties == "up":
+        _lacks("grid_sample", f"{ties=}")
     if padding_mode == "wrap" or coords != "normalized":
         _lacks("grid_sample", f"{padding_mode=}" if padding_mode == "wrap" else f"{coords=}")
     if not input.is_floating_point():

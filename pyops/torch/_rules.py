@@ -40,10 +40,11 @@ def grid_sample_second(apply: Apply, made: Made, upstream: Arrays) -> Arrays:
         or options["padding_mode"] not in ATEN_PADDINGS
         or input.shape[0] != grid.shape[0]
         or (mode, dims) == ("bicubic", 3)
+        or (mode, options.get("ties")) == ("nearest", "up")
     ):
         raise NotImplementedError(
             "grid_sample: second derivatives need options that PyTorch's grid_sample has: "
-            "normalized coordinates, equal batches, one of its paddings, and no cubic in 3-D"
+            "normalized coordinates, equal batches, its paddings and ties, and no cubic in 3-D"
         )
     kernel = getattr(torch.ops.aten, f"grid_sampler_{dims}d_backward")
     codes = ATEN_MODES.index(mode), ATEN_PADDINGS.index(options["padding_mode"])

@@ -13,6 +13,7 @@ from pyops._ops import (
     max_pool,
     max_unpool,
     upsample,
+    warp,
 )
 from pyops.torch import _rules
 from pyops.torch._adapter import Adapter
@@ -46,3 +47,4 @@ MAX_UNPOOL = Adapter(
     second=Derivative(("indices",), _rules.max_unpool_second),
 )
 UPSAMPLE = Adapter(upsample.UPSAMPLE, autocast={"cuda": in_float32}, follows_upstream=True)
+WARP = Adapter(warp.WARP)

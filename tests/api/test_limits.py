@@ -29,6 +29,7 @@ TOO_LARGE = [
     ("upsample_bilinear", {"size": None, "scales": (1e30, 1e30)}),
     ("upsample_bilinear", {"input": virtual(0, 1, 2, 2), "size": (2**40, 2**40)}),
     ("upsample_trilinear", {"size": 2**22}),
+    ("warp", {"size": (2**40, 2**40)}),
     ("resize", {"size": (2**40, 2**40)}),
     ("resize", {"size": None, "scale_factor": 1e300}),
     ("resize_backward", {"input_shape": (2, 3, 2**40, 2**40)}),
@@ -55,6 +56,7 @@ TOO_LARGE = [
 
 # Within the limits, and terabytes in size.
 NO_ROOM = [
+    ("warp", {"size": (2**22, 2**22)}),
     ("resize", {"size": (2**22, 2**22)}),
     ("resize_backward", {"input_shape": (2, 3, 2**22, 2**22)}),
     ("upsample_bilinear", {"size": (2**22, 2**22)}),

@@ -16,7 +16,11 @@ COMMON = "out=None, backend=None"
 BACKWARD = f"needs=None, deterministic=False, {COMMON}"
 GRID = (
     "mode='bilinear', padding_mode='zeros', align_corners=False, *, coords='normalized', "
-    "fill_value=0"
+    "fill_value=0, ties='even'"
+)
+WARP = (
+    "mode='bilinear', padding_mode='constant', align_corners=False, *, coords='pixel', "
+    "fill_value=0, ties='up', layout=None"
 )
 CONV = (
     "bias=None, stride=1, padding=0, dilation=1, mask=None, *, im2col_step=None, allow_tf32=False"
@@ -49,6 +53,8 @@ SIGNATURES = {
     **{name.format(n=3, linear="trilinear"): text for name, text in BY_RANK.items()},
     "grid_sample": f"input, grid, {GRID}, {COMMON}",
     "grid_sample_backward": f"grad_output, input, grid, {GRID}, {BACKWARD}",
+    "warp": f"input, matrix, size=None, {WARP}, {COMMON}",
+    "warp_backward": f"grad_output, input, matrix, {WARP}, {BACKWARD}",
     "deform_attention": f"{ATTENTION}, {COMMON}",
     "deform_attention_backward": f"grad_output, {ATTENTION}, {BACKWARD}",
     "resize": (
@@ -72,6 +78,7 @@ SIGNATURES = {
     "DeformAttentionGrads": "value, locations, weights",
     "DeformConvGrads": "input, offset, weight, bias, mask",
     "GridSampleGrads": "input, grid",
+    "WarpGrads": "input, matrix",
 }
 
 OPERATORS = (
@@ -83,6 +90,7 @@ OPERATORS = (
     "max_unpool",
     "resize",
     "upsample",
+    "warp",
 )
 RUNTIME = "abi_version version last_error describe_backend malloc free synchronize copy"
 RUNTIME += " release_memory synchronize_device xpu_open xpu_close xpu_read"

@@ -53,6 +53,8 @@ static void change_an_option(problem* p) {
   } else {
     memcpy(bytes + 8 * between(1, size / 8 - 1), one_in(4) ? (const void*)&real : &wide, 8);
   }
+  /* No library can tell a wild pointer from a good one. */
+  if (p->op->pointer_at) memset(bytes + p->op->pointer_at, 0, sizeof(void*));
 }
 
 /* Random bits: NaN, infinite and huge coordinates, and wild indices. */

@@ -1,6 +1,7 @@
 # Each has a file in ops/.
 operators = [
   'grid_sample',
+  'warp',
   'deform_attention',
   'deform_conv',
   'resize',

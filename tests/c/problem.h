@@ -106,6 +106,7 @@ struct op_record {
   int added_input;    /* is added to a result that is otherwise linear in the first input */
   int in_both_passes; /* is a tensor that neither pass can do without */
   bool has_indices;
+  size_t pointer_at; /* the offset of a pointer among the options, if there is one */
   /* From this offset on, if it is not 0, the options describe memory, which no call can check. */
   int trusted_options;
   /* A forward call whose result is exact in float64. */

@@ -67,7 +67,7 @@ double get_element(const tensor* t, int64_t index) {
   return (bits >> 15 ? -1 : 1) * ldexp(exponent ? 1 + fraction : 2 * fraction, exponent - bias);
 }
 
-/* A half type gets only values that it holds exactly, as normal numbers. */
+/* A half type gets only values that it holds exactly, as 0 or normal numbers. */
 void set_element(tensor* t, int64_t index, double value) {
   void* address = address_of(t, index);
   const pyops_dtype dtype = t->view.dtype;
@@ -80,7 +80,7 @@ void set_element(tensor* t, int64_t index, double value) {
   } else {
     int exponent;
     const double fraction = 2 * frexp(fabs(value), &exponent) - 1;
-    const double magnitude = exponent - 1 + exponent_bias(dtype) + fraction;
+    const double magnitude = value == 0 ? 0 : exponent - 1 + exponent_bias(dtype) + fraction;
     *(uint16_t*)address = (value < 0) << 15 | (int)ldexp(magnitude, fraction_bits(dtype));
   }
 }

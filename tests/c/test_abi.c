@@ -22,6 +22,7 @@ PIN(PYOPS_MODE_NEAREST_EXACT == 3 && PYOPS_MODE_AREA == 4 && PYOPS_MODE_LANCZOS 
 PIN(PYOPS_PADDING_ZEROS == 0 && PYOPS_PADDING_BORDER == 1 && PYOPS_PADDING_REFLECTION == 2 &&
     PYOPS_PADDING_CONSTANT == 3 && PYOPS_PADDING_WRAP == 4);
 PIN(PYOPS_COORDS_NORMALIZED == 0 && PYOPS_COORDS_PIXEL == 1 && PYOPS_COORDS_DISPLACEMENT == 2);
+PIN(PYOPS_TIES_EVEN == 0 && PYOPS_TIES_UP == 1);
 PIN(PYOPS_ATTENTION_BILINEAR == 0 && PYOPS_ATTENTION_DISCRETE == 1);
 PIN(PYOPS_RESIZE_SIZE == 0 && PYOPS_RESIZE_SCALE_FACTOR == 1 && PYOPS_RESIZE_SCALES == 2);
 PIN(PYOPS_XPU_KUNLUN1 == 0 && PYOPS_XPU_KUNLUN2 == 1);
@@ -70,7 +71,7 @@ FIELD(backend_info, instruction_set, 12, 32);
 FIELD(backend_info, reason, 44, 512);
 FIELD(backend_info, devices, 556, 1024);
 
-PIN(sizeof(pyops_grid_sample_options) == 40);
+PIN(sizeof(pyops_grid_sample_options) == 56);
 FIELD(grid_sample_options, size, 0, 4);
 FIELD(grid_sample_options, mode, 4, 4);
 FIELD(grid_sample_options, padding_mode, 8, 4);
@@ -79,6 +80,23 @@ FIELD(grid_sample_options, coords, 16, 4);
 FIELD(grid_sample_options, deterministic, 20, 4);
 FIELD(grid_sample_options, fill_value, 24, 8);
 FIELD(grid_sample_options, fill_remainder, 32, 8);
+FIELD(grid_sample_options, fill_values, 40, 8);
+FIELD(grid_sample_options, fill_count, 48, 4);
+FIELD(grid_sample_options, ties, 52, 4);
+
+PIN(sizeof(pyops_warp_options) == 80);
+FIELD(warp_options, size, 0, 4);
+FIELD(warp_options, mode, 4, 4);
+FIELD(warp_options, padding_mode, 8, 4);
+FIELD(warp_options, align_corners, 12, 4);
+FIELD(warp_options, coords, 16, 4);
+FIELD(warp_options, deterministic, 20, 4);
+FIELD(warp_options, fill_value, 24, 8);
+FIELD(warp_options, fill_remainder, 32, 8);
+FIELD(warp_options, fill_values, 40, 8);
+FIELD(warp_options, fill_count, 48, 4);
+FIELD(warp_options, ties, 52, 4);
+FIELD(warp_options, output_size, 56, 24);
 
 PIN(sizeof(pyops_deform_attention_options) == 40);
 FIELD(deform_attention_options, size, 0, 4);

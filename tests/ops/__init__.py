@@ -2,6 +2,7 @@
 
 NAMES = (
     "grid_sample",
+    "warp",
     "deform_attention",
     "deform_conv",
     "resize",

@@ -173,6 +173,7 @@ struct Vec {
   friend PYOPS_INLINE Vec operator+(Vec a, Vec b) { return a.raw + b.raw; }
   friend PYOPS_INLINE Vec operator-(Vec a, Vec b) { return a.raw - b.raw; }
   friend PYOPS_INLINE Vec operator*(Vec a, Vec b) { return a.raw * b.raw; }
+  friend PYOPS_INLINE Vec operator/(Vec a, Vec b) { return a.raw / b.raw; }
   friend PYOPS_INLINE Vec operator&(Vec a, Vec b) { return a.raw & b.raw; }
   friend PYOPS_INLINE Vec operator|(Vec a, Vec b) { return a.raw | b.raw; }
   friend PYOPS_INLINE Vec operator<<(Vec a, int shift) { return a.raw << shift; }

@@ -37,4 +37,7 @@ void run(const Context&, const MaxUnpoolBackward&);
 void run(const Context&, const GridSample&);
 void run(const Context&, const GridSampleBackward&);
 
+void run(const Context&, const Warp&);
+void run(const Context&, const WarpBackward&);
+
 }  // namespace pyops::cpu

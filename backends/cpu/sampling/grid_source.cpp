@@ -29,6 +29,8 @@ class GridReader {
   static constexpr int kPoints = kLanes<Real>;
 
  public:
+  static constexpr bool kOnlyDisplacements = false;
+
   struct Cursor {
     const Coord *grid, *last;
     int count, dims;

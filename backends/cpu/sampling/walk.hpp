@@ -3,6 +3,7 @@
 //
 // A Reader<Real, Coord> serves one tile, in groups of kLanes<Real> points:
 //
+//   kOnlyDisplacements                whether it never has positions, whose loops are then left out
 //   Reader(source, sampler, tile)
 //   from(point, dims, displaced)      a cursor for the groups from `point` on. The last two repeat
 //                                     the sampler's, but may be constants.
@@ -82,10 +83,12 @@ struct Walk {
   }
 
   PYOPS_INLINE int take_interior(int point, int stop) {
-    const Known known = vector.known();
-    if (known == Known::usual) return take<Place::interior, Known::usual>(point, stop);
-    return known == Known::positions ? take<Place::interior, Known::positions>(point, stop)
-                                     : take<Place::interior, Known::displacements>(point, stop);
+    if constexpr (!Reader::kOnlyDisplacements) {
+      const Known known = vector.known();
+      if (known == Known::usual) return take<Place::interior, Known::usual>(point, stop);
+      if (known == Known::positions) return take<Place::interior, Known::positions>(point, stop);
+    }
+    return take<Place::interior, Known::displacements>(point, stop);
   }
 
   // Returns the first point that is left: `stop`, or that of a group which `kPlace` cannot serve.

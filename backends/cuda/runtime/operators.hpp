@@ -17,6 +17,8 @@ void run(const Context&, const Copy&);
 void run(const Context&, const Sum&);
 void run(const Context&, const GridSample&);
 void run(const Context&, const GridSampleBackward&);
+void run(const Context&, const Warp&);
+void run(const Context&, const WarpBackward&);
 void run(const Context&, const DeformAttention&);
 void run(const Context&, const DeformAttentionBackward&);
 void run(const Context&, const DeformConv&);

@@ -6,6 +6,7 @@
 //   sources.cuh   where their coordinates come from
 //   locator.cuh   from coordinates to a stencil, by the rules of native/ops/sampling.hpp
 //   stencil.cuh   from a stencil and picture.cuh's pixels to a sample, or to its slopes
+//   slopes.cuh    from those and an upstream gradient to the coordinates' gradient
 //   window.cuh    from a stencil and an upstream gradient to the image's gradient
 //
 // "Warp" means 32 threads here. Points that move an image without tearing it are called smooth.

@@ -32,9 +32,7 @@ class Domain {
                               : locate_as<K, false>(spot, coordinates);
   }
 
-  Real fill, nan;
-
- private:
+  // The same, if the kind of coordinates is known.
   template <class K, bool kDisplaced>
   __device__ __forceinline__ Stencil<Real, K> locate_as(
       const Spot<Real>& spot, const Coordinates<Real, K::kDims>& coordinates) const {
@@ -60,6 +58,9 @@ class Domain {
     return stencil;
   }
 
+  Real fill, nan;
+
+ private:
   // Weighs the taps as if there were no edges, and returns the position's own pixel. That
   // saturates, and is not positive for a NaN.
   template <bool kDisplaced, Mode kMode>
@@ -69,11 +70,11 @@ class Domain {
     if constexpr (kDisplaced) {
       const Displacement<Real> split(coordinate);
       taps.weigh(split.t, split.u, 1);
-      return whole<kMode>(kMode == Mode::nearest ? split.coarse_position(origin)
+      return whole<kMode>(kMode == Mode::nearest ? taps.untied(axis, split.coarse_position(origin))
                                                  : split.whole + origin);
     } else {
       const Real position = taps.position_of(axis, coordinate);
-      const Index pixel = whole<kMode>(position);
+      const Index pixel = whole<kMode>(taps.untied(axis, position));
       const Real t = position - Real(pixel);
       taps.weigh(t, 1 - t, axis.scale);
       return pixel;

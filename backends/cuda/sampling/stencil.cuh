@@ -34,6 +34,17 @@ struct Stencil {
     return (index[0][tap.x] | index[1][tap.y] | (kDims == 3 ? index[kDims - 1][tap.z] : 0)) >= 0;
   }
 
+  // Whether any tap is inside.
+  __device__ __forceinline__ bool touches() const {
+    bool touches = true;
+    for (const auto& axis : index) {
+      Index most = -1;
+      for (const Index pixel : axis) most = max(most, pixel);
+      touches &= most >= 0;
+    }
+    return touches;
+  }
+
   // Without the taps of weight 0, which add nothing to a sample or to their pixel's gradient, even
   // if the other factor is not finite. Slopes do need them.
   __device__ __forceinline__ Stencil pruned() const {

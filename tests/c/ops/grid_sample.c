@@ -39,6 +39,7 @@ const op_record grid_sample_record = {
     run_forward,
     run_backward,
     .in_both_passes = 1,
+    .pointer_at = offsetof(pyops_grid_sample_options, fill_values),
     .known_options = &known_options,
     .known_inputs = {{4, {1, 1, 1, 4}, {1, 2, 4, 8}}, {4, {1, 1, 2, 2}, {-1, 0, 0.5, 0}}},
     .known_output = {4, {1, 1, 1, 2}, {0.5, 6}},

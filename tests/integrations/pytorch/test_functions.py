@@ -49,6 +49,13 @@ def sampling(image, grid, twice=False, **options):
     return Case("grid_sample", draw, options, twice)
 
 
+def warping(image, matrix, **options):
+    def draw(d):
+        return {"input": d.image(*image), "matrix": d.uniform(*matrix)}
+
+    return Case("warp", draw, options, twice=False)
+
+
 def deforming(dims, extras, **options):
     def draw(d):
         points, taps = (2,) * dims, 2**dims
@@ -90,6 +97,10 @@ CASES = {
     "sample_fill": sampling(IMAGE, GRID, padding_mode="constant", fill_value=0.5, coords="pixel"),
     "sample_flow": sampling(IMAGE, (1, 3, 4, 2), coords="displacement"),
     "sample_shared_image": sampling((1, 2, 3, 4), GRID, align_corners=True),
+    "sample_fills": sampling(IMAGE, GRID, padding_mode="constant", fill_value=(1, -0.5), ties="up"),
+    "warp": warping(IMAGE, (2, 2, 3), size=(2, 3), coords="normalized", fill_value=[0.5, 2]),
+    "warp_shared_volume": warping(VOLUME, (2, 4, 4), mode="cubic", padding_mode="border"),
+    "warp_frames": warping((2, 3, 4, 2), (3, 3), size=2, layout="NHWC"),
     "deform": deforming(2, extras=True, im2col_step=1),
     "deform_v1_strided": deforming(2, extras=False, stride=2, padding=1, dilation=(2, 1)),
     "deform_volume": deforming(3, extras=True),

@@ -168,6 +168,8 @@ def test_volumes_that_only_the_standard_has(dynamo, tmp_path):
         ({"padding_mode": "wrap"}, "padding_mode='wrap'"),
         ({"coords": "pixel"}, "coords='pixel'"),
         ({"padding_mode": "constant", "fill_value": 2}, "fill_value=2"),
+        ({"padding_mode": "constant", "fill_value": [2]}, "fill_value=(2,)"),
+        ({"mode": "nearest", "ties": "up"}, "ties='up'"),
     ],
 )
 def test_an_option_that_onnx_lacks_is_named(options, named, dynamo, tmp_path):

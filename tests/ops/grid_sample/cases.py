@@ -30,6 +30,7 @@ from . import reference
 MODES = ("bilinear", "nearest", "bicubic")
 PADDINGS = ("zeros", "border", "reflection", "constant", "wrap")
 COORDS = ("normalized", "pixel", "displacement")
+TIES = ("even", "up")
 PATTERNS = ("scattered", "inside", "far", "smooth", "shifted", "rotated", "window", "collapsed")
 NARROW_INTEGERS = ("uint8", "int8", "uint16", "int16")
 LABELS = ("bool", *NARROW_INTEGERS, "int32", "uint32", "int64", "uint64")
@@ -77,6 +78,8 @@ class GridSample(Case):
     padding_mode: str = "zeros"
     align_corners: bool = False
     coords: str = "normalized"
+    ties: str = "even"
+    fills: bool = False  # one for each channel
     pattern: str = "scattered"
     hostile: bool = False  # mix NaN, infinite and huge coordinates in
     shared: str | None = None  # the operand with a batch of 1
@@ -96,9 +99,12 @@ class GridSample(Case):
             "padding_mode": self.padding_mode,
             "align_corners": self.align_corners,
             "coords": self.coords,
+            "ties": self.ties,
         }
         if self.padding_mode == "constant":
             options["fill_value"] = noise(rng, (), self.dtype).item() if integer else -1.75
+        if self.fills:
+            options["fill_value"] = (np.arange(self.channels) * 2 // 3).tolist()
 
         position, unit = pixel_positions(grid, self.size, self.align_corners, self.coords)
         position_error = working_epsilon(self.dtype, grid.dtype) * self._reach(position)
@@ -107,7 +113,8 @@ class GridSample(Case):
         value = reference.grid_sample(input if exact else input.astype(float), grid, **options)
         if integer and not exact:
             limits = np.iinfo(self.dtype)
-            value = np.where(np.isnan(value), options.get("fill_value", 0), value)
+            fills = np.reshape(options.get("fill_value", 0), (-1, *[1] * len(self.size)))
+            value = np.where(np.isnan(value), fills, value)
             value = np.clip(value, limits.min, limits.max)
         taps = (4 if self.mode == "bicubic" else 2) ** len(self.size)
         error = relative_error(self.dtype, terms=taps, position_error=position_error)
@@ -201,6 +208,26 @@ def _rows(name, base):
     """Yield the rows that 2-D and 3-D share."""
     lead = (1,) * (len(base.size) - 2)
     small = base.but(out=(*lead, 3, 7))
+    ties = base.but(mode="nearest", ties="up", pattern="lattice")
+    yield (
+        f"{name}-ties",
+        rotate(
+            ties.vary(padding_mode=PADDINGS, coords=COORDS[1:]),
+            align_corners=BOTH,
+            dtype=("float32", "float32", "float64"),
+        ),
+    )
+    fills = base.but(fills=True, padding_mode="constant", channels=5)
+    yield (
+        f"{name}-fills",
+        [
+            *rotate(
+                fills.vary(mode=MODES, layout=PACKINGS, shared=(None, "input", "grid")),
+                dtype=("float32", "float32", "float16", "float64"),
+            ),
+            *fills.but(dtype="uint8", hostile=True).vary(mode=MODES, layout=PACKINGS),
+        ],
+    )
     for mode in MODES:
         case = base.but(mode=mode)
         yield (

@@ -58,7 +58,7 @@ def torch_has(case):
     return (
         case.coords == "normalized"
         and case.padding_mode in ("zeros", "border", "reflection")
-        and not (case.hostile or case.shared or case.grid_dtype)
+        and not (case.hostile or case.shared or case.grid_dtype or case.ties == "up")
         and (case.mode != "bicubic" or len(case.size) == 2)
         and 0 not in (case.batch, case.channels, *case.out)
     )

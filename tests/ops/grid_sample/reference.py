@@ -109,7 +109,8 @@ def _taps(position, size, *options):
 class _Sampling:
     """The image as (batch, pixel, channel) and the grid as (batch, point, axis)."""
 
-    def __init__(self, input, grid, mode, padding_mode, align_corners, coords):
+    @np.errstate(invalid="ignore")
+    def __init__(self, input, grid, mode, padding_mode, align_corners, coords, ties):
         size = input.shape[2:]
         (batch,) = np.broadcast_shapes(input.shape[:1], grid.shape[:1])
         position, self.unit = pixel_positions(grid, size, align_corners, coords)
@@ -118,6 +119,8 @@ class _Sampling:
         periodic = padding_mode in ("reflection", "wrap")
         self.undefined = (~np.isfinite(position) if periodic else np.isnan(position)).any(axis=-1)
         position = np.where(self.undefined[..., None], 0.0, position)
+        if mode == "nearest" and ties == "up":
+            position = np.where(position % 1 == 0.5, np.ceil(position), np.rint(position))
         self.taps = _taps(position, size, mode, padding_mode, align_corners)
         planes = input.reshape(*input.shape[:2], math.prod(size))
         self.pixels = np.ascontiguousarray(planes.swapaxes(1, 2))
@@ -138,12 +141,13 @@ def grid_sample(
     *,
     coords="normalized",
     fill_value=0,
+    ties="even",
 ):
     input = widen(input)
     integer = is_integer(input.dtype)
     fill = fill_value if padding_mode == "constant" else 0
     image = input if mode == "nearest" else input.astype(np.float64)
-    sampling = _Sampling(image, grid, mode, padding_mode, align_corners, coords)
+    sampling = _Sampling(image, grid, mode, padding_mode, align_corners, coords, ties)
 
     if mode == "nearest":
         result = sampling.read(next(sampling.taps), fill)
@@ -153,7 +157,7 @@ def grid_sample(
             for tap in sampling.taps:
                 result += weighted(tap.weight[..., None], sampling.read(tap, 0))
                 outside += tap.weight * ~tap.inside
-            result += weighted(outside, fill)[..., None]
+            result += weighted(outside[..., None], fill)
         if integer:
             limits = np.iinfo(input.dtype)
             result = np.clip(np.rint(result), limits.min, limits.max).astype(input.dtype)
@@ -172,9 +176,10 @@ def grid_sample_backward(
     *,
     coords="normalized",
     fill_value=0,
+    ties="even",
 ):
     fill = fill_value if padding_mode == "constant" else 0
-    sampling = _Sampling(widen(input), grid, mode, padding_mode, align_corners, coords)
+    sampling = _Sampling(widen(input), grid, mode, padding_mode, align_corners, coords, ties)
     batch, points = sampling.undefined.shape
     _, plane, channels = sampling.pixels.shape
     upstream = widen(grad_output).reshape(batch, channels, points).swapaxes(1, 2).copy()

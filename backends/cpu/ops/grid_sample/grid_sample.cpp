@@ -11,17 +11,7 @@ using namespace sampling;
 
 Sampler sampler_of(const GridSampler& request, const GridSource& source) {
   const Coords in_pixels = request.displacement ? Coords::displacement : Coords::pixel;
-  return {.dims = request.dims,
-          .input = request.input,
-          .source = source,
-          .size = {request.size[0], request.size[1], request.size[2]},
-          .coordinate = request.coordinate,
-          .mode = request.mode,
-          .padding = request.padding,
-          .coords = request.normalized ? Coords::normalized : in_pixels,
-          .align_corners = request.align_corners,
-          .fill = request.fill,
-          .nan = request.nan};
+  return {request, source, request.normalized ? Coords::normalized : in_pixels};
 }
 
 SlopeSink grid_writer(const GridSampleBackward& request) {

@@ -3,9 +3,9 @@
 // The pixels that they touch get their sums in a hash table in shared memory, and are then written
 // once, in their own type. All else is clearing the result, behind which the rest can hide.
 #include "cuda/accumulate/shared_sums.cuh"
+#include "cuda/ops/grid_sample/grid_gradient.cuh"
 #include "cuda/ops/grid_sample/locator.cuh"
 #include "cuda/ops/grid_sample/passes.hpp"
-#include "cuda/ops/grid_sample/slopes.cuh"
 #include "cuda/runtime/operators.hpp"
 
 namespace pyops::cuda::grid {

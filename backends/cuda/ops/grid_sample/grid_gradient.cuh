@@ -5,6 +5,7 @@
 
 #include "cuda/ops/grid_sample/locator.cuh"
 #include "cuda/runtime/parts.hpp"
+#include "cuda/sampling/slopes.cuh"
 
 namespace pyops::cuda::grid {
 
@@ -30,6 +31,17 @@ struct GridGradient : Array {
     }
   }
 };
+
+// For a thread that has a point to itself.
+template <class T, class Real, class K>
+__device__ __forceinline__ void write_slopes(const Stencil<Real, K>& stencil,
+                                             const Upstream<T, Real>& upstream, const Image& input,
+                                             const Spot<Real>& spot,
+                                             const GridGradient& grad_grid) {
+  Real slopes[K::kDims];
+  find_slopes(stencil, upstream, input, spot, slopes);
+  grad_grid.write<T>(spot, slopes);
+}
 
 // Calls queue(GridGradient), which launches blocks that take `chunk` channels each.
 template <class Real, class Queue>

@@ -7,10 +7,11 @@
 #include "cuda/accumulate/runs.cuh"
 #include "cuda/ops/grid_sample/locator.cuh"
 #include "cuda/ops/grid_sample/passes.hpp"
-#include "cuda/ops/grid_sample/slopes.cuh"
 #include "cuda/runtime/dependent_launch.cuh"
 #include "cuda/runtime/operators.hpp"
+#include "cuda/sampling/slopes.cuh"
 #include "runtime/carver.hpp"
+#include "runtime/workspace.hpp"
 
 namespace pyops::cuda::grid {
 namespace {

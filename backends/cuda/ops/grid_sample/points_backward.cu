@@ -4,9 +4,9 @@
 // the block finds that its points are scattered, and then straight to global memory.
 #include "cuda/accumulate/runs.cuh"
 #include "cuda/ops/grid_sample/corners.cuh"
+#include "cuda/ops/grid_sample/grid_gradient.cuh"
 #include "cuda/ops/grid_sample/locator.cuh"
 #include "cuda/ops/grid_sample/passes.hpp"
-#include "cuda/ops/grid_sample/slopes.cuh"
 #include "cuda/runtime/dependent_launch.cuh"
 #include "cuda/sampling/window.cuh"
 

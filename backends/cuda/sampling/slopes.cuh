@@ -1,9 +1,10 @@
-// The grid's gradient for a thread that has a point to itself.
+// The gradient of a point's coordinates, for a thread that has the point to itself.
 #pragma once
 
-#include "cuda/ops/grid_sample/grid_gradient.cuh"
+#include "cuda/sampling/stencil.cuh"
+#include "cuda/sampling/tiling.cuh"
 
-namespace pyops::cuda::grid {
+namespace pyops::cuda::sampling {
 
 // A thread's upstream gradients, in a run of channels.
 template <class T, class Real>
@@ -29,13 +30,12 @@ struct Upstream {
 };
 
 template <class T, class Real, class K>
-__device__ __forceinline__ void write_slopes(const Stencil<Real, K>& located,
+__device__ __forceinline__ void find_slopes(const Stencil<Real, K>& located,
                                              const Upstream<T, Real>& upstream, const Image& input,
                                              const Spot<Real>& spot,
-                                             const GridGradient& grad_grid) {
+                                             Real (&slopes)[K::kDims]) {
   using Offset = OffsetOf<Real>;
   const Picture<T, Real> source(input, spot.image);
-  Real slopes[K::kDims];
   with_access<T>(located, input, [&](const auto& stencil, auto inner) {
     for (Real& slope : slopes) slope = 0;
     Offset channel = upstream.first;
@@ -57,7 +57,6 @@ __device__ __forceinline__ void write_slopes(const Stencil<Real, K>& located,
     for (const Real slope : slopes) sum += slope;
     return isnan(sum);
   });
-  grad_grid.write<T>(spot, slopes);
 }
 
-}  // namespace pyops::cuda::grid
+}  // namespace pyops::cuda::sampling

@@ -1,0 +1,220 @@
+#include "ops/checks.hpp"
+#include "ops/image_rules.hpp"
+#include "ops/named_axes.hpp"
+#include "ops/operators.hpp"
+
+using namespace pyops;
+
+namespace {
+
+using Options = pyops_warp_options;
+
+// The defaults, which come first, are not grid_sample's.
+constexpr pyops_choice kPaddingModes[] = {{"constant", PYOPS_PADDING_CONSTANT},
+                                          {"zeros", PYOPS_PADDING_ZEROS},
+                                          {"border", PYOPS_PADDING_BORDER},
+                                          {"reflection", PYOPS_PADDING_REFLECTION},
+                                          {"wrap", PYOPS_PADDING_WRAP}};
+constexpr pyops_choice kCoords[] = {{"pixel", PYOPS_COORDS_PIXEL},
+                                    {"normalized", PYOPS_COORDS_NORMALIZED}};
+constexpr pyops_choice kTies[] = {{"up", PYOPS_TIES_UP}, {"even", PYOPS_TIES_EVEN}};
+
+constexpr char kLayoutAdvice[] = "; if its axes are not (N, C, ...), name them, as in layout='HWC'";
+
+ImageRules::Options image_options(const Options& options) {
+  return {.mode = options.mode,
+          .padding_mode = options.padding_mode,
+          .align_corners = options.align_corners,
+          .fill_value = options.fill_value,
+          .fill_remainder = options.fill_remainder,
+          .fill_values = options.fill_values,
+          .fill_count = options.fill_count,
+          .ties = options.ties};
+}
+
+bool has_frames(const Warper& call) {
+  const Image& input = call.input;
+  return call.dims == 2 && input.dtype == DType::u8 && call.mode != Mode::nearest &&
+         call.coordinate == DType::f32 && input.channels_last() && input.channels >= 3 &&
+         input.channels <= kMostFrameChannels && input.stride[0] == input.channels &&
+         input.stride[1] >= input.size[0] * input.channels;
+}
+
+// What the two passes share.
+struct Warping : Pass {
+  Tensor& input = argument("input");
+  Tensor& matrix = argument("matrix");
+  Options options{};
+  NamedAxes axes;
+  ImageRules rules;
+  int dims;
+  Tensor expected;  // the forward pass's result
+
+  const char* forward_name() const override { return "warp"; }
+
+  void read(NamedOptions& named) override {
+    options.mode = named.choice("mode", kSamplingModes);
+    options.padding_mode = named.choice("padding_mode", kPaddingModes);
+    options.align_corners = named.flag("align_corners");
+    options.coords = named.choice("coords", kCoords);
+    rules.read_fill(named, options);
+    options.ties = named.choice("ties", kTies);
+    axes.read(named);
+  }
+
+  void check_arguments() {
+    require(options.coords == PYOPS_COORDS_NORMALIZED || options.coords == PYOPS_COORDS_PIXEL,
+            "coords must be PYOPS_COORDS_NORMALIZED or PYOPS_COORDS_PIXEL, got ", options.coords);
+    dims = axes.check(input, 2);
+    const int rank = matrix.rank();
+    const bool fits = (rank == 2 || rank == 3) && matrix.shape[rank - 1] == dims + 1 &&
+                      (matrix.shape[rank - 2] == dims || matrix.shape[rank - 2] == dims + 1);
+    require(fits, "matrix must have shape ", Dims{dims, dims + 1}, " or ", Dims{dims + 1, dims + 1},
+            ", or a batch of those, for the ", dims, " spatial axes of an input of shape ",
+            input.shape, ", got ", matrix.shape);
+    if (matrix.dtype != DType::i32 && matrix.dtype != DType::i64) matrix.expect_floating();
+    const Tensor image = axes.batched(input);
+    require(matrices() == 1 || axes.has('N'), "a batch of ", matrices(),
+            " matrices needs an input whose layout begins with 'N'");
+    require(matrices() == 1 || image.shape[0] == 1 || matrices() == image.shape[0],
+            "matrix must have input's batch of ", image.shape[0], " or a batch of 1, got shape ",
+            matrix.shape);
+    rules.check(image_options(options), image);
+  }
+
+  void expect_size(const Dims& size) {
+    const Dims shape = axes.batched(input).shape;
+    const int64_t batch = shape[0] == 1 ? matrices() : shape[0];
+    expected = axes.dense("the result", input.dtype, Dims{batch, shape[1]} + size, input);
+  }
+
+  int64_t matrices() const { return matrix.rank() == 3 ? matrix.shape[0] : 1; }
+
+  // `dtype` is the one in which the kernels take the input.
+  Warper warper(Call& call, DType dtype) const {
+    Warper warper{rules.sampler(call, axes.batched(input), dtype, axes.batched(expected))};
+    warper.coordinate = coordinate_dtype(warper.input, DType::f32, std::ranges::max(warper.size));
+    warper.matrix =
+        call.array(matrix, is_floating(matrix.dtype) ? sum_dtype(matrix.dtype) : DType::f64);
+    warper.matrices = matrices();
+    warper.projective = matrix.shape[matrix.rank() - 2] > dims;
+    warper.normalized = options.coords == PYOPS_COORDS_NORMALIZED;
+    return warper;
+  }
+
+  Image result_image(Call& call, const Tensor& result, DType dtype) const {
+    return call.result_image(axes.batched(result), dtype, axes.batched(input).order());
+  }
+};
+
+struct Forward : Warping {
+  Tensor& output = result();
+  bool size_given = false;
+  std::optional<int> size_length;  // if it is a list
+
+  void read(NamedOptions& named) override {
+    size_length = named.length("size");
+    const bool usable = size_length.value_or(3) == 2 || size_length.value_or(3) == 3;
+    require(usable, "size must be (height, width) or (depth, height, width), got a list of ",
+            size_length.value_or(0));
+    size_given = named.optional_per_axis("size", size_length.value_or(3), options.output_size);
+    Warping::read(named);
+  }
+
+  void check() override {
+    check_arguments();
+    require(size_length.value_or(dims) == dims, "size has ", size_length.value_or(0),
+            " axes, but an input of shape ", input.shape, " has ", dims, kLayoutAdvice);
+    Dims size(options.output_size, dims);
+    if (!size_given && std::ranges::count(size, 0) == dims)
+      size = axes.batched(input).shape.from(2);
+    require(std::ranges::min(size) >= 1, "size must be at least 1 on every axis, got ", size);
+    expect_size(size);
+    output = expected;
+  }
+
+  Use use() const override {
+    return options.mode == PYOPS_MODE_NEAREST ? Use::moves : Use::computes;
+  }
+
+  void compute(Call& call) override {
+    if (output.empty()) return;
+    Warp request{warper(call, input.dtype), result_image(call, output, input.dtype)};
+    request.frames = has_frames(request);
+    if (!request.frames) return rules.sample(call, request);
+    for (const FillRun& run : rules.runs()) {
+      for (int64_t c = run.first; c < run.first + run.count; ++c) {
+        request.fill_bits |= run.fill_bits << 8 * c, request.nan_bits |= run.nan_bits << 8 * c;
+      }
+    }
+    call.run(request);
+  }
+};
+
+struct Backward : Warping {
+  Tensor& grad_output = upstream();
+  Tensor& grad_input = result("input", "out['input']", Need::optional);
+  Tensor& grad_matrix = gradient(matrix, Layout::contiguous);
+
+  void read(NamedOptions& named) override {
+    Warping::read(named);
+    options.deterministic = named.flag("deterministic");
+  }
+
+  void check() override {
+    check_arguments();
+    input.expect_floating();
+    matrix.expect_floating();
+    require(grad_output.rank() == input.rank(), "grad_output must have ", input.rank(),
+            " axes, as input has, got shape ", grad_output.shape);
+    axes.check(grad_output, 2);
+    expect_size(axes.batched(grad_output).shape.from(2));
+    grad_output.expect_shape(expected.shape);
+    grad_output.expect_floating();
+    grad_input = axes.dense(input.name, input.dtype, axes.batched(input).shape, input);
+  }
+
+  void compute(Call& call) override {
+    if (grad_output.empty()) return call.clear(results());
+    if (options.mode == PYOPS_MODE_NEAREST) {
+      call.clear({&grad_matrix, 1});
+      grad_matrix = {};
+      if (!grad_input) return;
+    }
+
+    const DType dtype = backward_dtype(input.dtype);
+    WarpBackward request{warper(call, dtype)};
+    request.deterministic = options.deterministic;
+    request.grad_output = rules.upstream(call, axes.batched(grad_output), dtype, grad_matrix);
+    request.grad_input = result_image(call, grad_input, dtype);
+    if (request.grad_input.batch != request.input.batch) request.grad_input.batch_stride = 0;
+    rules.differentiate(call, request, grad_matrix, request.matrix.dtype,
+                        [&](WarpBackward part, const Tensor& grad) {
+                          part.grad_matrix = call.result_array(grad, part.matrix.dtype);
+                          call.run(part);
+                        });
+  }
+};
+
+}  // namespace
+
+constinit const Operator pyops::kWarp = make_operator<Forward, Backward>("warp");
+
+pyops_status pyops_warp_layout(const Options* options, const pyops_tensor* input,
+                               const pyops_tensor* matrix, pyops_layout* output) {
+  return query_layout<Forward>(options, {input, matrix}, output);
+}
+
+pyops_status pyops_warp(const pyops_context* context, const Options* options,
+                        const pyops_tensor* input, const pyops_tensor* matrix,
+                        const pyops_tensor* output) {
+  return run_once<Forward>(context, options, {input, matrix}, {output});
+}
+
+pyops_status pyops_warp_backward(const pyops_context* context, const Options* options,
+                                 const pyops_tensor* grad_output, const pyops_tensor* input,
+                                 const pyops_tensor* matrix, const pyops_tensor* grad_input,
+                                 const pyops_tensor* grad_matrix) {
+  return run_once<Backward>(context, options, {grad_output, input, matrix},
+                            {grad_input, grad_matrix});
+}

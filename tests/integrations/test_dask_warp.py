@@ -1,0 +1,92 @@
+"""pyops.dask.warp equals the in-memory call, and reads only what it shows."""
+
+import importlib
+
+import numpy as np
+import pytest
+
+import pyops
+from tests.ops.grid_sample.cases import MODES, PADDINGS
+from tests.support.backends import peer
+from tests.support.checks import refused
+
+da = peer("dask.array")
+lazily = importlib.import_module("pyops.dask")
+
+RNG = np.random.default_rng(0)
+IMAGE = RNG.standard_normal((2, 3, 13, 18), dtype=np.float32)
+HALVES = np.array([[1.5, -0.5, -4.5], [0.5, 2, -9]])
+TILT = np.array([[1.3, -0.4, 0.1], [0.5, 1.2, -0.2], [0.2, -0.1, 1]])
+
+
+def check(image, matrix, *options, given=None, chunks=8, **keywords):
+    given = da.from_array(image, 7) if given is None else given
+    lazy = lazily.warp(given, matrix, *options, chunks=chunks, **keywords)
+    expected = pyops.warp(image, matrix, *options, **keywords)
+    assert (lazy.shape, lazy.dtype) == (expected.shape, expected.dtype)
+    error = 0 if "nearest" in options else 1 if image.dtype.kind == "u" else 2e-6
+    np.testing.assert_allclose(lazy.compute(scheduler="synchronous") * 1.0, expected, 0, error)
+    return lazy
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("padding_mode", PADDINGS)
+def test_equals_the_in_memory_call(mode, padding_mode):
+    check(IMAGE, HALVES, (15, 16), mode, padding_mode, fill_value=(1, 2, 3))
+    check(IMAGE[:1], np.stack([TILT, TILT.T]), 9, mode, padding_mode, True, coords="normalized")
+
+
+@pytest.mark.parametrize("padding_mode", ["constant", "reflection"])
+def test_ties(padding_mode):
+    check(IMAGE, HALVES, None, "nearest", padding_mode, ties="even")
+    grid = RNG.integers(-30, 60, (1, 6, 7, 2)) / 2
+    options = {"mode": "nearest", "padding_mode": padding_mode, "coords": "pixel", "ties": "up"}
+    options["fill_value"] = (4, 5, 6)
+    lazy = lazily.grid_sample(da.from_array(IMAGE, (1, 2, 5, 5)), grid, **options)
+    np.testing.assert_array_equal(lazy.compute(), pyops.grid_sample(IMAGE, grid, **options))
+
+
+@pytest.mark.parametrize("padding_mode", ["constant", "border"])
+@pytest.mark.parametrize("entry", [0.0, np.nan, np.inf])
+def test_odd_matrices(entry, padding_mode):
+    check(IMAGE, np.array([[1, 0, 2], [0, 1, 0], [1, entry, -3]]), 5, "bilinear", padding_mode)
+
+
+def test_layouts_and_chunks(tmp_path):
+    frame = RNG.integers(0, 256, (20, 30, 3), np.uint8)
+    lazy = check(frame, HALVES, layout="HWC", fill_value=(7, 8, 9), chunks=(10, 16, 2))
+    assert lazy.chunks == ((10, 10), (16, 14), (2, 1))
+    volume = peer("zarr").open(tmp_path, mode="w", shape=(8, 9, 10), chunks=(4, 5, 5), dtype="f4")
+    volume[...] = values = RNG.standard_normal(volume.shape, dtype=np.float32)
+    lazy = check(values, np.eye(3, 4) + 0.1, given=volume, chunks=None, layout="DHW")
+    assert lazy.chunksize == volume.chunks
+    check(values, np.eye(4), (3, 4, 5), given=values, chunks=None, layout="DHW")
+
+
+def test_a_chunk_reads_only_what_it_shows():
+    read = []
+
+    def block(block_id=None):
+        read.append(block_id)
+        return np.ones((10, 10))
+
+    image = da.map_blocks(block, chunks=((10,) * 100,) * 2, meta=np.empty((0, 0)))
+    turned = lazily.warp(image, [[0, 1, 502], [-1, 0, 708]], layout="HW", chunks=5)
+    assert turned[:5, :5].compute(scheduler="synchronous").sum() == 25
+    assert read == [(70, 50)]
+
+
+@pytest.mark.parametrize(
+    ("changes", "word"),
+    [
+        ({"matrix": np.eye(4)}, "matrix"),
+        ({"size": (0, 3)}, "size"),
+        ({"size": (1, 2, 3)}, "size"),
+        ({"layout": "HWC"}, "layout"),
+        ({"fill_value": (1, 2)}, "fill_value"),
+        ({"chunks": (1, 2, 3)}, "chunks"),
+    ],
+)
+def test_bad_arguments_are_refused_at_once(changes, word):
+    with refused(ValueError, "warp", word):
+        lazily.warp(**{"input": da.from_array(IMAGE), "matrix": TILT, **changes})
