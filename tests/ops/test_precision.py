@@ -220,6 +220,26 @@ class TestLongSums:
             grads = pyops.deform_conv2d_backward(*layer, needs="input", deterministic=exact)
             assert_each_slice(grads.input, expected, 2, "input")
 
+    @pytest.mark.parametrize("mode", ["linear", "cubic"])
+    @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+    def test_a_slope_over_many_channels(self, layout, mode, backend):
+        one, grid = np.float32([[[[0, 0.3], [0.1, 0]]]]), np.full((1, 5, 7, 2), np.float32(0.2))
+        upstream = np.full((1, 1, 5, 7), np.float32(0.7))
+        expected = 4000 * grid_sample_backward(upstream, one, grid, mode)["grid"]
+        arrays = (arrange(array.repeat(4000, axis=1), layout) for array in (upstream, one))
+        grads = pyops.grid_sample_backward(*arrays, grid, mode, needs="grid")
+        assert_each_slice(grads.grid, expected, 1, "grid")
+
+    @pytest.mark.parametrize("groups", [1, 2])
+    def test_a_pixel_that_many_filters_read(self, groups, backend):
+        if groups > 1 and str(backend) == "xpu-kunlun1":
+            pytest.skip("past the card's limits")
+        image, offset = np.ones((1, groups, 2, 2), np.float32), np.zeros((1, 2, 2, 2), np.float32)
+        weight = np.full((10_000 * groups, 1, 1, 1), np.float32(0.3))
+        upstream = np.full((1, len(weight), 2, 2), np.float32(0.7))
+        grads = pyops.deform_conv2d_backward(upstream, image, offset, weight, needs="input")
+        np.testing.assert_allclose(grads.input, 2100, rtol=FIVE_DIGITS)
+
     @pytest.mark.parametrize("window", [(1, 20_000), (150, 150), (30, 30, 30)], ids=str)
     @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
     def test_a_pixel_that_wins_every_window(self, window, layout, backend):

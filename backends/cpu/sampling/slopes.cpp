@@ -3,6 +3,7 @@
 // applied to those sums afterwards, once a point.
 //
 // A group has a vector of sums for each tap, and then one of the upstream gradient alone.
+#include "cpu/primitives/carries.hpp"
 #include "cpu/sampling/fetch.hpp"
 #include "cpu/sampling/passes.hpp"
 #include "cpu/sampling/sweep.hpp"
@@ -20,6 +21,11 @@ struct Job {
 
 // ---- A point in each lane ----
 
+// Such sums carry (carries.hpp), into as many vectors again that follow those of the last group.
+bool has_long_sums(const Image& input) {
+  return !input.channels_last() && input.channels > kShortSum;
+}
+
 // A kSide of 1 takes the slots one by one, wherever they lie.
 template <int kSide, class T, class Real = SumType<T>>
 void sum_planes(const Job& job, const Located<Real>& tile, Vec<Real>* all_sums) {
@@ -29,7 +35,10 @@ void sum_planes(const Job& job, const Located<Real>& tile, Vec<Real>* all_sums) 
   const Strip upstream = strip_of(job.upstream, tile.batch, tile.first);
   const int64_t ahead = job.sampled.lookahead(footprint, tile.origins), taps = footprint.taps;
   alignas(kVectorBytes) T packed[kLargestTile];
+  Real* const running = reinterpret_cast<Real*>(all_sums);
+  const int64_t count = tile.groups.size() * (taps + 1) * V::kSize;
   for (int64_t c = 0; c < input.channels; ++c) {
+    if (c > 0 && c % kShortSum == 0) carry(running, running + count, count, c == kShortSum);
     const T* plane = job.sampled.data<T>(tile.batch) + c * input.channel_stride;
     const T* gradients = upstream.array.as<T>() + c * upstream.channel_stride;
     if (upstream.pixel_stride != 1) {
@@ -58,6 +67,7 @@ void sum_planes(const Job& job, const Located<Real>& tile, Vec<Real>* all_sums) 
       sums += taps + 1;
     }
   }
+  if (has_long_sums(input)) add_carried(running, running + count, count);
 }
 
 // ---- Channels in the lanes ----
@@ -305,7 +315,7 @@ void find_slopes(const Context& context, const Sampler& sampler, const Image& up
   with_type<float, double>(sum_dtype(sampler.input.dtype), [&]<class Real>(Real) {
     const Kernel<Real> sum = choose_sums<Real>(job), write = choose_writer<Real>(job.footprint);
     sweep<Real>(
-        context, locator, sampled, job.footprint.taps + 1,
+        context, locator, sampled, (job.footprint.taps + 1) * (1 + has_long_sums(sampled.image())),
         [&](const Located<Real>& tile, Vec<Real>* sums) {
           sum(job, tile, sums);
           write(job, tile, sums);

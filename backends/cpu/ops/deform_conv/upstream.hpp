@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/ops/deform_conv/sampler.hpp"
+#include "cpu/primitives/carries.hpp"
 #include "cpu/primitives/gemm.hpp"
 
 namespace pyops::cpu::deform {
@@ -78,6 +79,16 @@ class Upstream {
     }
   }
 
+  // A sum over thousands of filters keeps its digits if it is made a part of the depth at a time.
+  static void in_short_sums(void (*compute)(const Product<T>&), Product<T> product) {
+    for (int64_t left = product.depth; left > 0; left -= kShortSum) {
+      product.depth = std::min(left, kShortSum);
+      compute(product);
+      product.a = product.a.from(0, product.depth), product.b = product.b.from(product.depth, 0);
+      product.add = true;
+    }
+  }
+
   // The rows of the product's `b` and `c` are laid out as rows of columns.
   void multiply_by(bool transposed, Product<T> product) {
     const auto oriented = [&](Matrix<T> a) { return transposed ? a.transposed() : a; };
@@ -87,11 +98,11 @@ class Upstream {
     product.lookahead = &next_;
     if (!blocking_.lanewise) {
       product.a = oriented(values_);
-      return multiply(product);
+      return in_short_sums(multiply<T>, product);
     }
     for (int64_t c = 0; c < slab_.width; c += kLanes<T>) {
       product.a = oriented(spread_at(c));
-      multiply_lanewise(product);
+      in_short_sums(multiply_lanewise<T>, product);
       product.b.data += kLanes<T>, product.c.data += kLanes<T>;
     }
   }
