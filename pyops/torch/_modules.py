@@ -213,11 +213,12 @@ class DeformAttention(nn.Module):
         value = self.value_proj(input_flatten)
         if input_padding_mask is not None:
             value = value.masked_fill(input_padding_mask[..., None], 0)
-        points = (self.n_heads, self.n_levels, self.n_points)
-        offsets = self.sampling_offsets(query).unflatten(-1, (*points, 2))
-        logits = self.attention_weights(query).unflatten(-1, points)
+        # After `unflatten`, the TorchScript exporter to ONNX would take every size as fixed.
+        points = (*query.shape[:-1], self.n_heads, self.n_levels, self.n_points)
+        offsets = self.sampling_offsets(query).reshape(*points, 2)
+        logits = self.attention_weights(query).reshape(points)
         locations = self._locate(reference_points, offsets, input_spatial_shapes)
-        heads = value.unflatten(-1, (self.n_heads, -1))
+        heads = value.reshape(*value.shape[:-1], self.n_heads, self.d_model // self.n_heads)
         attended = deform_attention(heads, input_spatial_shapes, locations, logits, softmax=True)
         result: Tensor = self.output_proj(attended)
         return result

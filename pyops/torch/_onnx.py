@@ -39,10 +39,12 @@ def _node(
     # The TorchScript exporter takes a node from a Function, with each attribute's type in its name.
     typed = {f"{key}_{'s' if isinstance(v, str) else 'i'}": v for key, v in attributes.items()}
 
+    lengths = [int(n) for n in shape]
+
     class Node(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, *tensors: Any) -> Any:
-            return tensors[0].new_zeros(shape)
+            return tensors[0].new_zeros(lengths)
 
         @staticmethod
         def symbolic(graph: Any, *values: Any) -> Any:
@@ -212,15 +214,33 @@ _TRANSLATIONS: Mapping[str, Callable[..., Any]] = {
 }
 
 
+class _TracedSize(Tensor):
+    """A size under the TorchScript exporter, which shape rules can scale.
+
+    It is a float64 vector of length 1, because that exporter multiplies scalars in float32.
+    """
+
+    def __trunc__(self) -> Tensor:
+        return self.long()
+
+
+def _result_shape(step: Pass, tensors: Arrays, options: Options) -> Sequence[Any]:
+    """Apply the shape rule so that dynamic axes stay dynamic."""
+
+    def size(n: Any) -> Any:
+        return n.double()[None].as_subclass(_TracedSize) if isinstance(n, Tensor) else n
+
+    shapes = {name: None if t is None else tuple(map(size, t.shape)) for name, t in tensors.items()}
+    shape = step.operator.shape(**shapes, **options)
+    return [n.as_subclass(Tensor).long()[0] if isinstance(n, Tensor) else n for n in shape]
+
+
 def translate(step: Pass, tensors: Arrays, options: Options) -> tuple[Tensor, ...]:
     """Stand in for a pass while a model is exported, and return its results."""
     if step.name not in _TRANSLATIONS:
         _lacks(step.title(options), "such operator")
     if options.get("masked") is False:
         tensors = {**tensors, "mask": None}
-    # The TorchScript exporter's sizes are tensors.
-    size = int if torch._C._is_tracing() else lambda n: n
-    shapes = {name: None if t is None else tuple(map(size, t.shape)) for name, t in tensors.items()}
-    shape = step.operator.shape(**shapes, **options)
+    shape = _result_shape(step, tensors, options)
     results = _TRANSLATIONS[step.name](shape, **tensors, **options)
     return results if isinstance(results, tuple) else (results,)

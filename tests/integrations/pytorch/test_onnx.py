@@ -146,6 +146,31 @@ def test_dynamic_shapes(tmp_path):
     check(model, (new(3, 3, 9, 4), new(3, 5, 11, 2)), path)
 
 
+@pytest.mark.parametrize("batch", [1, 2])
+def test_dynamic_axes_of_the_torchscript_exporter(batch, tmp_path):
+    new, path = maker(), tmp_path / "model.onnx"
+    attention = ops.DeformAttention(6, 1, 2, 2).requires_grad_(False)
+    convolution = ops.DeformConv2d(6, 2, 1).requires_grad_(False)
+
+    def attend(image, grid):
+        pixels = image.flatten(2).transpose(1, 2)
+        return attention(pixels, pixels[:, :, None, :2], pixels[:, :6], [(2, 3)])
+
+    calls = [
+        ops.grid_sample,
+        attend,
+        lambda image, _: convolution(image, image[:, :2]),
+        lambda image, _: ops.upsample_bilinear(image, 7),
+        lambda image, _: ops.upsample_bilinear(image, None, 1.16),  # 25 gives 28, or 29 in float32
+        lambda image, _: ops.upsample_bilinear(image, None, 2, align_corners=False),
+        lambda image, _: ops.max_unpool2d(*ops.max_pool2d(image, 2, return_indices=True), 2),
+    ]
+    axes = {"image": [0, 2, 3], "grid": [0, 1, 2]}
+    tensors = (new(batch, 6, 5, 6), new(batch, 7, 8, 2))
+    model = export(calls, tensors, path, False, input_names=list(axes), dynamic_axes=axes)
+    check(model, (new(3, 6, 25, 4), new(3, 5, 11, 2)), path)
+
+
 @each_exporter
 def test_volumes_that_only_the_standard_has(dynamo, tmp_path):
     """ONNX Runtime has neither kernel, so the nodes are checked against the standard."""
