@@ -39,6 +39,10 @@ class _LiveRun(Run):
     def calls(self, value: Counter[str]) -> None:
         self._calls = value
 
+    def __reduce__(self) -> tuple[type[Run], tuple[object, ...]]:
+        """A copy or a pickle is a plain `Run`, with the counts so far."""
+        return Run, (self.calls.copy(), self.skipped.copy(), self.reasons.copy())
+
 
 _LiveRun.__qualname__ = Run.__qualname__  # for its repr
 

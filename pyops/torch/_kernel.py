@@ -168,7 +168,8 @@ def _check_tensors(title: str, tensors: dict[str, Tensor | None], optional: set[
     for name, tensor in given:
         subject, dtype = f"{title}: {name}", str(tensor.dtype).removeprefix("torch.")
         if tensor.layout != torch.strided or tensor.is_nested:
-            _refuse(lib.PYOPS_ERROR_TYPE, f"{subject} must be a dense tensor, got {tensor.layout}")
+            form = "a nested one" if tensor.is_nested else tensor.layout
+            _refuse(lib.PYOPS_ERROR_TYPE, f"{subject} must be a dense tensor, got {form}")
         if dtype not in DTYPES:
             _refuse(lib.PYOPS_ERROR_TYPE, f"{subject} has the unsupported dtype {dtype}")
         if tensor.device.type not in ("cpu", "cuda"):

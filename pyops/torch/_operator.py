@@ -81,6 +81,13 @@ class CustomOperator:
 
     def _on_fake(self, *args: Any) -> Any:
         tensors, options, needs = self._schema.unpack(args)
+        # One meta tensor sends the call here, and a result beside the others would be unwritten.
+        given = {name: t for name, t in tensors.items() if t is not None}
+        if len({t.is_meta for t in given.values()}) > 1:
+            places = ", ".join(f"{name} on {t.device}" for name, t in given.items())
+            raise ValueError(
+                f"{self._step.title(options)}: tensors must share a device, got {places}"
+            )
         shapes = {name: None if t is None else t.shape for name, t in tensors.items()}
 
         def result(name: str) -> Tensor | None:

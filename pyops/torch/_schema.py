@@ -2,7 +2,7 @@
 
 Besides the pass's tensors and options, an operator may take:
 
-- `needs`, a flag for each result. One that is not needed is returned as an empty tensor;
+- `needs`, a flag for each of several results. One that is not needed comes back empty;
 - `channels_last`, the layout of the images among its results, so that a fake kernel knows it;
 - `backend`, as it was settled when the call was traced;
 - `counted`, whether the open `accelerate` blocks count the call.
@@ -49,6 +49,8 @@ class Schema:
         self._arguments, self._results = step.arguments, step.results
         fields = [f"Tensor{'?' * (name in step.optional)} {name}" for name in step.arguments]
         fields += _STORED.get(step.name, _USUAL).split(", ")
+        if len(step.results) == 1:  # It is always needed, and torch.jit.trace refuses such a list.
+            fields = [field for field in fields if field != "bool[] needs"]
         self.names = [field.split()[1] for field in fields]
 
         # A list that is always there tells the number of axes. Determinism is PyTorch's flag, and a

@@ -1,6 +1,7 @@
 """What holds for `enable` alone: it reaches every call of the process."""
 
 import ctypes
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -205,3 +206,11 @@ def test_inside_accelerate_it_serves_what_that_skips():
     with enabled() as run, ops.accelerate() as block:
         sample(X, GRID), bilinear(X.as_subclass(Tagged), 3)
     assert (block.calls, run.calls) == ({"grid_sample": 1}, {"upsample_bilinear": 1})
+
+
+def test_counts_can_be_pickled():
+    """As `all_gather_object` does, to add those of several ranks."""
+    with enabled() as run:
+        torch.linalg.cross(torch.ones(3), torch.ones(3))
+        copied = pickle.loads(pickle.dumps(run))
+    assert copied.calls == {"cross": 1}

@@ -452,6 +452,24 @@ def test_only_saved_tensors_are_held(case):
     assert held() is None and result.grad_fn
 
 
+@pytest.mark.parametrize("name", ["sample", "deform", "unpool", "cross"])
+def test_a_meta_tensor_beside_real_ones_is_refused(name):
+    call, tensors = CASES[name].bind()
+    for i in range(len(tensors)):
+        with pytest.raises(ValueError, match=r"on meta.*on cpu|on cpu.*on meta"):
+            call(*tensors[:i], tensors[i].to("meta"), *tensors[i + 1 :])
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
+def test_jit_trace_of_attention():
+    def attend(value, locations, weights):
+        return ops.deform_attention(value, [(2, 3)], locations, weights)
+
+    draw, shapes = Draw(), [(2, 6, 2, 3), (2, 5, 2, 1, 4, 2), (2, 5, 2, 1, 4)]
+    first, second = ([draw.uniform(*shape) for shape in shapes] for _ in range(2))
+    assert_close(torch.jit.trace(attend, first)(*second), attend(*second))
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
 def test_jit_trace_does_not_fix_a_size_in_silence():
     a, b = torch.rand(1, 1, 2, 2), torch.ones(1, 1, 3, 4)
