@@ -100,6 +100,8 @@ SYMBOLS = {
     *(f"pyops_{name}" for name in RUNTIME.split()),
 }
 LIBRARIES = Path(_pyops.__spec__.origin).parent
+BRIDGE = LIBRARIES / "libpyops_torch.so"
+MODULES = sorted(set(LIBRARIES.glob("libpyops_*.so")) - {BRIDGE})
 
 
 def exported(library):
@@ -121,9 +123,10 @@ def test_signature(name):
 
 def test_the_library_exports_just_what_the_header_declares():
     assert exported(LIBRARIES / "libpyops.so") == SYMBOLS
-    assert {name for name in dir(pyops._library.lib) if name.islower()} == SYMBOLS
+    declared = {name for name in dir(pyops._library.lib) if name.islower()}
+    assert declared - SYMBOLS == exported(BRIDGE) and declared >= SYMBOLS
 
 
-@pytest.mark.parametrize("module", sorted(LIBRARIES.glob("libpyops_*.so")), ids=lambda p: p.stem)
+@pytest.mark.parametrize("module", MODULES, ids=lambda p: p.stem)
 def test_a_module_exports_just_its_entry_point(module):
     assert exported(module) == {"pyops_backend"}
