@@ -161,9 +161,7 @@ struct Resizing : Pass {
     const bool last = (request.*from).channels_last();
     request.*to = call.result_image(target, source.dtype,
                                     last ? Order::channels_last : Order::channels_first);
-    if (!std::ranges::all_of(axis, &ResizeAxis::has_two_taps)) {
-      fill_inner_axes(request.axis, request.*from, request.*to);
-    }
+    fill_inner_axes(request.axis, request.*from, request.*to);
     call.run(request);
   }
 };

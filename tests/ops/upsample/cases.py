@@ -173,6 +173,17 @@ ROWS = {
     "large-maps-shrunk": _mixed(
         Upsample(batch=1, input_size=(130, 517)).vary(size=((1, 1), (5, 19)), layout=PACKINGS)
     ),
+    "outputs-far-apart": _mixed(
+        [
+            *MAP.vary(size=((2, 5), (33, 1), (16, 22)), layout=PACKINGS),
+            *VOLUME.but(input_size=(9, 14, 21)).vary(size=((2, 3, 4), (9, 1, 2)), layout=PACKINGS),
+        ]
+    ),
+    "thin-images": _mixed(
+        Upsample(batch=1, input_size=(2100, 4)).vary(
+            size=((1050, 2), (2100, 1), (3000, 7)), layout=PACKINGS
+        )
+    ),
     "long-axes": [
         Upsample(batch=1, channels=1, input_size=(2, 40), size=(3, 70001)),
         Upsample(batch=1, channels=1, input_size=(40, 2), size=(70001, 3)),

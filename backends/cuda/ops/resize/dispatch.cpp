@@ -3,14 +3,9 @@
 
 #include "cuda/ops/resize/passes.hpp"
 #include "cuda/runtime/operators.hpp"
-#include "ops/upsample.hpp"
 #include "runtime/workspace.hpp"
 
 namespace pyops::cuda {
-
-void run(const Context&, const Upsample&);
-void run(const Context&, const UpsampleBackward&);
-
 namespace resizing {
 namespace {
 
@@ -80,13 +75,13 @@ void run(const Context& context, const Resize& r) {
   using namespace resizing;
   const Problem problem = make_problem(r.input, r.output, r.axis, false);
   if (r.moves()) return copy_nearest(context, problem);
-  if (has_two_taps(r.axis, r.input.dtype)) return run(context, Upsample{r});
+  if (has_two_taps(r.axis, r.input.dtype)) return resize_two_taps(context, r);
   resize(context, problem);
 }
 
 void run(const Context& context, const ResizeBackward& r) {
   using namespace resizing;
-  if (has_two_taps(r.axis, r.grad_input.dtype)) return run(context, UpsampleBackward{r});
+  if (has_two_taps(r.axis, r.grad_input.dtype) && resize_two_taps(context, r)) return;
   resize(context, make_problem(r.grad_output, r.grad_input, r.axis, true));
 }
 

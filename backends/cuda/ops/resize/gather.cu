@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "cuda/ops/resize/tables.cuh"
+#include "cuda/sampling/picture.cuh"
 
 namespace pyops::cuda::resizing {
 namespace {
@@ -93,7 +94,9 @@ __global__ void __launch_bounds__(kMostThreads)
     if (member < distance) total += parts[threadIdx.x + distance * run];
   }
   if (member > 0 || index >= g.targets) return;
-  with_elements<Real>(g.target, [&](auto* target) { put(target + index, Real(total)); });
+  sampling::switch_interpolated(g.target.dtype, [&]<class S>(S) {
+    g.target.as<S>()[index] = sampling::to_element<S>(Real(total));
+  });
 }
 
 }  // namespace

@@ -19,10 +19,16 @@ struct Problem {
 
 void copy_nearest(const Context&, const Problem&);
 
-// Returns false, with nothing queued, if a block cannot hold the sources of its targets.
+// Returns false, with nothing queued, if the dtypes differ, a block cannot hold the sources of its
+// targets, or their numbers pass 32 bits.
 bool resize_in_tiles(const Context&, const Problem&);
 
 // Takes any problem. Several threads share each sum along `long_axis`, if that pays.
 void gather(const Context&, const Problem&, int long_axis);
+
+// For floating images with two taps on every axis, these need no tables. The gradient returns
+// false, with nothing queued, for images that it is not made for.
+void resize_two_taps(const Context&, const Resize&);
+bool resize_two_taps(const Context&, const ResizeBackward&);
 
 }  // namespace pyops::cuda::resizing

@@ -1,5 +1,6 @@
-// A thread works out each weight, in double. If rows are normalised, a first kernel finds their
-// totals, so that the work stays in proportion to the table however long a row is.
+// Weights are worked out in double, by a thread each unless they outnumber the card's. If rows are
+// normalised, a first kernel finds their totals, so that the work stays in proportion to the table
+// however long a row is.
 #include <algorithm>
 
 #include "cuda/ops/resize/tables.cuh"
@@ -16,7 +17,9 @@ struct Axis {
   double* totals;  // null unless it is normalised
   int64_t terms;   // the most that a group has
   int group_size;
-  int team_bits;  // So many threads, as a power of two, share each total.
+  Divisor<int64_t> padded_targets;  // to whole groups
+  int64_t shares;                   // the threads for the weights of one target
+  int team_bits;                    // So many threads, as a power of two, share each total.
 };
 
 struct Axes {
@@ -49,28 +52,33 @@ __global__ void __launch_bounds__(kThreads)
   allow_dependent_launch();
   const Axis& axis = axes.at[blockIdx.y];
   const ResizeTable& table = axis.table;
-  const int64_t index = thread_index(), padded = axis.stored.groups * axis.group_size;
-  if (index >= padded * axis.terms) return wait_for_primary();
-  const int64_t k = index / padded, target = index - k * padded;
+  const int64_t padded = axis.stored.groups * axis.group_size;
+  const auto [share, target] = axis.padded_targets.divide(thread_index());
+  if (share >= axis.shares) return wait_for_primary();
   const int64_t first = target & -axis.group_size;
   const Span span = table.sources_of({first, min(first + axis.group_size, table.targets())});
 
-  const int64_t source = span.begin + k;
-  const int64_t output = table.backward ? source : target, input = table.backward ? target : source;
-  double weight = 0;
-  if (source < span.end && target < table.targets()) {
-    const ResizeRow row = table.row(output);
-    if (input >= row.inputs.begin && input < row.inputs.end) weight = row.weight(input);
-  }
-
   wait_for_primary();
-  if (weight != 0 && axis.totals) weight /= axis.totals[output];
-  if (wide) {
-    static_cast<double*>(axis.stored.weights)[index] = weight;
-  } else {
-    static_cast<float*>(axis.stored.weights)[index] = weight;
+  if (share == 0 && target == first) {
+    axis.stored.sources[first >> (__ffs(axis.group_size) - 1)] = {span.begin, span.size()};
   }
-  if (index == first) axis.stored.sources[first / axis.group_size] = {span.begin, span.size()};
+#pragma unroll 1
+  for (int64_t k = share; k < span.size(); k += axis.shares) {
+    const int64_t output = table.backward ? span.begin + k : target;
+    const int64_t input = table.backward ? target : span.begin + k;
+    double weight = 0;
+    if (target < table.targets()) {
+      const double total = axis.totals ? axis.totals[output] : 1;
+      const ResizeRow row = table.row(output);
+      if (input >= row.inputs.begin && input < row.inputs.end) weight = row.weight(input);
+      if (axis.totals) weight /= total;
+    }
+    if (wide) {
+      static_cast<double*>(axis.stored.weights)[k * padded + target] = weight;
+    } else {
+      static_cast<float*>(axis.stored.weights)[k * padded + target] = weight;
+    }
+  }
 }
 
 }  // namespace
@@ -78,20 +86,25 @@ __global__ void __launch_bounds__(kThreads)
 StoredTables::StoredTables(const Context& context, const Problem& problem, int rows_per_group) {
   const DType real = problem.source.dtype == DType::f64 ? DType::f64 : DType::f32;
   Axes axes;
-  int64_t weights = 0, summing_threads = 0;
+  int64_t weighing_threads = 0, summing_threads = 0;
   int threads = kThreads;
   for (int a = 0; a < 3; ++a) {
     const ResizeTable& table = problem.table[a];
     const int group_size = a == 1 ? rows_per_group : 1;
-    constexpr int64_t kWeightsPerThread = 4;
-    const uint64_t team = divide_up(ResizeTable{table.axis}.most_sources(), kWeightsPerThread);
+    constexpr int64_t kWeightsPerThread = 2;
+    const uint64_t team =
+        std::min(divide_up(ResizeTable{table.axis}.most_sources(), kWeightsPerThread),
+                 divide_up(device_of(context).resident_threads, table.axis.output));
     Axis& axis =
         axes.at[a] = {.table = table,
                       .stored = {.groups = divide_up(table.targets(), group_size)},
                       .terms = table.most_sources(group_size),
                       .group_size = group_size,
                       .team_bits = int(std::bit_width(std::min<uint64_t>(team, kMostThreads))) - 1};
-    weights = std::max(weights, axis.stored.groups * group_size * axis.terms);
+    const int64_t padded = axis.stored.groups * group_size;
+    axis.padded_targets = padded;
+    axis.shares = std::clamp<int64_t>(device_of(context).resident_threads / padded, 1, axis.terms);
+    weighing_threads = std::max(weighing_threads, padded * axis.shares);
     if (!table.is_normalized()) continue;
     summing_threads = std::max(summing_threads, table.axis.output << axis.team_bits);
     threads = std::max(threads, 1 << axis.team_bits);
@@ -114,7 +127,7 @@ StoredTables::StoredTables(const Context& context, const Problem& problem, int r
 
   launch(context, find_totals,
          {.blocks = divide_up(summing_threads, threads), .threads = threads, .blocks_y = 3}, axes);
-  const Grid grid{.blocks = divide_up(weights, kThreads),
+  const Grid grid{.blocks = divide_up(weighing_threads, kThreads),
                   .threads = kThreads,
                   .blocks_y = 3,
                   .dependent = summing_threads > 0};

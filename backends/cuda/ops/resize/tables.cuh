@@ -1,8 +1,6 @@
 // The tables of a call (ops/resize_table.hpp), worked out on the device and stored there.
 #pragma once
 
-#include <limits>
-
 #include "cuda/ops/resize/passes.hpp"
 #include "cuda/primitives/element.cuh"
 #include "cuda/runtime/dependent_launch.cuh"
@@ -41,33 +39,6 @@ class StoredTables {
  private:
   Workspace<char> memory_;
 };
-
-// Calls action(to) with the array's elements, as one of the types that sum in Real.
-template <class Real, class Action>
-__device__ __forceinline__ void with_elements(const Array& array, const Action& action) {
-  if constexpr (std::is_same_v<Real, double>) {
-    action(array.as<double>());
-  } else {
-    if (array.dtype == DType::f32) return action(array.as<float>());
-    if (array.dtype == DType::u8) return action(array.as<std::uint8_t>());
-    if (array.dtype == DType::f16) return action(array.as<Half>());
-    if (array.dtype == DType::bf16) return action(array.as<BFloat16>());
-    if (array.dtype == DType::u16) return action(array.as<std::uint16_t>());
-    if (array.dtype == DType::i16) return action(array.as<std::int16_t>());
-    action(array.as<std::int8_t>());
-  }
-}
-
-// Integers are rounded to even, and saturate.
-template <class T, class Real>
-__device__ __forceinline__ void put(T* target, Real value) {
-  if constexpr (std::is_integral_v<T>) {
-    using Limits = std::numeric_limits<T>;
-    *target = min(max(__float2int_rn(value), int{Limits::min()}), int{Limits::max()});
-  } else {
-    *target = narrow<T>(value);
-  }
-}
 
 // sum + weight * value, unless the weight is 0 and the value could be NaN or infinite.
 template <bool kFinite = false, class Real>

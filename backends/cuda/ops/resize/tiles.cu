@@ -8,11 +8,14 @@
 //   . . . . . . . .      [r0 r1 r2 r3] [r0 r1 r2 r3] ...      . . .
 //   . . . . . . . .  ->    element 0     element 1        ->  . . .
 //
-// Then a thread takes one column of the target, and sums along x: a term is one weight, one wide
-// load and four products. Groups are numbered through all planes, so that small ones fill a block.
+// Then a thread takes one column of the target, and sums along x for a few groups at a time: a term
+// is one wide load and four products. Groups are numbered through all planes, so that small ones
+// fill a block. The source is kept out of L1, which thus keeps the tables.
 #include <algorithm>
+#include <optional>
 
 #include "cuda/ops/resize/tables.cuh"
+#include "cuda/sampling/picture.cuh"
 
 namespace pyops::cuda::resizing {
 namespace {
@@ -20,8 +23,9 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kRows = 4;  // of a group
 constexpr int kWide = 4;  // elements of an aligned load
-// Six blocks of this size share a multiprocessor of the larger cards, and every card has room.
+// Several blocks of this size share a multiprocessor, and every card has room for one.
 constexpr int kTileBytes = 32 << 10;
+constexpr int kTogether = 4;  // groups that share each weight along x
 constexpr int kMostGroups = kThreads;
 // Pixels with more channels are cut into chunks.
 constexpr int kMostLanes = 64;
@@ -30,12 +34,12 @@ constexpr int kMostLanes = 64;
 PYOPS_INLINE int place_of(int slot) { return slot + (slot >> 3); }
 
 struct Tiles {
-  Array target;
   StoredTable x, y, z;
-  int64_t batch_stride, plane_stride, stride[3];  // of the source
-  int64_t width, height, channels;                // of the target's rows; `channels` to a pixel
-  int groups, block_groups, tile_pixels, line_slots;
-  bool flat;  // whether the elements of a line lie side by side in the source
+  int64_t batch_stride, plane_stride, pixel_stride, row_stride, slice_stride;  // of the source
+  int width, height, channels;  // of the target; `channels` to a pixel
+  int groups, block_groups, tile_pixels;
+  int line_places;  // from one group's line to the next
+  bool flat;        // whether the elements of a line lie side by side in the source
   Divisor<int> tiles, chunks, groups_per_slice, depth, planes_per_image;
   Divisor<int> lanes, line_packs, columns;  // of a tile
 };
@@ -51,15 +55,27 @@ __device__ __forceinline__ Group locate(const Tiles& t, int number) {
   const auto [plane, z] = t.depth.divide(slice);
   const auto [image, channel] = t.planes_per_image.divide(plane);
   const StoredTable::Sources rows = t.y.sources[y], slices = t.z.sources[z];
-  const int64_t top = int64_t{y} * kRows;
-  return {image * t.batch_stride + channel * t.plane_stride + slices.first * t.stride[2] +
-              rows.first * t.stride[1],
-          (slice * t.height + top) * t.width * t.channels,
+  const int top = y * kRows;
+  return {image * t.batch_stride + channel * t.plane_stride + slices.first * t.slice_stride +
+              rows.first * t.row_stride,
+          (int64_t{slice} * t.height + top) * (t.width * t.channels),
           y,
           z,
           short(rows.count),
           short(slices.count),
-          short(min(t.height - top, int64_t{kRows}))};
+          short(min(t.height - top, kRows))};
+}
+
+// A pack that stays in words until it is used, so that narrow elements share their registers.
+template <class T, int kPack>
+using Loaded = Pack<Word<sizeof(T) * kPack>, sizeof(T) * kPack / sizeof(Word<sizeof(T) * kPack>)>;
+
+template <int kPack, class T>
+__device__ __forceinline__ Loaded<T, kPack> load_past_l1(const T* source) {
+  Loaded<T, kPack> loaded;
+  const auto* words = reinterpret_cast<const Word<sizeof(T) * kPack>*>(source);
+  for (auto& word : loaded.at) word = __ldcg(words++);
+  return loaded;
 }
 
 // The conversion instructions run at a quarter of the rate of these two, or less.
@@ -83,112 +99,135 @@ __device__ __forceinline__ Pack<SumType<T>, kCount> to_reals(Pack<T, kCount> pac
   }
 }
 
-// Sums kPack elements along y and z, for each row of a group.
-template <class T, int kPack, class Real>
+template <class T>
+using Slot = Pack<SumType<T>, kRows>;
+
+// Sums kPack elements along y and z into their slots.
+template <int kPack, class T>
 __device__ __forceinline__ void sum_rows(const Tiles& t, const Group& group, const T* source,
-                                         Pack<Real, kRows> (&sums)[kPack]) {
-  constexpr int kLoads = 4;  // that are under way together
-  const int y_terms = group.y_terms;
+                                         Slot<T>* slots) {
+  using Real = SumType<T>;
+  // As many are under way together as leave room in the registers.
+  constexpr int kLoads = sizeof(T) == 8 ? 4 : sizeof(T) * kPack == 16 ? 6 : 8;
+  const int y_terms = group.y_terms, z_terms = group.z_terms, pitch = t.y.groups;
+  for (int i = 0; i < kPack && z_terms == 0; ++i) store_pack(slots[i].at, Slot<T>{});
 #pragma unroll 1
-  for (int z = 0; z < group.z_terms; ++z, source += t.stride[2]) {
-    const Real z_weight = t.z.weights_of<Real>(group.z)[z * t.z.groups][0];
-    const Pack<Real, kRows>* weights = t.y.weights_of<Real, kRows>(group.y);
+  for (int z = 0; z < z_terms; ++z, source += t.slice_stride) {
+    const Slot<T>* weights = t.y.weights_of<Real, kRows>(group.y);
     const T* row = source;
-    Pack<Real, kRows> slice[kPack] = {};
-    const auto add_row = [&](Pack<T, kPack> stored) {
-      const Pack<Real, kRows> weight = load_pack<kRows>(weights->at);
-      const Pack<Real, kPack> values = to_reals(stored);
-      for (int r = 0; r < kRows; ++r) {
-        for (int i = 0; i < kPack; ++i) {
-          add_term<std::is_integral_v<T>>(slice[i][r], weight[r], values[i]);
+    Slot<T> sums[kPack] = {};
+#pragma unroll 1
+    for (int left = y_terms; left > 0; left -= kLoads) {
+      Loaded<T, kPack> stored[kLoads];
+#pragma unroll
+      for (int k = 0; k < kLoads; ++k, row += t.row_stride) {
+        if (k < left) stored[k] = load_past_l1<kPack>(row);
+      }
+#pragma unroll
+      for (int k = 0; k < kLoads; ++k, weights = shifted(weights, pitch)) {
+        if (k >= left) break;
+        const Slot<T> weight = load_pack<kRows>(weights->at);
+        const Pack<Real, kPack> values = to_reals(reinterpret<Pack<T, kPack>>(stored[k]));
+        for (int r = 0; r < kRows; ++r) {
+          for (int i = 0; i < kPack; ++i)
+            add_term<std::is_integral_v<T>>(sums[i][r], weight[r], values[i]);
         }
       }
-      weights += t.y.groups;
-    };
-    int y = 0;
-#pragma unroll 1
-    for (; y + kLoads <= y_terms; y += kLoads) {
-      Pack<T, kPack> stored[kLoads];
-      for (int k = 0; k < kLoads; ++k, row += t.stride[1]) stored[k] = fetch_pack<kPack>(row);
-      for (int k = 0; k < kLoads; ++k) add_row(stored[k]);
     }
-    Pack<T, kPack> stored[kLoads - 1];
-    for (int k = 0; k < kLoads - 1; ++k, row += t.stride[1]) {
-      if (y + k < y_terms) stored[k] = fetch_pack<kPack>(row);
-    }
-    for (int k = 0; k < kLoads - 1; ++k) {
-      if (y + k < y_terms) add_row(stored[k]);
-    }
+    const Real z_weight = t.z.weights_of<Real>(group.z)[z * int(t.z.groups)][0];
     for (int i = 0; i < kPack; ++i) {
-      for (int r = 0; r < kRows; ++r) add_term(sums[i][r], z_weight, slice[i][r]);
+      Slot<T> total = z > 0 ? load_pack<kRows>(slots[i].at) : Slot<T>{};
+      for (int r = 0; r < kRows; ++r) add_term(total[r], z_weight, sums[i][r]);
+      store_pack(slots[i].at, total);
+    }
+  }
+}
+
+// One column of the target, as its lines hold it.
+template <class Real>
+struct Column {
+  const Pack<Real, 1>* weights;
+  int terms, first_slot;
+};
+
+// Sums a column along x for kGroups groups, and writes their rows.
+template <int kGroups, class T>
+__device__ __forceinline__ void sum_column(const Tiles& t, Column<SumType<T>> column,
+                                           const Group* groups, const Slot<T>* lines, T* target) {
+  Slot<T> sums[kGroups] = {};
+#pragma unroll(kGroups == 1 ? 4 : 1)
+  for (int k = 0, slot = column.first_slot; k < column.terms; ++k, slot += t.lanes.value) {
+    const SumType<T> weight = (*shifted(column.weights, k * t.width))[0];
+    const Slot<T>* line = lines + place_of(slot);
+    for (int g = 0; g < kGroups; ++g, line += t.line_places) {
+      const Slot<T> values = load_pack<kRows>(line->at);
+      for (int r = 0; r < kRows; ++r)
+        add_term<std::is_integral_v<T>>(sums[g][r], weight, values[r]);
+    }
+  }
+  const int pitch = t.width * t.channels;
+  for (int g = 0; g < kGroups; ++g) {
+    T* const top = target + groups[g].target;
+    const int rows = groups[g].rows;
+    for (int r = 0; r < kRows; ++r) {
+      if (r < rows) *shifted(top, r * pitch) = sampling::to_element<T>(sums[g][r]);
     }
   }
 }
 
 template <class T, int kPack>
 __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 4)
-    resize_tiles(const T* source, const __grid_constant__ Tiles t) {
-  using Real = SumType<T>;
-  using Slot = Pack<Real, kRows>;
+    resize_tiles(const T* source, T* target, const __grid_constant__ Tiles t) {
   Group* const groups = shared_memory<Group>();
-  Slot* const slots = reinterpret_cast<Slot*>(groups + t.block_groups);
+  Slot<T>* const lines = reinterpret_cast<Slot<T>*>(groups + t.block_groups);
 
   const auto [rest, tile] = t.tiles.divide(blockIdx.x);
   const auto [band, chunk] = t.chunks.divide(rest);
-  const int first_group = band * t.block_groups;
-  const int group_count = min(t.block_groups, t.groups - first_group);
-  const int64_t left = int64_t{tile} * t.tile_pixels;
-  const int pixels = min(int64_t{t.tile_pixels}, t.width - left);
-  const int lanes = t.lanes.value, first_lane = chunk * lanes;
-  const int live_lanes = min(int64_t{lanes}, t.channels - first_lane);
+  const int first_group = band * t.block_groups,
+            group_count = min(t.block_groups, t.groups - first_group);
+  const int left = tile * t.tile_pixels, pixels = min(t.tile_pixels, t.width - left);
+  const int lanes = t.lanes.value, first_lane = chunk * lanes,
+            live_lanes = min(lanes, t.channels - first_lane);
 
   wait_for_primary();
   if (threadIdx.x < group_count) groups[threadIdx.x] = locate(t, first_group + threadIdx.x);
-  const int64_t origin = t.x.sources[left].first;
+  const int origin = t.x.sources[left].first;
   const StoredTable::Sources last = t.x.sources[left + pixels - 1];
   const int skew = origin * lanes & (kPack - 1);  // A line begins on a whole pack.
   const int length = skew + int(last.first + last.count - origin) * lanes;
-  source += origin * t.stride[0] + first_lane - skew;
+  source += origin * t.pixel_stride + first_lane - skew;
   __syncthreads();
 
+#pragma unroll 1
   for (int item = threadIdx.x; item < group_count * t.line_packs.value; item += kThreads) {
     const auto [g, pack] = t.line_packs.divide(item);
     const int element = pack * kPack;
     const auto [pixel, lane] = t.lanes.divide(element);
     if (element >= length || lane >= live_lanes) continue;
-    const Group& group = groups[g];
-    Slot sums[kPack] = {};
-    sum_rows<T>(t, group, source + group.source + (t.flat ? element : pixel * t.stride[0] + lane),
-                sums);
-    Slot* const slot = slots + place_of(g * t.line_slots + element);
-    for (int i = 0; i < kPack; ++i) store_pack(slot[i].at, sums[i]);
+    const int64_t offset = groups[g].source + (t.flat ? element : pixel * t.pixel_stride + lane);
+    sum_rows<kPack>(t, groups[g], source + offset, lines + g * t.line_places + place_of(element));
   }
   __syncthreads();
 
-  const int64_t pitch = t.width * t.channels;
-  for (int item = threadIdx.x; item < group_count * t.columns.value; item += kThreads) {
-    const auto [g, column] = t.columns.divide(item);
-    const auto [pixel, lane] = t.lanes.divide(column);
+  // Groups go together only if that leaves every thread something to do.
+  const int together =
+      group_count * t.columns.value >= kTogether * kThreads ? group_count / kTogether : 0;
+  const int batches = group_count - together * (kTogether - 1);
+#pragma unroll 1
+  for (int item = threadIdx.x; item < batches * t.columns.value; item += kThreads) {
+    const auto [batch, element] = t.columns.divide(item);
+    const auto [pixel, lane] = t.lanes.divide(element);
     if (pixel >= pixels || lane >= live_lanes) continue;
-    const int64_t x = left + pixel;
+    const int x = left + pixel, g = batch + min(batch, together) * (kTogether - 1);
     const StoredTable::Sources span = t.x.sources[x];
-    const Pack<Real, 1>* weights = t.x.weights_of<Real>(x);
-    int slot = g * t.line_slots + skew + int(span.first - origin) * lanes + lane;
-    Slot sum = {};
-#pragma unroll 4
-    for (int k = 0; k < int(span.count); ++k, slot += lanes, weights += t.x.groups) {
-      const Real weight = (*weights)[0];
-      const Slot values = load_pack<kRows>(slots[place_of(slot)].at);
-      for (int r = 0; r < kRows; ++r) add_term<std::is_integral_v<T>>(sum[r], weight, values[r]);
+    const Column<SumType<T>> column{t.x.weights_of<SumType<T>>(x), int(span.count),
+                                    skew + (int(span.first) - origin) * lanes + lane};
+    T* const top = target + (x * t.channels + first_lane + lane);
+    if (batch < together) {
+      sum_column<kTogether>(t, column, groups + g, lines + g * t.line_places, top);
+    } else {
+      sum_column<1>(t, column, groups + g, lines + g * t.line_places, top);
     }
-    const int rows = groups[g].rows;
-    const int64_t offset = groups[g].target + x * t.channels + first_lane + lane;
-    with_elements<Real>(t.target, [&](auto* target) {
-      target += offset;
-      for (int r = 0; r < kRows; ++r, target += pitch) {
-        if (r < rows) put(target, sum[r]);
-      }
-    });
   }
 }
 
@@ -212,80 +251,107 @@ int64_t widest_tile(const ResizeTable& table, int64_t room, int64_t limit) {
   return low;
 }
 
-}  // namespace
+// How a block's part of a row is cut.
+struct Line {
+  int64_t lanes, tile_pixels, slots;
+  int pack;
+  bool flat;
+};
 
-bool resize_in_tiles(const Context& context, const Problem& p) {
-  const ResizeTable &x = p.table[0], &y = p.table[1], &z = p.table[2];
-  const int slot_bytes = kRows * (p.source.dtype == DType::f64 ? sizeof(double) : sizeof(float));
-  const int64_t most_slots = kTileBytes / slot_bytes;
-
+std::optional<Line> cut_rows(const Problem& p, int64_t most_slots) {
+  const ResizeTable& x = p.table[0];
   // Neighbouring tiles share the sources of one target, so a line should hold those of several.
-  constexpr int64_t kFewestSpans = 4, kFewestLanes = 8;
+  constexpr int64_t kFewestSpans = 4, kFewestLanes = 8, kFewestTargets = 8;
+  const int64_t fewest_pixels = kFewestSpans * x.most_sources();
   int64_t lanes = kMostLanes;
-  while (lanes > kFewestLanes && lanes * kFewestSpans * x.most_sources() > most_slots) lanes /= 2;
-  if (p.lanes <= lanes) {
-    lanes = p.lanes;
-  } else {
-    lanes = round_up(divide_up(p.lanes, divide_up(p.lanes, lanes)), kWide);
-  }
+  while (lanes > kFewestLanes && lanes * fewest_pixels > most_slots) lanes /= 2;
+  lanes =
+      p.lanes <= lanes ? p.lanes : round_up(divide_up(p.lanes, divide_up(p.lanes, lanes)), kWide);
   const bool flat = lanes == p.lanes && p.source.stride[0] == lanes;
   const int pack = fits_packs(p, flat) ? kWide : 1;
 
-  constexpr int64_t kLineSlots = kThreads * kWide, kMostColumns = 4 * kThreads;
-  const int64_t room =
-      std::min(std::max(kLineSlots, lanes * kFewestSpans * x.most_sources()), most_slots);
+  // Short enough that a block has room for groups that go together.
+  const int64_t line_slots = most_slots / kTogether;
+  const int64_t room = std::min(std::max(line_slots, lanes * fewest_pixels), most_slots);
   const int64_t widest =
-      widest_tile(x, (room - pack + 1) / lanes, std::max<int64_t>(kMostColumns / lanes, 1));
-  if (widest == 0) return false;
-  const int64_t tiles = divide_up(x.targets(), widest), tile_pixels = divide_up(x.targets(), tiles);
-  const bool has_skew = lanes % pack != 0 && x.most_sources(tile_pixels) < x.sources();
-  const int64_t line_slots =
-      round_up(x.most_sources(tile_pixels) * lanes + (has_skew ? pack - 1 : 0), pack);
+      widest_tile(x, (room - pack + 1) / lanes, std::max(kThreads / lanes, kFewestTargets));
+  if (widest == 0) return {};
+  int64_t pixels = divide_up(x.targets(), divide_up(x.targets(), widest));
+  // A warp then writes whole sectors.
+  if (pixels < x.targets() && round_up(pixels, kWarp) <= widest) pixels = round_up(pixels, kWarp);
+  const bool has_skew = lanes % pack != 0 && x.most_sources(pixels) < x.sources();
+  return Line{lanes, pixels,
+              round_up(x.most_sources(pixels) * lanes + (has_skew ? pack - 1 : 0), pack), pack,
+              flat};
+}
 
-  const int64_t chunks = divide_up(p.lanes, lanes),
-                groups_per_slice = divide_up(y.targets(), kRows);
-  const int64_t groups = p.planes() * z.targets() * groups_per_slice;
-  if (groups >= kNarrowLimit || groups * tiles * chunks >= kNarrowLimit || p.lanes >= kNarrowLimit)
-    return false;
-  // As many groups as fit, while every multiprocessor has a few rounds of blocks.
+// As many groups as fit while every multiprocessor has a few rounds of blocks, but no fewer than
+// give each thread a pack to load.
+int64_t groups_per_block(const Context& context, const Line& line, int64_t most_slots,
+                         int64_t lines) {
   constexpr int64_t kMostItems = 16 * kThreads, kBlocksPerMultiprocessor = 8;
-  const int64_t columns = tile_pixels * lanes;
-  const int64_t spread =
-      groups * tiles * chunks / (kBlocksPerMultiprocessor * device_of(context).multiprocessors);
-  const int64_t block_groups = std::clamp<int64_t>(
-      std::min({most_slots / line_slots, kMostItems / columns, spread}), 1, kMostGroups);
+  const int64_t spread = lines / (kBlocksPerMultiprocessor * device_of(context).multiprocessors);
+  const int64_t groups =
+      std::min({most_slots / line.slots, kMostItems / (line.tile_pixels * line.lanes),
+                std::max(spread, kThreads * line.pack / line.slots), int64_t{kMostGroups}});
+  return groups > kTogether ? groups / kTogether * kTogether : std::max<int64_t>(groups, 1);
+}
+
+bool has_narrow_tables(const Problem& p) {
+  const auto narrow = [&](const ResizeTable& table) {
+    const int64_t longer = std::max(table.sources(), table.targets());
+    return longer < kNarrowLimit / (kRows * p.lanes) &&
+           table.targets() * table.most_sources() < kNarrowLimit;
+  };
+  return std::ranges::all_of(p.table, narrow);
+}
+
+}  // namespace
+
+bool resize_in_tiles(const Context& context, const Problem& p) {
+  const Image &from = p.source, &to = p.target;
+  const int slot_bytes = kRows * (from.dtype == DType::f64 ? sizeof(double) : sizeof(float));
+  const int64_t most_slots = kTileBytes / slot_bytes;
+  const std::optional<Line> line = cut_rows(p, most_slots);
+  if (!line || from.dtype != to.dtype || !has_narrow_tables(p)) return false;
+  const int64_t tiles = divide_up(to.size[0], line->tile_pixels),
+                chunks = divide_up(p.lanes, line->lanes);
+  const int64_t groups_per_slice = divide_up(to.size[1], kRows),
+                groups = p.planes() * to.size[2] * groups_per_slice;
+  if (groups * tiles * chunks >= kNarrowLimit) return false;
+  const int64_t block_groups =
+      groups_per_block(context, *line, most_slots, groups * tiles * chunks);
 
   const StoredTables tables(context, p, kRows);
-  const Image& image = p.source;
-  const Tiles t{.target = p.target,
-                .x = tables.axis[0],
+  const Tiles t{.x = tables.axis[0],
                 .y = tables.axis[1],
                 .z = tables.axis[2],
-                .batch_stride = image.batch_stride,
-                .plane_stride = image.channel_stride,
-                .stride = {image.stride[0], image.stride[1], image.stride[2]},
-                .width = x.targets(),
-                .height = y.targets(),
-                .channels = p.lanes,
+                .batch_stride = from.batch_stride,
+                .plane_stride = from.channel_stride,
+                .pixel_stride = from.stride[0],
+                .row_stride = from.stride[1],
+                .slice_stride = from.stride[2],
+                .width = int(to.size[0]),
+                .height = int(to.size[1]),
+                .channels = int(p.lanes),
                 .groups = int(groups),
                 .block_groups = int(block_groups),
-                .tile_pixels = int(tile_pixels),
-                .line_slots = int(line_slots),
-                .flat = flat,
+                .tile_pixels = int(line->tile_pixels),
+                .line_places = place_of(line->slots),
+                .flat = line->flat,
                 .tiles = tiles,
                 .chunks = chunks,
                 .groups_per_slice = groups_per_slice,
-                .depth = z.targets(),
+                .depth = to.size[2],
                 .planes_per_image = p.planes_per_image(),
-                .lanes = lanes,
-                .line_packs = line_slots / pack,
-                .columns = columns};
-  const Grid grid{
-      divide_up(groups, block_groups) * chunks * tiles, kThreads,
-      block_groups * int64_t{sizeof(Group)} + place_of(block_groups * line_slots) * slot_bytes};
-  with_resized_type(image.dtype, [&]<class T>(T) {
-    launch_as_dependent(context, pack == kWide ? resize_tiles<T, kWide> : resize_tiles<T, 1>, grid,
-                        image.as<T>(), t);
+                .lanes = line->lanes,
+                .line_packs = line->slots / line->pack,
+                .columns = line->tile_pixels * line->lanes};
+  const Grid grid{divide_up(groups, block_groups) * chunks * tiles, kThreads,
+                  block_groups * (int64_t{sizeof(Group)} + t.line_places * slot_bytes)};
+  with_resized_type(from.dtype, [&]<class T>(T) {
+    const auto kernel = line->pack == kWide ? resize_tiles<T, kWide> : resize_tiles<T, 1>;
+    launch_as_dependent(context, kernel, grid, from.as<T>(), to.as<T>(), t);
   });
   return true;
 }

@@ -7,12 +7,12 @@
 // walk.
 #pragma once
 
-#include "cuda/ops/upsample/tile_plan.cuh"
+#include "cuda/ops/resize/two_taps/tile_plan.cuh"
 #include "cuda/primitives/streaming.cuh"
 #include "cuda/runtime/dependent_launch.cuh"
 #include "ops/sampling.hpp"
 
-namespace pyops::cuda::upsampling {
+namespace pyops::cuda::two_taps {
 
 // Addresses in 32 bits save an addition at each access.
 __device__ __forceinline__ unsigned shared_address(const float* pointer) {
@@ -223,4 +223,4 @@ __global__ void __maxnreg__(Tiles::kRegisters)
   }
 }
 
-}  // namespace pyops::cuda::upsampling
+}  // namespace pyops::cuda::two_taps

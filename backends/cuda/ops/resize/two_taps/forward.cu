@@ -1,4 +1,4 @@
-// upsample, in two kernels: one for images that grow, and one for everything else.
+// A resize with two taps, in two kernels: one for images that grow, and one for everything else.
 //
 // Where an image grows, outputs share their inputs. A block takes four input rows at a time through
 // shared memory, blended along z, while the loads of the next four are under way. A thread
@@ -8,14 +8,14 @@
 #include <numeric>
 #include <optional>
 
-#include "cuda/ops/upsample/tiling.cuh"
+#include "cuda/ops/resize/passes.hpp"
+#include "cuda/ops/resize/two_taps/tiling.cuh"
 #include "cuda/primitives/streaming.cuh"
-#include "cuda/runtime/operators.hpp"
 
 namespace pyops::cuda {
 namespace {
 
-using namespace upsampling;
+using namespace two_taps;
 
 constexpr int kThreads = 256;
 
@@ -185,7 +185,7 @@ int64_t cut_bands(int64_t rows, int most_rows, int64_t blocks_per_band, int64_t 
   return best;
 }
 
-std::optional<Growth> plan_growth(const Context& context, const Upsample& r) {
+std::optional<Growth> plan_growth(const Context& context, const Resize& r) {
   const Image &in = r.input, &out = r.output;
   const ResizeAxis &x = r.axis[0], &y = r.axis[1];
   if (x.step > 1 || y.step > 1 || x.output < x.input || y.output < y.input || !fit_32_bits(in) ||
@@ -219,6 +219,10 @@ std::optional<Growth> plan_growth(const Context& context, const Upsample& r) {
   tiling.block_planes = std::max<int64_t>(std::min(kBlockColumns / width(outputs), most_planes), 1);
   tiling.tiles = divide_up(x.output, outputs), tiling.slices = out.size[2];
   const int threads = round_up(divide_up(tiling.block_planes * width(outputs), kColumns), kWarp);
+
+  // In a long and thin image, a block would have two warps at most.
+  if (y.output >= kThinRows && tiling.block_planes * outputs * lanes < 2 * kWarp * kColumns)
+    return {};
 
   const int64_t blocks = tiling.blocks_per_band();
   const int64_t band_rows =
@@ -330,7 +334,7 @@ __global__ void __maxnreg__(kSamplingRegisters)
 }
 
 template <class T, class Int>
-void launch_sampling(const Context& context, const Upsample& r) {
+void launch_sampling(const Context& context, const Resize& r) {
   const Image &in = r.input, &out = r.output;
   const int64_t lanes = out.channels_last() ? out.channels : 1;
   const int64_t columns = out.size[0] * lanes, rows = out.elements() / columns;
@@ -358,7 +362,7 @@ void launch_sampling(const Context& context, const Upsample& r) {
 
 }  // namespace
 
-void run(const Context& context, const Upsample& r) {
+void resizing::resize_two_taps(const Context& context, const Resize& r) {
   if (const std::optional<Growth> g = plan_growth(context, r)) {
     with_type<float, Half, BFloat16>(r.input.dtype, [&]<class T>(T) {
       launch(context, g->packed ? grow<T, true> : grow<T, false>, g->grid, r.input.as<T>(),

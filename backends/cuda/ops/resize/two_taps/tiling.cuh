@@ -10,9 +10,12 @@
 
 #include "cuda/primitives/element.cuh"
 #include "cuda/runtime/launch.cuh"
-#include "ops/upsample.hpp"
+#include "ops/resize.hpp"
 
-namespace pyops::cuda::upsampling {
+namespace pyops::cuda::two_taps {
+
+// With fewer rows, a narrow image is so small that any kernel takes just the time of its launch.
+inline constexpr int kThinRows = 2048;
 
 inline constexpr int kColumns = 4;  // of one thread
 
@@ -161,4 +164,4 @@ __device__ __forceinline__ int column_number(int j) {
                  : threadIdx.x / kWarp * (kWarp * kColumns) + j * kWarp + threadIdx.x % kWarp;
 }
 
-}  // namespace pyops::cuda::upsampling
+}  // namespace pyops::cuda::two_taps

@@ -6,9 +6,9 @@
 
 #include <cmath>
 
-#include "ops/upsample.hpp"
+#include "ops/resize.hpp"
 
-namespace pyops::cuda::upsampling {
+namespace pyops::cuda::two_taps {
 
 // An output's weights, for the input of its segment and for the next.
 template <class Real>
@@ -48,4 +48,4 @@ struct Segments : ResizeAxis {
   double scale;  // outputs for each input; infinite if there is one output and a step of 0
 };
 
-}  // namespace pyops::cuda::upsampling
+}  // namespace pyops::cuda::two_taps

@@ -3,10 +3,10 @@
 
 #include <optional>
 
-#include "cuda/ops/upsample/segments.cuh"
-#include "cuda/ops/upsample/tiling.cuh"
+#include "cuda/ops/resize/two_taps/segments.cuh"
+#include "cuda/ops/resize/two_taps/tiling.cuh"
 
-namespace pyops::cuda::upsampling {
+namespace pyops::cuda::two_taps {
 
 struct Tiles {
   static constexpr int kThreads = 256, kMostThreads = 384, kMostColumns = kMostThreads * kColumns;
@@ -156,7 +156,7 @@ inline bool cut_rows(Tiles& t, const Segments& y, const Segments& z, int64_t res
          kNarrowLimit;
 }
 
-inline std::optional<Tiles> plan_tiles(const Context& context, const UpsampleBackward& r) {
+inline std::optional<Tiles> plan_tiles(const Context& context, const ResizeBackward& r) {
   const Image &g = r.grad_output, &result = r.grad_input;
   if (!fits_tiling(g, result) || std::abs(g.stride[1]) >= kNarrowLimit ||
       result.stride[1] * Tiles::kRoundRows >= kNarrowLimit) {
@@ -180,6 +180,9 @@ inline std::optional<Tiles> plan_tiles(const Context& context, const UpsampleBac
           .packed = fits_packs(g, tiling)};
   t.tiling.slices = result.size[2];
   if (!cut_columns(t, r.axis[0])) return {};
+  // In a long and thin image, a block would not fill half a warp.
+  const int64_t columns = t.tiling.block_planes * std::max(t.pitch.value, t.items.value);
+  if (std::max(g.size[1], result.size[1]) >= kThinRows && columns < kWarp / 2 * kColumns) return {};
   // The shared memory of more than four blocks would leave L1 too small for their loads.
   constexpr int kMostResidentBlocks = 4;
   const int64_t resident_blocks =
@@ -193,4 +196,4 @@ inline std::optional<Tiles> plan_tiles(const Context& context, const UpsampleBac
   return t;
 }
 
-}  // namespace pyops::cuda::upsampling
+}  // namespace pyops::cuda::two_taps

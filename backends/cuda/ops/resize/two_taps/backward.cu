@@ -1,0 +1,105 @@
+// The gradient of a resize with two taps: no atomics, and the same bits on every run.
+//
+// It is normally a gather (tiles.cuh). Where every axis shrinks so far that no two outputs share an
+// input, most of it is 0: it is cleared, and each output writes its own few inputs.
+#include <algorithm>
+
+#include "cuda/ops/resize/passes.hpp"
+#include "cuda/ops/resize/two_taps/tiles.cuh"
+#include "cuda/runtime/operators.hpp"
+#include "cuda/runtime/parts.hpp"
+
+namespace pyops::cuda {
+namespace {
+
+using namespace two_taps;
+
+// With this many inputs for each output, spreading adds little to the time of clearing.
+constexpr int kSparseInputs = 48;
+
+struct Spread {
+  ResizeAxis axis[3];
+  Image upstream, gradient;
+  Divisor<int> lanes, size[3], planes_per_image;  // of `upstream`
+  int count;
+};
+
+template <class T>
+__global__ void spread(const __grid_constant__ Spread s) {
+  using Real = SumType<T>;
+  const int index = thread_index();
+  if (index >= s.count) return;
+  const auto [pixel, lane] = s.lanes.divide(index);
+  const auto [row, x] = s.size[0].divide(pixel);
+  const auto [slice, y] = s.size[1].divide(row);
+  const auto [plane, z] = s.size[2].divide(slice);
+  const auto [image, channel] = s.planes_per_image.divide(plane);
+  const auto offset = [&](const Image& of, int x, int y, int z) {
+    return image * int(of.batch_stride) + (channel + lane) * int(of.channel_stride) +
+           x * int(of.stride[0]) + y * int(of.stride[1]) + z * int(of.stride[2]);
+  };
+  const Real value = widen(fetch(s.upstream.as<T>() + offset(s.upstream, x, y, z)));
+
+  // Calls body(input, weight). Two taps on one input count as one.
+  const auto for_taps = [](const ResizeTaps<Real>& taps, const auto& body) {
+    const bool single = taps.index[0] == taps.index[1];
+    body(int(taps.index[0]), single ? 1 : taps.weight[0]);
+    if (!single) body(int(taps.index[1]), taps.weight[1]);
+  };
+  const ResizeTaps<Real> xs = s.axis[0].taps<Real>(x), ys = s.axis[1].taps<Real>(y);
+  for_taps(s.axis[2].taps<Real>(z), [&](int k, Real z_weight) {
+    for_taps(ys, [&](int j, Real y_weight) {
+      for_taps(xs, [&](int i, Real x_weight) {
+        s.gradient.as<T>()[offset(s.gradient, i, j, k)] =
+            narrow<T>(z_weight * y_weight * x_weight * value);
+      });
+    });
+  });
+}
+
+bool can_spread(const ResizeBackward& r) {
+  const auto apart = [](const ResizeAxis& a) { return a.copies() || a.output == 1 || a.step >= 2; };
+  return std::ranges::all_of(r.axis, apart) && fit_32_bits(r.grad_output, r.grad_input);
+}
+
+void clear_and_spread(const Context& context, const ResizeBackward& r) {
+  const Image &from = r.grad_output, &to = r.grad_input;
+  run(context, Clear{to.data, std::size_t(to.elements() * size_of(to.dtype))});
+  const int64_t lanes = from.channels_last() ? from.channels : 1;
+  with_floating_type(from.dtype, [&]<class T>(T) {
+    launch(context, spread<T>, cover(from.elements()),
+           {.axis = {r.axis[0], r.axis[1], r.axis[2]},
+            .upstream = from,
+            .gradient = to,
+            .lanes = lanes,
+            .size = {from.size[0], from.size[1], from.size[2]},
+            .planes_per_image = from.channels / lanes,
+            .count = int(from.elements())});
+  });
+}
+
+void reduce_in_tiles(const Context& context, const ResizeBackward& r, const Tiles& t) {
+  with_type<float, Half, BFloat16>(r.grad_output.dtype, [&]<class T>(T) {
+    const auto queue = [&](const Array& parts) {
+      launch(context, t.packed ? reduce_tiles<T, true> : reduce_tiles<T, false>, t.grid,
+             r.grad_output.as<T>(), parts.data, t);
+    };
+    sum_in_parts<float>(context, r.grad_input, t.splits.value, r.grad_input.elements(), queue);
+  });
+}
+
+}  // namespace
+
+bool resizing::resize_two_taps(const Context& context, const ResizeBackward& r) {
+  const bool spreads = can_spread(r);
+  if (!spreads || r.grad_input.pixels() < kSparseInputs * r.grad_output.pixels()) {
+    if (const std::optional<Tiles> tiles = plan_tiles(context, r)) {
+      reduce_in_tiles(context, r, *tiles);
+      return true;
+    }
+  }
+  if (spreads) clear_and_spread(context, r);
+  return spreads;
+}
+
+}  // namespace pyops::cuda
