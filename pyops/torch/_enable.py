@@ -97,9 +97,10 @@ _takeover: _Takeover | None = None
 def enable() -> Run:
     """Run PyTorch's sampling operators on pyops, in the whole process, until `disable`.
 
-    This takes over `grid_sample`, bilinear and trilinear `interpolate`, `max_unpool`, `cross` and
-    torchvision's `deform_conv2d`, on the CPU and on CUDA. Other calls are not touched, and one that
-    pyops cannot serve runs on PyTorch's kernel. Call it while no other thread runs those operators.
+    This takes over `grid_sample`, `interpolate` with the adaptive pooling behind its mode "area",
+    `max_unpool`, `cross` and torchvision's `deform_conv2d`, on the CPU and on CUDA. Other calls are
+    not touched, and one that pyops cannot serve runs on PyTorch's kernel. Call it while no other
+    thread runs those operators.
 
     Returns
     -------

@@ -18,6 +18,7 @@ from pyops.torch._table import (
     GRID_SAMPLE,
     MAX_POOL,
     MAX_UNPOOL,
+    RESIZE,
     UPSAMPLE,
     WARP,
 )
@@ -205,6 +206,39 @@ def deform_conv3d(
         "allow_tf32": allow_tf32,
     }
     return DEFORM_CONV(tensors, options, backend)["output"]
+
+
+def resize(
+    input: Tensor,
+    size: Ints | None = None,
+    scale_factor: Floats | None = None,
+    mode: str = "bilinear",
+    align_corners: bool = False,
+    *,
+    antialias: bool = True,
+    layout: str | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """Resize signals, images or volumes, differentiably.
+
+    Parameters and result are those of `pyops.resize`, as tensors. Unlike in
+    `torch.nn.functional.interpolate`, the default is linear and antialiased.
+
+    Examples
+    --------
+    >>> import torch, pyops.torch
+    >>> pyops.torch.resize(torch.ones(48, 64, 3), (12, 16), mode="lanczos", layout="HWC").shape
+    torch.Size([12, 16, 3])
+    """
+    options = {
+        "size": size,
+        "scale_factor": scale_factor,
+        "mode": mode,
+        "align_corners": align_corners,
+        "antialias": antialias,
+        "layout": layout,
+    }
+    return RESIZE({"input": input}, options, backend)["output"]
 
 
 def upsample_bilinear(

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from pyops._core.layout import spatial_size
 from pyops._core.record import Arrays, Options, Pass
 
 _MODES = {"linear": "bilinear", "trilinear": "bilinear", "cubic": "bicubic"}
@@ -37,7 +38,8 @@ def _node(
         return torch.onnx.ops.symbolic(name, inputs, attributes, dtype=first.dtype, shape=shape)
 
     # The TorchScript exporter takes a node from a Function, with each attribute's type in its name.
-    typed = {f"{key}_{'s' if isinstance(v, str) else 'i'}": v for key, v in attributes.items()}
+    letters = {str: "s", float: "f"}
+    typed = {f"{key}_{letters.get(type(v), 'i')}": v for key, v in attributes.items()}
 
     lengths = [int(n) for n in shape]
 
@@ -163,6 +165,18 @@ def _single_scale(scale: float, old: Any, new: Any) -> float:
     return float(single)
 
 
+def _resize_node(
+    shape: Sequence[int], input: Tensor, factors: Sequence[float] | None, **attributes: Any
+) -> Tensor:
+    if factors is None:
+        lengths = [torch.full((1,), n, dtype=torch.int64) for n in shape]
+        inputs = [input, None, None, torch.cat(lengths)]
+    else:
+        singles = map(_single_scale, factors, input.shape[2:], shape[2:])
+        inputs = [input, None, torch.tensor([1, 1, *singles], dtype=torch.float32)]
+    return _node("Resize", inputs, shape, **attributes)
+
+
 def _upsample(
     shape: Sequence[int],
     input: Tensor,
@@ -171,15 +185,46 @@ def _upsample(
     align_corners: bool,
     **_: Any,
 ) -> Tensor:
-    factors = scale_factor or scales
-    if factors is None or align_corners:
-        lengths = [torch.full((1,), n, dtype=torch.int64) for n in shape]
-        inputs = [input, None, None, torch.cat(lengths)]
-    else:
-        singles = map(_single_scale, factors, input.shape[2:], shape[2:])
-        inputs = [input, None, torch.tensor([1, 1, *singles], dtype=torch.float32)]
-    rule = "align_corners" if align_corners else "half_pixel"
-    return _node("Resize", inputs, shape, mode="linear", coordinate_transformation_mode=rule)
+    factors = None if align_corners else scale_factor or scales
+    return _resize_node(shape, input, factors, **_filter("linear", align_corners, False))
+
+
+def _filter(mode: str, align_corners: bool, antialias: bool) -> dict[str, Any]:
+    """Return the attributes of a Resize node."""
+    rule = "align_corners" if align_corners else "asymmetric" if mode == "nearest" else "half_pixel"
+    common = {"coordinate_transformation_mode": rule}
+    if mode in ("nearest", "nearest-exact"):
+        rounding = "floor" if mode == "nearest" else "round_prefer_ceil"
+        return {"mode": "nearest", "nearest_mode": rounding, **common}
+    if mode in ("area", "lanczos") or (antialias and align_corners):
+        _lacks("resize", "antialiasing with align_corners" if align_corners else f"{mode=}")
+    smooth = {"antialias": 1, "exclude_outside": 1, "cubic_coeff_a": -0.5} if antialias else {}
+    return {"mode": "cubic" if mode.endswith("cubic") else "linear", **common, **smooth}
+
+
+def _resize(
+    shape: Sequence[int],
+    input: Tensor,
+    scale_factor: Sequence[float] | None,
+    mode: str,
+    align_corners: bool,
+    antialias: bool,
+    layout: str | None,
+    **_: Any,
+) -> Tensor:
+    """Runtimes resize only the last axes of (N, C, ...)."""
+    attributes = _filter(mode, align_corners, antialias)
+    if not input.is_floating_point() and attributes["mode"] != "nearest":
+        _lacks("resize", f"rounding of an input of {input.dtype}")
+    names = layout or "NC"
+    last, missing = names.endswith("C") and layout is not None, 2 - sum(a in names for a in "NC")
+    image = input.movedim(input.ndim - 1, int("N" in names)) if last else input
+    image = image[(None,) * missing]
+    planes = [shape[names.index(axis)] for axis in "NC" if axis in names]
+    batched = (*[1] * missing, *planes, *spatial_size(tuple(shape), layout))
+    result = _resize_node(batched, image, None if align_corners else scale_factor, **attributes)
+    result = result[(0,) * missing]
+    return result.movedim(int("N" in names), input.ndim - 1) if last else result
 
 
 def _max_pool(shape: Sequence[int], input: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
@@ -210,6 +255,7 @@ _TRANSLATIONS: Mapping[str, Callable[..., Any]] = {
     "grid_sample": _grid_sample,
     "max_pool": _max_pool,
     "max_unpool": _max_unpool,
+    "resize": _resize,
     "upsample": _upsample,
 }
 

@@ -28,6 +28,23 @@ class Served(NamedTuple):
 
 _aten = torch.ops.aten  # for the forms that an exported program calls
 
+# The operators behind the other modes of `interpolate`, with the stand-ins for their `vec` forms.
+_RESIZES: dict[str, StandIn] = {
+    **{f"upsample_nearest{n}d": partial(stand_ins.pick, "nearest", n) for n in (1, 2, 3)},
+    **{
+        f"_upsample_nearest_exact{n}d": partial(stand_ins.pick, "nearest-exact", n)
+        for n in (1, 2, 3)
+    },
+    "upsample_linear1d": partial(stand_ins.resize, "linear", 1, False),
+    "upsample_bicubic2d": partial(stand_ins.resize, "bicubic", 2, False),
+    **{
+        f"_upsample_{mode}2d_aa": partial(stand_ins.resize, mode, 2, True)
+        for mode in ("bilinear", "bicubic", "lanczos")
+        if mode in stand_ins.INTERPOLATIONS
+    },
+}
+_RESIZING = (*_RESIZES, "_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
+
 SERVED = {
     "grid_sample": Served(
         ("aten::grid_sampler_2d", "aten::grid_sampler_3d", "aten::cudnn_grid_sampler"),
@@ -48,7 +65,7 @@ SERVED = {
         ("aten::upsample_bilinear2d",),
         ("aten::upsample_bilinear2d_backward",),
         {
-            "interpolate bilinear": partial(stand_ins.interpolate, 2),
+            "interpolate bilinear": stand_ins.interpolate,
             _aten.upsample_bilinear2d.vec: partial(stand_ins.upsample, 2),
         },
     ),
@@ -56,8 +73,21 @@ SERVED = {
         ("aten::upsample_trilinear3d",),
         ("aten::upsample_trilinear3d_backward",),
         {
-            "interpolate trilinear": partial(stand_ins.interpolate, 3),
+            "interpolate trilinear": stand_ins.interpolate,
             _aten.upsample_trilinear3d.vec: partial(stand_ins.upsample, 3),
+        },
+    ),
+    "resize": Served(
+        tuple(f"aten::{name}" for name in _RESIZING),
+        tuple(f"aten::{name}_backward" for name in _RESIZING),
+        {
+            "interpolate antialiased": stand_ins.interpolate,
+            **{
+                f"interpolate {mode}": stand_ins.interpolate
+                for mode in stand_ins.INTERPOLATIONS
+                if mode not in ("bilinear", "trilinear")
+            },
+            **{getattr(_aten, name).vec: stand_in for name, stand_in in _RESIZES.items()},
         },
     ),
     "max_unpool2d": Served(
@@ -108,7 +138,10 @@ def find(function: Any, options: dict[str, Any]) -> tuple[str, StandIn] | None:
     """Return the name and the stand-in for a call, or None if it is none of pyops' business."""
     if function is _INTERPOLATE:
         mode = options.get("mode")
-        return _STAND_INS.get(f"interpolate {mode}") if isinstance(mode, str) else None
+        if not isinstance(mode, str) or mode not in stand_ins.INTERPOLATIONS:
+            return None
+        smooth = mode == "bilinear" and options.get("antialias")
+        return _STAND_INS["interpolate antialiased" if smooth else f"interpolate {mode}"]
     return _STAND_INS.get(str(function) if function.__name__ in _BY_NAME else function)
 
 

@@ -21,11 +21,12 @@ from pyops.torch._arguments import (
     chosen_backend,
     in_widest,
     is_channels_last,
+    widened,
     wraps_scalar,
 )
 from pyops.torch._rules import ATEN_MODES, ATEN_PADDINGS
 from pyops.torch._run import DTYPE, INVALID, SCALE
-from pyops.torch._table import CROSS, DEFORM_CONV, GRID_SAMPLE, MAX_UNPOOL, UPSAMPLE
+from pyops.torch._table import CROSS, DEFORM_CONV, GRID_SAMPLE, MAX_UNPOOL, RESIZE, UPSAMPLE
 
 
 def _serve(adapter: Adapter, tensors: Arrays, cast: bool = True, **options: Any) -> Tensor:
@@ -130,6 +131,22 @@ def composed_is_channels_last(input: Tensor) -> bool:
     return is_channels_last(input) and input.shape[1] >= 16
 
 
+def _size_or_scale(
+    input: Tensor, output_size: Any, scale_factors: Any, align_corners: Any
+) -> dict[str, Any] | str:
+    """Return the options that set the size, for a tensor that has a batch and channels."""
+    dims = input.ndim - 2
+    size = None if output_size is None else _per_axis(output_size, dims)
+    scale = None if scale_factors is None else _per_axis(scale_factors, dims, REALS)
+    if (output_size is None) == (scale_factors is None) or (size is None and scale is None):
+        return INVALID
+    if not isinstance(align_corners, bool):
+        return INVALID
+    if scale is not None and not align_corners and keeps_an_axis(input, scale):
+        return SCALE
+    return {"size": size, "scale_factor": scale, "align_corners": align_corners}
+
+
 def upsample(
     dims: int,
     input: Tensor,
@@ -138,31 +155,104 @@ def upsample(
     scale_factors: Any,
     composed: bool = False,
 ) -> Tensor | str:
-    if not _are_tensors(input) or input.ndim != dims + 2 or not isinstance(align_corners, bool):
+    if not _are_tensors(input) or input.ndim != dims + 2:
         return INVALID
     if not input.is_floating_point():
         return DTYPE
-    size = None if output_size is None else _per_axis(output_size, dims)
-    scale = None if scale_factors is None else _per_axis(scale_factors, dims, REALS)
-    if (output_size is None) == (scale_factors is None) or (size is None and scale is None):
-        return INVALID
-    if scale is not None and not align_corners and keeps_an_axis(input, scale):
-        return SCALE
+    options = _size_or_scale(input, output_size, scale_factors, align_corners)
+    if isinstance(options, str):
+        return options
     return _serve(
         UPSAMPLE,
         {"input": input},
         cast=not composed,
         dims=dims,
-        size=size,
-        scale_factor=scale,
         scales=None,
-        align_corners=align_corners,
         channels_last=composed_is_channels_last(input) if composed else is_channels_last(input),
+        **options,
     )
 
 
-def interpolate(
+def resize(
+    mode: str,
     dims: int,
+    antialias: bool,
+    input: Tensor,
+    output_size: Any,
+    align_corners: bool,
+    scale_factors: Any,
+) -> Tensor | str:
+    if not _are_tensors(input) or input.ndim != dims + 2:
+        return INVALID
+    # PyTorch interpolates bytes in fixed point, and their levels would change.
+    nearest = mode.startswith("nearest")
+    if not input.is_floating_point() and not (nearest and input.dtype == torch.uint8):
+        return DTYPE
+    options = _size_or_scale(input, output_size, scale_factors, align_corners)
+    if isinstance(options, str):
+        return options
+    # PyTorch's kernels differ on whether the scale counts if it doubles a size.
+    axes = zip(input.shape[2:], options["scale_factor"] or (), strict=False)
+    if nearest and any(2 * n < n * s < 2 * n + 1 for n, s in axes):
+        return SCALE
+    return _serve(
+        RESIZE,
+        {"input": input},
+        cast=mode != "area",
+        mode=mode,
+        antialias=antialias,
+        layout=None,
+        channels_last=is_channels_last(input) and (mode, dims) != ("area", 3),
+        **options,
+    )
+
+
+def pick(mode: str, dims: int, input: Tensor, output_size: Any, scale_factors: Any) -> Tensor | str:
+    return resize(mode, dims, False, input, output_size, False, scale_factors)
+
+
+def _average(input: Tensor, size: Any) -> Tensor | str:
+    """PyTorch pools adaptively, and takes a signal as an image one pixel high."""
+    dims = input.ndim - 2
+    size = _per_axis(size, dims)
+    if size is None:
+        return INVALID
+    if all(n == 1 for n in size):
+        return "mean"
+    if not is_compiling() and _saved_tensors_are_hooked():  # Its pooling saves the input.
+        return "checkpoint"
+    if dims == 1:
+        result = resize("area", 2, False, input.unsqueeze(2), (1, *size), False, None)
+        return result if isinstance(result, str) else result.squeeze(2)
+    if dims == 3 and autocasts(input, "cpu"):
+        input = widened(input)
+    return resize("area", dims, False, input, size, False, None)
+
+
+INTERPOLATIONS = {
+    "nearest": (1, 2, 3),
+    "nearest-exact": (1, 2, 3),
+    "area": (1, 2, 3),
+    "linear": (1,),
+    "bilinear": (2,),
+    "trilinear": (3,),
+    "bicubic": (2,),
+    **({"lanczos": (2,)} if hasattr(torch._C._nn, "_upsample_lanczos2d_aa") else {}),
+}
+"""PyTorch's modes, and the numbers of spatial axes that each takes."""
+
+
+def _is_interpolation(input: Tensor, mode: str, align_corners: Any, antialias: Any) -> bool:
+    if not _are_tensors(input) or input.ndim - 2 not in INTERPOLATIONS[mode]:
+        return False
+    if mode == "lanczos":
+        return bool(antialias) and not align_corners and input.is_cpu
+    if mode in ("nearest", "nearest-exact", "area") and align_corners is not None:
+        return False
+    return not antialias or mode in ("bilinear", "bicubic")
+
+
+def interpolate(
     input: Tensor,
     size: Any = None,
     scale_factor: Any = None,
@@ -171,21 +261,23 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Tensor | str:
-    if not _are_tensors(input) or input.ndim != dims + 2:
+    if not _is_interpolation(input, mode, align_corners, antialias):
         return INVALID
-    if antialias:
-        return "antialias"
-    # The composed form saves tensors that a checkpoint's recomputation would expect of us.
-    composed = not input.is_cpu and torch.are_deterministic_algorithms_enabled()
-    if composed and not is_compiling() and _saved_tensors_are_hooked():
-        return "checkpoint"
-    if recompute_scale_factor:
+    dims, corners = input.ndim - 2, False if align_corners is None else align_corners
+    if recompute_scale_factor or (mode == "area" and scale_factor is not None):
         scale = _per_axis(scale_factor, dims, REALS)
         if size is not None or scale is None:
             return INVALID
         size = [torch.sym_int(n * s) for n, s in zip(input.shape[2:], scale, strict=True)]
         scale_factor = None
-    corners = False if align_corners is None else align_corners
+    if mode == "area":
+        return _average(input, size)
+    if antialias or mode not in ("bilinear", "trilinear"):
+        return resize(mode, dims, bool(antialias), input, size, corners, scale_factor)
+    # The composed form saves tensors that a checkpoint's recomputation would expect of us.
+    composed = not input.is_cpu and torch.are_deterministic_algorithms_enabled()
+    if composed and not is_compiling() and _saved_tensors_are_hooked():
+        return "checkpoint"
     return upsample(dims, input, size, corners, scale_factor, composed)
 
 

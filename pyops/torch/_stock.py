@@ -28,6 +28,7 @@ class Stock:
         self._kernels: dict[str, Callable[..., Any]] = {}
         schema = self._packet.default._schema
         self._result_count = len(schema.returns)
+        self._resizes = "upsample" in short and not short.endswith("backward")
         # PyTorch 2.10 cannot take a list of SymInt from the stable ABI.
         PRIVATE.define(str(schema).replace(name, self.name).replace("SymInt", "int"))
         for key in DISPATCH_KEYS:
@@ -46,7 +47,7 @@ class Stock:
             status, reason = take_failure()
             if self.on_skip:
                 self.on_skip(REASONS.get(status, reason))
-            if self._packet is torch.ops.aten.upsample_bilinear2d and args[0].dtype == torch.uint8:
+            if self._resizes and args[0].dtype == torch.uint8:
                 # Threads that load images do this all the time, and `call_boxed` keeps the GIL.
                 return self._packet.out(*args, **kwargs, out=args[0].new_empty(0))
             return self._kernels[key](*args, **kwargs)

@@ -12,6 +12,7 @@ from pyops._ops import (
     grid_sample,
     max_pool,
     max_unpool,
+    resize,
     upsample,
     warp,
 )
@@ -46,5 +47,6 @@ MAX_UNPOOL = Adapter(
     autocast={"cpu": in_float32},
     second=Derivative(("indices",), _rules.max_unpool_second),
 )
+RESIZE = Adapter(resize.RESIZE, autocast={"cuda": in_float32}, follows_upstream=True)
 UPSAMPLE = Adapter(upsample.UPSAMPLE, autocast={"cuda": in_float32}, follows_upstream=True)
 WARP = Adapter(warp.WARP)

@@ -97,22 +97,36 @@ Answer cudnn_sample_backward(const View& input, const View& grid, const View& gr
   return sample_backward<2>(grad_output, input, grid, 0, 0, true, {2, {true, true}});
 }
 
-// ---- upsample ----
+// ---- interpolate ----
 
 using Scale = std::optional<double>;
+
+struct Mode {
+  const char* name;
+  bool antialias = false;
+  bool follows_upstream = false;  // in the layout of its gradient, which is otherwise contiguous
+};
+
+constexpr Mode kLinear{"linear", false, true}, kSmoothLinear{"linear", true, true};
+constexpr Mode kCubic{"cubic"}, kSmoothCubic{"cubic", true}, kLanczos{"lanczos", true};
+constexpr Mode kNearest{"nearest"}, kNearestExact{"nearest-exact"};
+
+template <const Mode& kMode>
+constexpr bool kIsNearest = &kMode == &kNearest || &kMode == &kNearestExact;
 
 // The sizes set the step between samples, unless corners are not aligned and there are scales.
 template <std::size_t kDims>
 struct Scales {
   Scales(std::span<const int64_t> input, std::span<const int64_t> output, bool align_corners,
-         const std::array<Scale, kDims>& given) {
+         bool nearest, const std::array<Scale, kDims>& given) {
     const auto counts = [](Scale scale) { return scale > 0; };
     if (align_corners || std::ranges::none_of(given, counts)) return;
     used = true;
     for (std::size_t i = 0; i < kDims; ++i) {
       values[i] = given[i].value_or(0);
-      // PyTorch's kernels differ on whether an axis that keeps its size is copied.
-      const bool ambiguous = input[i] == output[i] && values[i] != 1;
+      // PyTorch's kernels differ on whether the scale counts for these sizes.
+      const bool ambiguous = (output[i] == input[i] && values[i] != 1) ||
+                             (nearest && output[i] == 2 * input[i] && values[i] != 2);
       usable &= !ambiguous && std::floor(input[i] * values[i]) == output[i];
     }
   }
@@ -123,22 +137,26 @@ struct Scales {
   bool used = false, usable = true;
 };
 
-template <class... Axes>
-Answer upsample(const View& input, const List& size, bool align_corners, Axes... given) {
+// PyTorch interpolates bytes in fixed point, and their levels would change.
+template <const Mode& kMode, class... Axes>
+Answer resize(const View& input, const List& size, bool align_corners, Axes... given) {
   constexpr std::size_t kDims = sizeof...(Axes);
-  if (const char* reason = unfit({&input})) return reason;
+  const bool labels = kIsNearest<kMode> && input.has_dtype({PYOPS_UINT, 8}) && input.elements() > 0;
+  if (const char* reason = labels ? nullptr : unfit({&input})) return reason;
   if (input.ndim != kDims + 2 || size.length != kDims) return kInvalid;
-  const Scales<kDims> scales(input.sizes().last(kDims), size.span(), align_corners, {given...});
+  const Scales<kDims> scales(input.sizes().last(kDims), size.span(), align_corners,
+                             kIsNearest<kMode>, {given...});
   if (!scales.usable) return kScale;
-  return run("upsample", {&input},
-             {option("dims", kDims), option("align_corners", align_corners),
+  return run("resize", {&input},
+             {option("mode", kMode.name), option("antialias", kMode.antialias),
+              option("align_corners", align_corners),
               scales.used ? scales.as_option() : option("size", size.span())},
              {input.suggested_form()});
 }
 
-template <class... Axes>
-Answer upsample_backward(const View& grad_output, const List& size, const List& input_shape,
-                         bool align_corners, Axes... given) {
+template <const Mode& kMode, class... Axes>
+Answer resize_backward(const View& grad_output, const List& size, const List& input_shape,
+                       bool align_corners, Axes... given) {
   constexpr std::size_t kDims = sizeof...(Axes);
   if (const char* reason = unfit({&grad_output})) return reason;
   if (grad_output.ndim != kDims + 2 || input_shape.length != kDims + 2 ||
@@ -146,12 +164,46 @@ Answer upsample_backward(const View& grad_output, const List& size, const List& 
     return kInvalid;
   }
   const Scales<kDims> scales(input_shape.span().last(kDims), size.span(), align_corners,
-                             {given...});
+                             kIsNearest<kMode>, {given...});
   if (!scales.usable) return kScale;
-  return run("upsample_backward", {&grad_output},
-             {option("dims", kDims), option("align_corners", align_corners),
-              option("input_shape", input_shape.span()), scales.used ? scales.as_option() : kNone},
-             {grad_output.suggested_form()});
+  const bool follows = kMode.follows_upstream || (kIsNearest<kMode> && kDims == 2);
+  return run("resize_backward", {&grad_output},
+             {option("mode", kMode.name), option("antialias", kMode.antialias),
+              option("align_corners", align_corners), option("input_shape", input_shape.span()),
+              scales.used ? scales.as_option() : kNone},
+             {follows ? grad_output.suggested_form() : kContiguous});
+}
+
+template <const Mode& kMode, class... Axes>
+Answer pick(const View& input, const List& size, Axes... given) {
+  return resize<kMode>(input, size, false, given...);
+}
+
+template <const Mode& kMode, class... Axes>
+Answer pick_backward(const View& grad_output, const List& size, const List& input_shape,
+                     Axes... given) {
+  return resize_backward<kMode>(grad_output, size, input_shape, false, given...);
+}
+
+// The mode "area" is adaptive average pooling, whose batch axis may be missing.
+template <int kDims>
+Answer average(const char* pass, const View& first, const View& input, const pyops_option& size) {
+  if (const char* reason = unfit({&first, &input})) return reason;
+  const bool batched = input.ndim == kDims + 2;
+  const char* layout = (kDims == 2 ? "NCHW" : "NCDHW") + !batched;
+  return run(pass, {&first}, {option("mode", "area"), option("layout", layout), size},
+             {kDims == 2 && batched ? input.suggested_form() : kContiguous});
+}
+
+template <int kDims>
+Answer area(const View& input, const List& size) {
+  return average<kDims>("resize", input, input, option("size", size.span()));
+}
+
+template <int kDims>
+Answer area_backward(const View& grad_output, const View& input) {
+  return average<kDims>("resize_backward", grad_output, input,
+                        option("input_shape", input.sizes()));
 }
 
 // ---- max_unpool ----
@@ -263,10 +315,39 @@ Replacement* const kReplacements[] = {
     replace<sample_backward<2>>("aten::grid_sampler_2d_backward"),
     replace<sample_backward<3>>("aten::grid_sampler_3d_backward"),
     replace<cudnn_sample_backward>("aten::cudnn_grid_sampler_backward"),
-    replace<&upsample<Scale, Scale>>("aten::upsample_bilinear2d"),
-    replace<&upsample<Scale, Scale, Scale>>("aten::upsample_trilinear3d"),
-    replace<&upsample_backward<Scale, Scale>>("aten::upsample_bilinear2d_backward"),
-    replace<&upsample_backward<Scale, Scale, Scale>>("aten::upsample_trilinear3d_backward"),
+    replace<&resize<kLinear, Scale>>("aten::upsample_linear1d"),
+    replace<&resize_backward<kLinear, Scale>>("aten::upsample_linear1d_backward"),
+    replace<&resize<kLinear, Scale, Scale>>("aten::upsample_bilinear2d"),
+    replace<&resize_backward<kLinear, Scale, Scale>>("aten::upsample_bilinear2d_backward"),
+    replace<&resize<kLinear, Scale, Scale, Scale>>("aten::upsample_trilinear3d"),
+    replace<&resize_backward<kLinear, Scale, Scale, Scale>>("aten::upsample_trilinear3d_backward"),
+    replace<&resize<kCubic, Scale, Scale>>("aten::upsample_bicubic2d"),
+    replace<&resize_backward<kCubic, Scale, Scale>>("aten::upsample_bicubic2d_backward"),
+    replace<&resize<kSmoothLinear, Scale, Scale>>("aten::_upsample_bilinear2d_aa"),
+    replace<&resize_backward<kSmoothLinear, Scale, Scale>>(
+        "aten::_upsample_bilinear2d_aa_backward"),
+    replace<&resize<kSmoothCubic, Scale, Scale>>("aten::_upsample_bicubic2d_aa"),
+    replace<&resize_backward<kSmoothCubic, Scale, Scale>>("aten::_upsample_bicubic2d_aa_backward"),
+    replace<&resize<kLanczos, Scale, Scale>>("aten::_upsample_lanczos2d_aa"),
+    replace<&resize_backward<kLanczos, Scale, Scale>>("aten::_upsample_lanczos2d_aa_backward"),
+    replace<&pick<kNearest, Scale>>("aten::upsample_nearest1d"),
+    replace<&pick_backward<kNearest, Scale>>("aten::upsample_nearest1d_backward"),
+    replace<&pick<kNearest, Scale, Scale>>("aten::upsample_nearest2d"),
+    replace<&pick_backward<kNearest, Scale, Scale>>("aten::upsample_nearest2d_backward"),
+    replace<&pick<kNearest, Scale, Scale, Scale>>("aten::upsample_nearest3d"),
+    replace<&pick_backward<kNearest, Scale, Scale, Scale>>("aten::upsample_nearest3d_backward"),
+    replace<&pick<kNearestExact, Scale>>("aten::_upsample_nearest_exact1d"),
+    replace<&pick_backward<kNearestExact, Scale>>("aten::_upsample_nearest_exact1d_backward"),
+    replace<&pick<kNearestExact, Scale, Scale>>("aten::_upsample_nearest_exact2d"),
+    replace<&pick_backward<kNearestExact, Scale, Scale>>(
+        "aten::_upsample_nearest_exact2d_backward"),
+    replace<&pick<kNearestExact, Scale, Scale, Scale>>("aten::_upsample_nearest_exact3d"),
+    replace<&pick_backward<kNearestExact, Scale, Scale, Scale>>(
+        "aten::_upsample_nearest_exact3d_backward"),
+    replace<area<2>>("aten::_adaptive_avg_pool2d"),
+    replace<area_backward<2>>("aten::_adaptive_avg_pool2d_backward"),
+    replace<area<3>>("aten::_adaptive_avg_pool3d"),
+    replace<area_backward<3>>("aten::_adaptive_avg_pool3d_backward"),
     replace<unpool2d>("aten::max_unpool2d"),
     replace<unpool3d>("aten::max_unpool3d"),
     replace<cross>("aten::linalg_cross"),

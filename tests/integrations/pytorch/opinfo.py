@@ -24,6 +24,12 @@ OPERATORS = {
     ("nn.functional.interpolate", "trilinear"): "upsample_trilinear",
     ("nn.functional.upsample_bilinear", ""): "upsample_bilinear",
     **{
+        ("nn.functional.interpolate", mode): "resize"
+        for mode in ("nearest", "nearest-exact", "linear", "bicubic", "area")
+    },
+    ("nn.functional.adaptive_avg_pool2d", ""): "resize",
+    ("nn.functional.adaptive_avg_pool3d", ""): "resize",
+    **{
         (f"nn.functional.max_unpool{dims}d", variant): f"max_unpool{max(dims, 2)}d"
         for dims in (1, 2, 3)
         for variant in ("", "grad")
@@ -83,8 +89,6 @@ def compare_samples(op, device, dtype):
     torch.manual_seed(0)
     further = op.reference_inputs(device, dtype) if op.reference_inputs_func else ()
     for sample in (*op.sample_inputs(device, dtype), *further):
-        if sample.kwargs.get("antialias"):  # another operator
-            continue
         actual, run = under_pyops(outcome, op, sample)
         widens = wide and run.calls
         for ours, exact in zip(actual, outcome(op, sample, wide if widens else None), strict=True):

@@ -17,10 +17,16 @@ class Call(NamedTuple):
     name: str  # under which it is counted
     function: Any
     draw: Any  # Draw -> tensors
+    contiguous_gradient: bool = False  # in PyTorch, even from a channels-last upstream gradient
 
 
 def image(*shape):
     return lambda d: [d.image(*shape)]
+
+
+def resizing(dims, mode, contiguous_gradient=False, **options):
+    function = partial(F.interpolate, mode=mode, **options)
+    return Call("resize", function, image(2, 3, *(3, 4, 5)[-dims:]), contiguous_gradient)
 
 
 def image_and_grid(d):
@@ -99,6 +105,16 @@ SERVED = {
     "resize_volume": Call(
         "upsample_trilinear", partial(trilinear, scale_factor=1.5), image(2, 3, 2, 4, 5)
     ),
+    "nearest": resizing(2, "nearest", scale_factor=2),
+    "nearest_row": resizing(1, "nearest", size=8),
+    "nearest_exact_volume": resizing(3, "nearest-exact", True, scale_factor=(0.7, 1, 1.5)),
+    "linear_row": resizing(1, "linear", size=8, align_corners=True),
+    "cubic": resizing(2, "bicubic", True, scale_factor=1.7),
+    "antialiased": resizing(2, "bilinear", size=(2, 3), antialias=True),
+    "antialiased_cubic": resizing(2, "bicubic", True, scale_factor=0.7, antialias=True),
+    "area": resizing(2, "area", scale_factor=0.7),
+    "area_row": resizing(1, "area", size=3),
+    "area_volume": resizing(3, "area", size=2),
     "unpool_row": Call("max_unpool2d", torch.nn.MaxUnpool1d(2), pooled(1, 2, 3, 4)),
     "unpool": Call("max_unpool2d", torch.nn.MaxUnpool2d(2), pooled(2, 2, 3, 4, 5)),
     "unpool_sized": Call(

@@ -55,12 +55,13 @@ def saved_by(function, tensors):
 
 
 @on_each_device
-@on_each_call
+@pytest.mark.parametrize("name", [name for name in SERVED if not name.startswith("area")])
 @pytest.mark.parametrize(
     "trainable", [slice(None), slice(0, 1), slice(1, 2)], ids=["all", "first", "second"]
 )
-def test_the_same_tensors_are_saved(call, device, trainable):
-    """A checkpoint records under `accelerate` and recomputes outside it."""
+def test_the_same_tensors_are_saved(name, device, trainable):
+    """A checkpoint records under `accelerate` and recomputes outside it. `area` is left to it."""
+    call = SERVED[name]
     drawn = call.draw(Draw(device))
     tensors = [tensor.detach() for tensor in drawn]
     tensors[trainable] = drawn[trainable]
@@ -217,7 +218,7 @@ def test_a_bug_in_a_stand_in_is_raised(error, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "reason", "function"),
     [
-        ("upsample_bilinear", "antialias", lambda: bilinear(X, 2, antialias=True)),
+        ("resize", "mean", lambda: torch.nn.functional.interpolate(X, 1, mode="area")),
         ("cross", "out", lambda: torch.cross(X, X.sin(), 1, out=torch.empty_like(X))),
         ("cross", "invalid call", lambda: torch.linalg.cross(X, X.sin(), axis=1)),
     ],

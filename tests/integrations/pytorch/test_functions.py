@@ -104,6 +104,10 @@ CASES = {
     "deform": deforming(2, extras=True, im2col_step=1),
     "deform_v1_strided": deforming(2, extras=False, stride=2, padding=1, dilation=(2, 1)),
     "deform_volume": deforming(3, extras=True),
+    "resize": on_image("resize", IMAGE, size=(2, 5), mode="lanczos"),
+    "resize_frame": on_image("resize", (5, 4, 3), scale_factor=0.6, layout="HWC"),
+    "resize_signal": on_image("resize", (2, 2, 7), size=3, mode="area"),
+    "resize_volume": on_image("resize", (2, 3, 4), size=3, mode="nearest", layout="DHW"),
     "upsample": on_image("upsample_bilinear", IMAGE, size=(5, 3)),
     "upsample_factor": on_image("upsample_bilinear", IMAGE, scale_factor=1.7, align_corners=False),
     "upsample_scales": on_image("upsample_bilinear", (1, 1, 1, 25), scales=(1, 1.16)),
@@ -193,7 +197,7 @@ def test_missing_second_derivative_raises(name):
         sum(grad.sum() for grad in first).backward()
 
 
-LINEAR = ("upsample", "max_unpool", "cross")
+LINEAR = ("resize", "upsample", "max_unpool", "cross")
 
 
 def forward_mode(function, primal, tangent):

@@ -82,6 +82,22 @@ def upsample(new):
     return calls, (new(1, 2, 25, 6),)
 
 
+def resize(new):
+    calls = [
+        partial(ops.resize, size=(7, 9), mode=mode, antialias=antialias)
+        for mode in ("linear", "cubic")
+        for antialias in (True, False)
+    ]
+    calls += [
+        partial(ops.resize, size=(7, 9), mode="nearest"),
+        partial(ops.resize, scale_factor=2, mode="nearest-exact"),
+        partial(ops.resize, size=5, mode="cubic", align_corners=True, antialias=False),
+        lambda image: ops.resize(image[0].movedim(0, -1), scale_factor=0.5, layout="HWC"),
+        lambda image: ops.resize(image[0, 0], (11, 4), layout="HW"),
+    ]
+    return calls, (new(1, 2, 25, 8),)
+
+
 def pooling(new):
     def there_and_back(x, dims, *window):
         values, indices = getattr(ops, f"max_pool{dims}d")(x, *window, return_indices=True)
@@ -123,7 +139,7 @@ def maker():
 
 @each_exporter
 @pytest.mark.parametrize(
-    "case", [grid_sample, deform_attention, deform_conv, upsample, pooling, cross]
+    "case", [grid_sample, deform_attention, deform_conv, resize, upsample, pooling, cross]
 )
 def test_values(case, dynamo, tmp_path):
     new, path = maker(), tmp_path / "model.onnx"

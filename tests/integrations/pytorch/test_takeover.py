@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.support.backends import peer
+
 from .served import (
     KINDS,
     SERVED,
@@ -25,6 +27,7 @@ from .support import (
     torch,
 )
 
+checkpoint = peer("torch.utils.checkpoint").checkpoint
 assert_close = torch.testing.assert_close
 on_each_call = pytest.mark.parametrize("call", SERVED.values(), ids=SERVED)
 pytestmark = [
@@ -50,7 +53,8 @@ def test_results_gradients_and_strides(takeover, call, device, channels_last):
     assert_close(actual, expected, check_stride=True, atol=1e-10, rtol=0)
     for ours, theirs in zip(grads, gradients(expected, tensors), strict=True):
         assert_close(ours, theirs, atol=1e-10, rtol=0)
-        assert ours.squeeze().stride() == theirs.squeeze().stride()
+        if not (call.contiguous_gradient and channels_last and takeover is ops.accelerate):
+            assert ours.squeeze().stride() == theirs.squeeze().stride()
 
 
 @on_each_device
@@ -78,7 +82,7 @@ def test_autocast(takeover, call, device, narrow):
         try:
             expected = call.function(*tensors)
         except RuntimeError as error:
-            if "not implemented for" in str(error) and narrow == "all":
+            if "not implemented for" in str(error) and (narrow == "all" or len(tensors) == 1):
                 expected = exact.to(half)  # PyTorch lacks a kernel that pyops has
             else:
                 with takeover(), pytest.raises(type(error)):
@@ -236,6 +240,8 @@ BYTES = (100 * X.abs()).byte()
             lambda: bilinear(BYTES.to(memory_format=torch.channels_last), 9),
         ),
         ("upsample_bilinear", "scale_factor", lambda: bilinear(X, scale_factor=(1.1, 2))),
+        ("resize", "dtype", lambda: bilinear(BYTES, 3, antialias=True)),
+        ("resize", "scale_factor", lambda: F.interpolate(X, scale_factor=2.1)),
         ("grid_sample", "empty tensor", lambda: sample(X[:0], GRID[:0])),
         ("cross", "dtype", lambda: torch.cross((9 * X).short(), (9 * X.sin()).short(), 1)),
         ("deform_conv2d", "empty tensor", lambda: deform_conv2d(X[:0], OFFSET[:0], WEIGHT)),
@@ -284,6 +290,12 @@ def test_gradients_of_what_pyops_lacks(takeover):
         lambda: bilinear(X, scale_factor=X.new_ones(2).numpy()),
         lambda: bilinear(X, 3, recompute_scale_factor=True),
         lambda: trilinear(X, 3),
+        lambda: F.interpolate(X, 3, antialias=True),
+        lambda: F.interpolate(X, 3, align_corners=False),
+        lambda: F.interpolate(X.long(), 3),
+        lambda: F.interpolate(X[0], 3, mode="bicubic"),
+        lambda: F.interpolate(X, 3, 2.0, mode="area"),
+        lambda: F.interpolate(X, (2, 3, 4), mode="area"),
         lambda: F.max_unpool2d(X, INDICES - 1, 2),
         lambda: F.max_unpool2d(X, INDICES.int(), 2),
         lambda: F.max_unpool2d(X, INDICES, 2, output_size=(20, 20)),
@@ -311,9 +323,26 @@ def test_invalid_calls_fail_with_pytorchs_error(takeover, function, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-def test_other_interpolations_are_not_counted(takeover):
-    with takeover() as run:
-        F.interpolate(X, 3), F.interpolate(X, 3, mode="bicubic")
-        with pytest.raises(NotImplementedError):
-            F.interpolate(X, 3, mode=["bilinear"])
+@pytest.mark.parametrize("mode", [["bilinear"], "cubic", "antialiased"])
+def test_unknown_interpolations_are_not_counted(takeover, mode):
+    with takeover() as run, pytest.raises(NotImplementedError):
+        F.interpolate(X, 3, mode=mode)
     assert not run.calls and not run.skipped
+
+
+@on_each_device
+def test_nearest_takes_bytes(takeover, device):
+    with takeover() as run:
+        actual = F.interpolate(BYTES.to(device), (9, 3))
+    assert run.calls == {"resize": 1}
+    assert_close(actual.cpu(), F.interpolate(BYTES, (9, 3)), check_stride=True)
+
+
+def test_a_checkpoint_may_repeat_area_on_pytorch(takeover):
+    (x,) = tensors = SERVED["area"].draw(Draw())
+    with takeover():
+        result = checkpoint(
+            lambda x: SERVED["area"].function(x.sin()).sin(), x, use_reentrant=False
+        )
+    expected = SERVED["area"].function(x.sin()).sin()
+    assert_close(gradients(result, tensors), gradients(expected, tensors))
