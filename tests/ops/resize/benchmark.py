@@ -133,7 +133,7 @@ SHAPES = [
     _frames("frame_enlarge", (1, 3, 719, 1279), (1600, 2845), "bicubic", antialias=False),
     _resize("position_grid", (1, 768, 37, 37), (16, 16), "bicubic"),
     _resize("feature_areas", (8, 64, 127, 129), (32, 32), "area", antialias=False),
-    _resize("thin_strips", (2, 16, 20_000, 3), (30_000, 5), "bilinear", antialias=False),
+    _resize("thin_strips", (8, 40, 2000, 3), (3000, 5), "bilinear", antialias=False),
     _resize("tiny_planes", (64, 1024, 3, 3), (7, 7), "bicubic", antialias=False),
 ]
 _main = {workload.name: workload for workload in MAIN}

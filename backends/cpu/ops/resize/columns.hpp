@@ -182,6 +182,11 @@ class Columns {
   template <bool kHasZeros>
   [[gnu::noinline]] void sum_pixels(const Real* source, Real* target, int64_t channels) const {
     const Terms<Real>*next = band_.terms, *const end = next + band_.targets.size();
+    if (channels <= kWidth && band_.most_terms <= kShortSum) {
+      for (; next < end; ++next, target += channels) {
+        sum_channels<1, kHasZeros>(*next, source + next->first * channels, channels, target);
+      }
+    }
     for (; next < end; ++next, target += channels) {
       const Terms<Real> terms = *next;
       const Real* pixel = source + terms.first * channels;

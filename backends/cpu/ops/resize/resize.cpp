@@ -15,6 +15,7 @@
 #include "cpu/ops/resize/columns.hpp"
 #include "cpu/ops/resize/plan.hpp"
 #include "cpu/ops/resize/rows.hpp"
+#include "cpu/ops/resize/shared_rows.hpp"
 #include "cpu/runtime/operators.hpp"
 
 namespace pyops::cpu {
@@ -29,8 +30,6 @@ constexpr int64_t kBatchedLineLength = 4096, kLoneLineLength = 65536;
 
 // The rows of a tile, so that its band along y does too.
 constexpr int64_t kTileHeight = 4096;
-// With fewer lines in all, a batch would be mostly empty.
-constexpr int64_t kFewestLines = 4;
 // With this many, the load is even enough if no tile is shared.
 constexpr int64_t kTilesPerThread = 6;
 
@@ -57,8 +56,8 @@ struct Plan : Problem {
     // most of what it moves is read.
     const int64_t lines = planes * target.size[2] * (y_after ? y.sources() : y.targets());
     const bool fills_vectors = Columns<Real>::fills_vectors(channels);
-    by_pixels = fills_vectors || lines < kFewestLines ||
-                channels * x.most_sources() > kTileLength || x.is_sparse();
+    by_pixels =
+        fills_vectors || lines == 1 || channels * x.most_sources() > kTileLength || x.is_sparse();
     batch = by_pixels ? 1 : kLanes<Real>;
     ring = ring_length(batch, y_after ? y.most_sources() : 1);
     int64_t limit = fills_vectors ? kLoneLineLength : kBatchedLineLength;
@@ -91,7 +90,7 @@ struct alignas(kCacheLine) Tile {
   Band<Real> x, y, z, same;  // `same` stands in for y on the side of the x step where it is not
   Lines<Real> summed;        // a batch, before the x step
   Lines<Real> resized;       // a ring of batches, since a row may read lines of several
-  Real* carried;             // a line, if some target sums very many rows
+  Real* spare;               // a line, for the sums along y
   Columns<Real> columns;
 
   Tile(const Plan<Real>& plan, Carver& carver)
@@ -101,7 +100,7 @@ struct alignas(kCacheLine) Tile {
         same(identity(plan.y_after ? plan.tiling[1].most_sources : plan.tiling[1].length, carver)),
         summed(Lines<Real>::take(plan.tiling[0].most_sources * plan.channels, plan.batch, carver)),
         resized(Lines<Real>::take(plan.tiling[0].length * plan.channels, plan.ring, carver)),
-        carried(carver.take<Real>(has_long_sums(plan) ? summed.pitch : 0)),
+        spare(carver.take<Real>(summed.pitch)),
         columns(plan.channels, plan.by_pixels, summed.pitch, resized.pitch, carver) {}
 
   void move_to(const Plan<Real>& plan, int64_t number) {
@@ -115,10 +114,6 @@ struct alignas(kCacheLine) Tile {
   }
 
  private:
-  static bool has_long_sums(const Problem& problem) {
-    return problem.table[1].most_sources() * problem.table[2].most_sources() > kShortSum;
-  }
-
   static Band<Real> identity(int64_t count, Carver& carver) {
     return {{{{count, count}}}, count, 1, carver};
   }
@@ -149,6 +144,8 @@ class Task {
     const int64_t pixels = tile.x.sources.size(), stride = plan.source.stride[0];
     shape_ = stride == plan.channels ? RowShape{1, pixels * plan.channels, 0}
                                      : RowShape{pixels, plan.channels, stride};
+    shares_rows_ =
+        shape_.runs == 1 && before_.most_terms <= kShortSum && SharedRows<T>::suits(before_);
     const int64_t rows_per_line =
         divide_up(before_.sources.size(), std::max<int64_t>(1, lines_per_slice_));
     const int64_t line_bytes = pixels * plan.channels * sizeof(T) * rows_per_line;
@@ -200,6 +197,10 @@ class Task {
       const SourceRows<T> rows{
           source_ + ys.begin * stride[1], {}, *z_, stride[1], stride[2], ahead};
       rows.blend(shape_.run_length, ys.size(), lines);
+    } else if (shares_rows_ && ys.size() >= SharedRows<T>::kLines && z_->count == 1 &&
+               !tile_.z.has_zeros) {
+      const SharedRows<T> rows{source_, stride[1], shape_.run_length, z_->weights[0], tile_.spare};
+      rows.sum(before_.terms + ys.begin, ys.size(), lines);
     } else {
       for (int64_t y = ys.begin; y < ys.end; ++y) sum_line(y, lines[y - ys.begin]);
     }
@@ -213,7 +214,7 @@ class Task {
         stride[1] *
         (later < lines_per_slice_ ? before_.terms[later].first - across.first : rows_ahead_);
     SourceRows<T>{source_ + across.first * stride[1], across, deep, stride[1], stride[2], ahead}
-        .sum(RowShape(shape_), line, tile_.carried);
+        .sum(RowShape(shape_), line, tile_.spare);
   }
 
   // Writes the rows that need no more than the task's first `done` lines.
@@ -246,6 +247,7 @@ class Task {
   const TargetRows<T> target_rows_;
   Range lines_;
   RowShape shape_;
+  bool shares_rows_;
   int64_t lines_ahead_, rows_ahead_;  // of the prefetches; the second is an estimate
 
   // The slice whose lines are being summed.

@@ -143,8 +143,9 @@ void resize_in(const Context& context, const Plan& plan) {
 
 bool has_short_rows(const Problem& p) {
   const Table &y = p.table[1], &z = p.table[2];
+  const bool reads_most_rows = !y.is_sparse() || y.sources() <= kLongestRow;  // or few in all
   return longer_row(p) <= kLongestRow && p.source.stride[0] == p.channels &&
-         p.planes * z.targets() >= kFewestSlices && !y.is_sparse() &&
+         p.planes * z.targets() >= kFewestSlices && reads_most_rows &&
          y.most_sources() * longer_row(p) <= kLineLength && z.most_sources() <= kShortSum &&
          std::max(z.sources(), z.targets()) <= kTileLength;
 }
