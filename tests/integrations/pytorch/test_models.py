@@ -22,7 +22,7 @@ SMALL_DETR = {
 }
 # How each model is built, and the calls that one pass makes.
 MODELS = {
-    "deformable_detr": ({"size": (96, 128), **SMALL_DETR}, {"grid_sample": 16}),
+    "deformable_detr": ({"size": (96, 128), **SMALL_DETR}, {"grid_sample": 16, "resize": 4}),
     "raft": (
         {"size": (128, 128), "small": True, "updates": 2},
         {"grid_sample": 8, "upsample_bilinear": 2},
