@@ -1,8 +1,10 @@
 """The derivative rules that need operators of PyTorch's, and so cannot be in a record."""
 
 import math
+from collections.abc import Callable
 
 import torch
+from torch.autograd import forward_ad
 
 from pyops._core.record import Apply, Arrays, Made
 from pyops._ops.cross import CROSS
@@ -18,7 +20,7 @@ def cross_first(apply: Apply, made: Made, upstream: Arrays) -> Arrays:
 
     In that form it can also be differentiated in forward mode.
     """
-    if len(made.needs) == 2 and not torch.is_grad_enabled():
+    if len(made.needs) == 2 and not torch.is_grad_enabled() and forward_ad._current_level < 0:
         return CROSS.first.rule(apply, made, upstream)
     grads = {}
     for name in made.needs:
@@ -48,26 +50,37 @@ def grid_sample_second(apply: Apply, made: Made, upstream: Arrays) -> Arrays:
         )
     kernel = getattr(torch.ops.aten, f"grid_sampler_{dims}d_backward")
     codes = ATEN_MODES.index(mode), ATEN_PADDINGS.index(options["padding_mode"])
-    results, create_graph = ("input", "grid"), torch.is_grad_enabled()
+    mask = [name in upstream for name in ("input", "grid")]
+
+    def firsts(saved: Arrays) -> Arrays:
+        tensors = saved["grad_output"], saved["input"], saved["grid"]
+        of_input, of_grid = kernel(*tensors, *codes, options["align_corners"], mask)
+        return {name: of_input if name == "input" else of_grid for name in upstream}
+
+    return _pull_back(firsts, made.saved, upstream)
+
+
+def _pull_back(function: Callable[[Arrays], Arrays], at: Arrays, upstream: Arrays) -> Arrays:
+    """`torch.func` forbids `requires_grad_`, and its `vjp` forbids a checkpoint's hooks."""
+    if torch._C._are_functorch_transforms_active():
+        found: Arrays = torch.func.vjp(function, dict(at))[1](dict(upstream))[0]
+        return found
+    create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
-        # The three may depend on each other. Aliases keep those paths out of this derivative.
+        # The tensors may depend on each other. Aliases keep those paths out of this derivative.
         aliases = {
             name: t.view_as(t) if t.requires_grad else t.detach().requires_grad_()
-            for name, t in made.saved.items()
+            for name, t in at.items()
         }
-        tensors = aliases["grad_output"], aliases["input"], aliases["grid"]
-        mask = [name in upstream for name in results]
-        firsts = dict(
-            zip(results, kernel(*tensors, *codes, options["align_corners"], mask), strict=True)
-        )
-    seconds = torch.autograd.grad(
-        [firsts[name] for name in upstream],
+        results = function(aliases)
+    grads = torch.autograd.grad(
+        [results[name] for name in upstream],
         list(aliases.values()),
         list(upstream.values()),
         create_graph=create_graph,
         allow_unused=True,
     )
-    return dict(zip(aliases, seconds, strict=True))
+    return dict(zip(aliases, grads, strict=True))
 
 
 def max_unpool_second(apply: Apply, made: Made, upstream: Arrays) -> Arrays:

@@ -456,6 +456,32 @@ def test_only_saved_tensors_are_held(case):
     assert held() is None and result.grad_fn
 
 
+@pytest.mark.skipif(not TORCH_HAS_SECOND_DERIVATIVE, reason="PyTorch has no formula")
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("name", ["sample", "sample_volume"])
+def test_second_derivatives_of_grid_sample_under_torch_func(name):
+    call, tensors = CASES[name].bind()
+
+    def loss(*values):
+        return call(*values).pow(3).sum()
+
+    actual = torch.func.jacrev(torch.func.grad(loss, (0, 1)), (0, 1))(*tensors)
+    assert_close(actual, torch.autograd.functional.hessian(loss, tensors))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_tangent_passes_through_both_gradients_of_cross():
+    forward_ad, tensors = torch.autograd.forward_ad, CASES["cross"].bind()[1]
+
+    def tangents(cross):
+        with forward_ad.dual_level():
+            duals = [forward_ad.make_dual(t, t.detach().cos()) for t in tensors]
+            grads = torch.autograd.grad(cross(*duals).square().sum(), duals)
+            return [forward_ad.unpack_dual(grad).tangent for grad in grads]
+
+    assert_close(tangents(ops.cross), tangents(torch.linalg.cross))
+
+
 @pytest.mark.parametrize("name", ["sample", "deform", "unpool", "cross"])
 def test_a_meta_tensor_beside_real_ones_is_refused(name):
     call, tensors = CASES[name].bind()
