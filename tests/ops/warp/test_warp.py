@@ -138,12 +138,13 @@ class TestLongSums:
 
 
 @with_frames
-@pytest.mark.parametrize("size", [(600, 701), (70, 81, 90)])
-def test_outputs_that_fill_a_gpu(backend, size):
-    """A thread then takes several points. The oracle is grid_sample, in float64."""
+@pytest.mark.parametrize("size", [(200, 2101), (70, 81, 90)])
+def test_large_outputs(backend, size):
+    """A GPU thread takes several points, and the CPU goes by bands. The oracle is float64."""
     dims, rng = len(size), np.random.default_rng(1)
     image, upstream = rng.standard_normal((2, 2, 1, *size), dtype=np.float32)
     matrix = np.eye(dims + 1) + rng.uniform(-0.2, 0.2, (2, dims + 1, dims + 1))
+    matrix[:, 1, 0] = 0.6
     transform = reference.Transform(matrix, size, size, False, "normalized")
     wide = image.astype(float), transform.positions
     upstream *= (np.abs(wide[1] - np.rint(wide[1])) > 1e-5).all(axis=-1)[:, None]
