@@ -119,7 +119,8 @@ MAIN = [
 SHAPES = [
     _frames("sprite_sheet", (3, 4, 701, 903), (515, 1027)),
     _warp("digit_transformer", (512, 1, 28, 28)),
-    _warp("feature_homography", (4, 64, 121, 161), projective=True),
+    # Linear slopes jump at whole pixels, where PyTorch's float32 positions cost it three digits.
+    _warp("feature_homography", (4, 64, 121, 161), mode="bicubic", projective=True),
     _warp("cubic_crops", (16, 3, 301, 401), (127, 129), "bicubic"),
 ]
 _main = {workload.name: workload for workload in MAIN}
