@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from pyops._ops import GRID_SAMPLE
+from pyops._ops.grid_sample import GRID_SAMPLE
 from tests.support.backends import peer
 
 from .support import torch
