@@ -56,6 +56,8 @@ def torch_has(case):
         return False  # One pass copies such an axis, and the other resamples it.
     if case.mode in NEAREST:  # Only for small images do both passes find indices in float32.
         return rank == 2 and sum(output.shape[2:]) <= 128
+    if case.mode == "lanczos" and not hasattr(peer("torch").ops.aten, "_upsample_lanczos2d_aa"):
+        return False  # 2.11 lacks it.
     if _antialiases(case):  # Its result is wrong if it is one pixel wide.
         return rank == 2 and output.shape[-1] > 1
     return case.mode in ("bilinear", "area") or (case.mode == "bicubic" and rank == 2)
