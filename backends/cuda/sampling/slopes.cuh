@@ -31,9 +31,8 @@ struct Upstream {
 
 template <class T, class Real, class K>
 __device__ __forceinline__ void find_slopes(const Stencil<Real, K>& located,
-                                             const Upstream<T, Real>& upstream, const Image& input,
-                                             const Spot<Real>& spot,
-                                             Real (&slopes)[K::kDims]) {
+                                            const Upstream<T, Real>& upstream, const Image& input,
+                                            const Spot<Real>& spot, Real (&slopes)[K::kDims]) {
   using Offset = OffsetOf<Real>;
   const Picture<T, Real> source(input, spot.image);
   with_access<T>(located, input, [&](const auto& stencil, auto inner) {
