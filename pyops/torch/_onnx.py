@@ -6,6 +6,7 @@ translation of `interpolate` differs where an axis shrinks to one pixel.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -57,6 +58,23 @@ def _node(
     return result
 
 
+def _as_batch(
+    translation: Callable[..., Tensor], shape: Sequence[int], input: Tensor, layout: str | None
+) -> Tensor:
+    """Call translation(shape, input) in the layout (N, C, ...), the only one that runtimes have."""
+    names = layout or "NC"
+    last = layout is not None and layout.endswith("C")
+    image = input.movedim(input.ndim - 1, int("N" in names)) if last else input
+    planes = []
+    for position, axis in enumerate("NC"):
+        planes.append(shape[names.index(axis)] if axis in names else 1)
+        image = image if axis in names else image.unsqueeze(position)
+    result = translation((*planes, *spatial_size(tuple(shape), layout)), image)
+    for position, axis in ((1, "C"), (0, "N")):
+        result = result if axis in names else result.select(position, 0)
+    return result.movedim(int("N" in names), input.ndim - 1) if last else result
+
+
 def _grid_sample(
     shape: Sequence[int],
     input: Tensor,
@@ -68,18 +86,19 @@ def _grid_sample(
     fill_value: Any,
     fill_values: Sequence[float] | None = None,
     ties: str | None = None,
+    caller: str = "grid_sample",
     **_: Any,
 ) -> Tensor:
     mode = _MODES.get(mode, mode)
     if padding_mode == "constant":
         zeros, fill_value = not any(fill_values or [fill_value]), fill_values or fill_value
-        padding_mode = "zeros" if zeros else _lacks("grid_sample", f"{fill_value=}")
+        padding_mode = "zeros" if zeros else _lacks(caller, f"{fill_value=}")
     if mode == "nearest" and ties == "up":
-        _lacks("grid_sample", f"{ties=}")
+        _lacks(caller, f"{ties=}")
     if padding_mode == "wrap" or coords != "normalized":
-        _lacks("grid_sample", f"{padding_mode=}" if padding_mode == "wrap" else f"{coords=}")
+        _lacks(caller, f"{padding_mode=}" if padding_mode == "wrap" else f"{coords=}")
     if not input.is_floating_point():
-        _lacks("grid_sample", f"rounding of an input of {input.dtype}")
+        _lacks(caller, f"rounding of an input of {input.dtype}")
     images, points = (t.expand(shape[0], *t.shape[1:]) for t in (input, grid))
     if (mode, input.ndim) == ("bicubic", 5):  # PyTorch has no such kernel.
         options = {"padding_mode": padding_mode, "align_corners": int(align_corners)}
@@ -89,6 +108,51 @@ def _grid_sample(
         images.to(wider), points.to(wider), mode, padding_mode, align_corners
     )
     return sampled.to(input.dtype)
+
+
+def _grid_of(
+    matrix: Tensor, old: Sequence[int], new: Sequence[int], coords: str, align_corners: bool
+) -> Tensor:
+    """Return the normalized grid of a warp from an image of size `old` to one of size `new`."""
+
+    def normalized(pixels: Tensor, length: Any) -> Tensor:
+        n = torch.full((), length, dtype=pixels.dtype, device=pixels.device)
+        return (2 * pixels - (n - 1)) / ((n - 1).clamp(min=1) if align_corners else n)
+
+    matrix = matrix.reshape(-1, *matrix.shape[-2:]).to(
+        torch.promote_types(matrix.dtype, torch.float)
+    )
+    axes = [torch.arange(n, device=matrix.device).to(matrix.dtype) for n in new]
+    if coords == "normalized":
+        axes = list(map(normalized, axes, new))
+    outputs = torch.meshgrid(*axes, indexing="ij")[::-1]
+    points = torch.stack([*outputs, torch.ones_like(outputs[0])], -1).flatten(0, -2)
+    inputs = list((matrix @ points.T).unbind(1))
+    if len(inputs) > len(new):
+        inputs = [numerator / inputs[-1] for numerator in inputs[:-1]]
+    if coords == "pixel":
+        inputs = list(map(normalized, inputs, old[::-1]))
+    return torch.stack(inputs, -1).reshape(-1, *new, len(new))
+
+
+def _warp(
+    shape: Sequence[int],
+    input: Tensor,
+    matrix: Tensor,
+    coords: str,
+    align_corners: bool,
+    layout: str | None,
+    **options: Any,
+) -> Tensor:
+    # In pixels it only places the mirrors, and on an axis of one pixel it would lose the position.
+    corners = align_corners and (coords == "normalized" or options["padding_mode"] == "reflection")
+
+    def sample(shape: Sequence[int], image: Tensor) -> Tensor:
+        grid = _grid_of(matrix, image.shape[2:], shape[2:], coords, corners)
+        how = {**options, "coords": "normalized", "align_corners": corners, "caller": "warp"}
+        return _grid_sample(shape, image, grid, **how)
+
+    return _as_batch(sample, shape, input, layout)
 
 
 def _deform_attention(
@@ -212,19 +276,11 @@ def _resize(
     layout: str | None,
     **_: Any,
 ) -> Tensor:
-    """Runtimes resize only the last axes of (N, C, ...)."""
     attributes = _filter(mode, align_corners, antialias)
     if not input.is_floating_point() and attributes["mode"] != "nearest":
         _lacks("resize", f"rounding of an input of {input.dtype}")
-    names = layout or "NC"
-    last, missing = names.endswith("C") and layout is not None, 2 - sum(a in names for a in "NC")
-    image = input.movedim(input.ndim - 1, int("N" in names)) if last else input
-    image = image[(None,) * missing]
-    planes = [shape[names.index(axis)] for axis in "NC" if axis in names]
-    batched = (*[1] * missing, *planes, *spatial_size(tuple(shape), layout))
-    result = _resize_node(batched, image, None if align_corners else scale_factor, **attributes)
-    result = result[(0,) * missing]
-    return result.movedim(int("N" in names), input.ndim - 1) if last else result
+    factors = None if align_corners else scale_factor
+    return _as_batch(partial(_resize_node, factors=factors, **attributes), shape, input, layout)
 
 
 def _max_pool(shape: Sequence[int], input: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
@@ -257,6 +313,7 @@ _TRANSLATIONS: Mapping[str, Callable[..., Any]] = {
     "max_unpool": _max_unpool,
     "resize": _resize,
     "upsample": _upsample,
+    "warp": _warp,
 }
 
 

@@ -45,6 +45,27 @@ def grid_sample(new):
     return calls, (new(2, 3, 5, 6), new(2, 4, 3, 2), new(1, 2, 3, 4, 5), new(1, 2, 3, 2, 3))
 
 
+def warp(new):
+    def near_identity(offsets):
+        return torch.eye(*offsets.shape[-2:]) + 0.05 * offsets
+
+    def plane(image, offsets, rows=2, **options):
+        return ops.warp(image, near_identity(offsets[:, :rows, :3]), **options)
+
+    calls = [
+        plane,
+        partial(plane, rows=3, size=(4, 7), padding_mode="border"),
+        partial(plane, coords="normalized", mode="bicubic"),
+        partial(plane, coords="normalized", size=(1, 3), align_corners=True),
+        partial(plane, padding_mode="reflection", align_corners=True),
+        lambda image, offsets: plane(image[:1], offsets, mode="nearest", ties="even"),
+        lambda image, offsets: plane(image[:, 0], offsets, layout="NHW"),
+        lambda image, offsets: ops.warp(image[0], near_identity(offsets[0, :2, :3]), layout="HWC"),
+        lambda image, offsets: ops.warp(image[0], near_identity(offsets[0]), layout="DHW"),
+    ]
+    return calls, (new(2, 3, 5, 6), new(2, 3, 4))
+
+
 def deform_conv(new):
     layer = ops.DeformConv2d(4, 6, (3, 2), (2, 1), (1, 0), (1, 2), groups=2)
     calls = [
@@ -139,7 +160,7 @@ def maker():
 
 @each_exporter
 @pytest.mark.parametrize(
-    "case", [grid_sample, deform_attention, deform_conv, resize, upsample, pooling, cross]
+    "case", [grid_sample, warp, deform_attention, deform_conv, resize, upsample, pooling, cross]
 )
 def test_values(case, dynamo, tmp_path):
     new, path = maker(), tmp_path / "model.onnx"
