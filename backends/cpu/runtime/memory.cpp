@@ -7,6 +7,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <bit>
 #include <cstdint>
 #include <cstdlib>
@@ -29,7 +31,6 @@ constexpr std::size_t kSmallestSpare = std::size_t{64} << 10;  // malloc reuses 
 // Stands in front of the memory that is handed out, and keeps it aligned to a cache line.
 struct alignas(kCacheLine) Block {
   std::size_t capacity;
-  Block* older = nullptr;  // the next in a list of spares
 };
 
 std::size_t rounded_up(std::size_t bytes, std::size_t unit) {
@@ -63,19 +64,26 @@ Block* new_block(std::size_t capacity) {
   return memory ? new (memory) Block{capacity} : nullptr;
 }
 
-void delete_blocks(Block* list) {
-  while (list) {
-    Block* block = std::exchange(list, list->older);
-    if (is_mapped(block->capacity)) {
-      munmap(block, sizeof(Block) + block->capacity);
-    } else {
-      std::free(block);
-    }
+void delete_block(Block* block) {
+  if (is_mapped(block->capacity)) {
+    munmap(block, sizeof(Block) + block->capacity);
+  } else {
+    std::free(block);
+  }
+}
+
+// The newest first, and then nulls. A list through the blocks themselves would hide them from leak
+// checkers, which do not look into mapped memory.
+using Blocks = std::array<Block*, kMostSpares + 1>;
+
+void delete_blocks(const Blocks& blocks) {
+  for (Block* block : blocks) {
+    if (block) delete_block(block);
   }
 }
 
 constinit std::mutex spares_mutex;
-constinit Block* spares = nullptr;  // the newest first
+constinit Blocks spares{};  // Its last place is free for one more.
 
 [[gnu::constructor]] void hold_spares_across_fork() {
   const auto unlock = [] { spares_mutex.unlock(); };
@@ -86,34 +94,33 @@ constinit Block* spares = nullptr;  // the newest first
 Block* take_spare(std::size_t least, std::size_t most) {
   if (least < kSmallestSpare) return nullptr;
   const std::lock_guard lock(spares_mutex);
-  Block** best = nullptr;
-  for (Block** link = &spares; *link; link = &(*link)->older) {
-    const std::size_t capacity = (*link)->capacity;
-    if (capacity >= least && capacity <= most) best = link, most = capacity - 1;
+  auto best = spares.end();
+  for (auto spare = spares.begin(); *spare; ++spare) {
+    const std::size_t capacity = (*spare)->capacity;
+    if (capacity >= least && capacity <= most) best = spare, most = capacity - 1;
   }
-  if (!best) return nullptr;
-  Block* block = *best;
-  *best = std::exchange(block->older, nullptr);
-  return block;
+  if (best == spares.end()) return nullptr;
+  std::rotate(best, best + 1, spares.end());
+  return std::exchange(spares.back(), nullptr);
 }
 
-// Returns the list of blocks that the budget has no room for: the oldest, or this one.
-Block* add_spare(Block* block) {
-  if (block->capacity < kSmallestSpare || block->capacity > kMostSpareBytes) return block;
+// Returns the oldest blocks, if the budget has no room for them any more.
+Blocks add_spare(Block* block) {
   const std::lock_guard lock(spares_mutex);
-  block->older = std::exchange(spares, block);
-  Block** link = &spares;
+  std::shift_right(spares.begin(), spares.end(), 1);
+  spares.front() = block;
+  Blocks evicted{};
   std::size_t total = 0;
-  for (int count = 0; *link && count < kMostSpares; ++count, link = &(*link)->older) {
-    total += (*link)->capacity;
-    if (total > kMostSpareBytes) break;
+  for (int i = 0; i <= kMostSpares && spares[i]; ++i) {
+    total += spares[i]->capacity;
+    if (total > kMostSpareBytes || i == kMostSpares) std::swap(spares[i], evicted[i]);
   }
-  return std::exchange(*link, nullptr);
+  return evicted;
 }
 
-Block* take_all_spares() {
+Blocks take_all_spares() {
   const std::lock_guard lock(spares_mutex);
-  return std::exchange(spares, nullptr);
+  return std::exchange(spares, {});
 }
 
 // A result may live long, so its block fits closely. Workspace comes back within the call, and is
@@ -139,7 +146,10 @@ void run(const Context&, const Allocate& request) {
 }
 
 void run(const Context&, const Release& request) {
-  if (request.memory) delete_blocks(add_spare(static_cast<Block*>(request.memory) - 1));
+  if (!request.memory) return;
+  Block* block = static_cast<Block*>(request.memory) - 1;
+  const bool kept = block->capacity >= kSmallestSpare && block->capacity <= kMostSpareBytes;
+  kept ? delete_blocks(add_spare(block)) : delete_block(block);
 }
 
 void run(const Context&, const Trim&) { delete_blocks(take_all_spares()); }
