@@ -5,7 +5,7 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from pyops._arrays import LIBRARIES, adopt, dlpack, library_of
-from pyops._arrays.recycling import with_room
+from pyops._arrays.recycling import make_room
 from pyops._arrays.view import Array, RefusedError, View
 from pyops._backends import HOST, Device, choose, cpu_isa, default_device
 from pyops._core.plan import Plan
@@ -21,7 +21,7 @@ _NULL = ffi.NULL
 
 
 def single(
-    step: Pass, arrays: tuple[Array, ...], out: Array, backend: str | None, **options: Any
+    step: Pass, arrays: tuple[Array, ...], options: Options, out: Array, backend: str | None
 ) -> Array:
     """Run a pass that has one result."""
     return call(step, arrays, options, (NEW if out is None else out,), backend)[0]
@@ -30,10 +30,10 @@ def single(
 def gradients(
     operator: Operator,
     arrays: tuple[Array, ...],
+    options: Options,
     needs: Needs,
     out: Mapping[str, Array] | None,
     backend: str | None,
-    **options: Any,
 ) -> list[Array]:
     """Run a backward pass that has a gradient for each argument after grad_output."""
     step = operator.backward
@@ -87,8 +87,9 @@ def call(
     target = None if backend == "auto" else default_device(backend)
     given: Sequence[Any] = arrays + outs
     lead, borrowing = type(arrays[0]), False
+    known = lead in LIBRARIES
     for array in given:
-        if lead not in LIBRARIES or not (type(array) is lead or array is None or array is NEW):
+        if not (known and (type(array) is lead or array is None or array is NEW)):
             given, borrowing = _adopt(step, options, given)
             break
 
@@ -123,7 +124,12 @@ def call(
                 "version 1 of it, and must not be exported as a copy"
             )
 
-    results = with_room(plan.run, pointers, outs)
+    try:  # As `with_room` does, whose own call would slow a small one.
+        results = plan.run(pointers, outs)
+    except MemoryError as error:
+        if not make_room(error):
+            raise
+        results = plan.run(pointers, outs)
     if borrowing:  # Their owners know nothing of this stream, and may reuse them at once.
         plan.wait(caller)
     idle.append(plan)

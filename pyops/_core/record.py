@@ -65,6 +65,8 @@ class Pass:
 
     def key(self, options: Options) -> list[Hashable]:
         """Return values that are equal for two calls only if `convert` would treat them alike."""
+        if _PLAIN.issuperset(map(type, options.values())):
+            return [*options, *options.values()]
         key = []
         try:
             for name, convert in self._converters.items():

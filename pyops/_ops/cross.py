@@ -80,7 +80,7 @@ def cross(
     array([[ 0,  0,  1],
            [-2,  0,  0]])
     """
-    return single(CROSS.forward, (x, y), out, backend, axis=axis)
+    return single(CROSS.forward, (x, y), {"axis": axis}, out, backend)
 
 
 def cross_backward(
@@ -116,4 +116,4 @@ def cross_backward(
     >>> pyops.cross_backward([0, 0, 1], [1, 0, 0], [0, 1, 0], needs="x")
     CrossGrads(x=array([1, 0, 0]), y=None)
     """
-    return CrossGrads(*gradients(CROSS, (grad_output, x, y), needs, out, backend, axis=axis))
+    return CrossGrads(*gradients(CROSS, (grad_output, x, y), {"axis": axis}, needs, out, backend))

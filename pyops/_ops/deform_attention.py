@@ -88,16 +88,13 @@ def deform_attention(
     >>> pyops.deform_attention(value, [(1, 4)], locations, np.ones((1, 2, 1, 1, 1))).ravel()
     array([3. , 0.5])
     """
-    return single(
-        DEFORM_ATTENTION.forward,
-        (value, locations, weights),
-        out,
-        backend,
-        shapes=flat_shapes("deform_attention", shapes),
-        points=points,
-        mode=mode,
-        softmax=softmax,
-    )
+    options = {
+        "shapes": flat_shapes("deform_attention", shapes),
+        "points": points,
+        "mode": mode,
+        "softmax": softmax,
+    }
+    return single(DEFORM_ATTENTION.forward, (value, locations, weights), options, out, backend)
 
 
 def deform_attention_backward(
@@ -143,16 +140,14 @@ def deform_attention_backward(
     >>> grads.value.ravel(), grads.weights.ravel()
     (array([0. , 0.5, 0.5, 0. ]), array([3.]))
     """
+    options = {
+        "shapes": flat_shapes("deform_attention_backward", shapes),
+        "points": points,
+        "mode": mode,
+        "softmax": softmax,
+        "deterministic": deterministic,
+    }
     grads = gradients(
-        DEFORM_ATTENTION,
-        (grad_output, value, locations, weights),
-        needs,
-        out,
-        backend,
-        shapes=flat_shapes("deform_attention_backward", shapes),
-        points=points,
-        mode=mode,
-        softmax=softmax,
-        deterministic=deterministic,
+        DEFORM_ATTENTION, (grad_output, value, locations, weights), options, needs, out, backend
     )
     return DeformAttentionGrads(*grads)

@@ -84,18 +84,15 @@ def deform_conv2d(
     array([[[[1.5, 1. ],
              [6. , 4. ]]]])
     """
-    return single(
-        DEFORM_CONV.forward,
-        (input, offset, weight, bias, mask),
-        out,
-        backend,
-        dims=2,
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        im2col_step=im2col_step,
-        allow_tf32=allow_tf32,
-    )
+    options = {
+        "dims": 2,
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "im2col_step": im2col_step,
+        "allow_tf32": allow_tf32,
+    }
+    return single(DEFORM_CONV.forward, (input, offset, weight, bias, mask), options, out, backend)
 
 
 def deform_conv2d_backward(
@@ -144,19 +141,17 @@ def deform_conv2d_backward(
     >>> pyops.deform_conv2d_backward(one, image, offset, one, stride=2).offset.ravel()
     array([3., 1.])
     """
+    options = {
+        "dims": 2,
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "im2col_step": im2col_step,
+        "allow_tf32": allow_tf32,
+        "deterministic": deterministic,
+    }
     grads = gradients(
-        DEFORM_CONV,
-        (grad_output, input, offset, weight, bias, mask),
-        needs,
-        out,
-        backend,
-        dims=2,
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        im2col_step=im2col_step,
-        allow_tf32=allow_tf32,
-        deterministic=deterministic,
+        DEFORM_CONV, (grad_output, input, offset, weight, bias, mask), options, needs, out, backend
     )
     return DeformConvGrads(*grads)
 
@@ -187,18 +182,15 @@ def deform_conv3d(
     >>> pyops.deform_conv3d(ones, np.zeros((1, 24, 1, 1, 1)), ones)
     array([[[[[8.]]]]])
     """
-    return single(
-        DEFORM_CONV.forward,
-        (input, offset, weight, bias, mask),
-        out,
-        backend,
-        dims=3,
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        im2col_step=im2col_step,
-        allow_tf32=allow_tf32,
-    )
+    options = {
+        "dims": 3,
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "im2col_step": im2col_step,
+        "allow_tf32": allow_tf32,
+    }
+    return single(DEFORM_CONV.forward, (input, offset, weight, bias, mask), options, out, backend)
 
 
 def deform_conv3d_backward(
@@ -220,18 +212,16 @@ def deform_conv3d_backward(
     backend: str | None = None,
 ) -> DeformConvGrads:
     """Compute the gradients of `deform_conv3d`, as `deform_conv2d_backward` does in 2-D."""
+    options = {
+        "dims": 3,
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "im2col_step": im2col_step,
+        "allow_tf32": allow_tf32,
+        "deterministic": deterministic,
+    }
     grads = gradients(
-        DEFORM_CONV,
-        (grad_output, input, offset, weight, bias, mask),
-        needs,
-        out,
-        backend,
-        dims=3,
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        im2col_step=im2col_step,
-        allow_tf32=allow_tf32,
-        deterministic=deterministic,
+        DEFORM_CONV, (grad_output, input, offset, weight, bias, mask), options, needs, out, backend
     )
     return DeformConvGrads(*grads)

@@ -81,18 +81,15 @@ def grid_sample(
     >>> pyops.grid_sample(image, flow, padding_mode="wrap", coords="displacement")
     array([[[[1.5, 3. , 6. , 4.5]]]])
     """
-    return single(
-        GRID_SAMPLE.forward,
-        (input, grid),
-        out,
-        backend,
-        mode=mode,
-        padding_mode=padding_mode,
-        align_corners=align_corners,
-        coords=coords,
-        ties=ties,
+    options = {
+        "mode": mode,
+        "padding_mode": padding_mode,
+        "align_corners": align_corners,
+        "coords": coords,
+        "ties": ties,
         **fill_options(fill_value),
-    )
+    }
+    return single(GRID_SAMPLE.forward, (input, grid), options, out, backend)
 
 
 def grid_sample_backward(
@@ -140,18 +137,14 @@ def grid_sample_backward(
     >>> grads.grid[..., 0]
     array([[[2.]]])
     """
-    grads = gradients(
-        GRID_SAMPLE,
-        (grad_output, input, grid),
-        needs,
-        out,
-        backend,
-        mode=mode,
-        padding_mode=padding_mode,
-        align_corners=align_corners,
-        coords=coords,
-        ties=ties,
-        deterministic=deterministic,
+    options = {
+        "mode": mode,
+        "padding_mode": padding_mode,
+        "align_corners": align_corners,
+        "coords": coords,
+        "ties": ties,
+        "deterministic": deterministic,
         **fill_options(fill_value),
-    )
+    }
+    grads = gradients(GRID_SAMPLE, (grad_output, input, grid), options, needs, out, backend)
     return GridSampleGrads(*grads)

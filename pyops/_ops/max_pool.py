@@ -6,7 +6,7 @@ from typing import Any
 from pyops._arrays.view import Array, Shape
 from pyops._core.call import NEW, call, single
 from pyops._core.options import Ints, checked, flag
-from pyops._core.record import Apply, Arrays, Derivative, Made, Operator
+from pyops._core.record import Apply, Arrays, Derivative, Made, Operator, Options
 from pyops._ops.max_unpool import MAX_UNPOOL
 
 
@@ -43,7 +43,9 @@ MAX_POOL = Operator(
 )
 
 
-def _pool(input: Array, return_indices: bool, out: Any, backend: str | None, **options: Any) -> Any:
+def _pool(
+    input: Array, options: Options, return_indices: bool, out: Any, backend: str | None
+) -> Any:
     step = MAX_POOL.forward
     caller = step.title(options)
     if not checked(caller, "return_indices", flag, return_indices):
@@ -92,18 +94,15 @@ def max_pool2d(
     >>> pyops.max_pool2d([[[1, 5, 2, 0], [3, 4, 7, 7]]], 2, return_indices=True)
     (array([[[5, 7]]]), array([[[1, 6]]]))
     """
-    return _pool(
-        input,
-        return_indices,
-        out,
-        backend,
-        dims=2,
-        kernel_size=kernel_size,
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        ceil_mode=ceil_mode,
-    )
+    options = {
+        "dims": 2,
+        "kernel_size": kernel_size,
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "ceil_mode": ceil_mode,
+    }
+    return _pool(input, options, return_indices, out, backend)
 
 
 def max_pool2d_backward(
@@ -141,20 +140,17 @@ def max_pool2d_backward(
     array([[[ 0, 10,  0,  0],
             [ 0,  0, 20,  0]]])
     """
-    return single(
-        MAX_POOL.backward,
-        (grad_output, indices),
-        out,
-        backend,
-        dims=2,
-        input_shape=input_shape,
-        kernel_size=kernel_size,
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        ceil_mode=ceil_mode,
-        check_indices=check_indices,
-    )
+    options = {
+        "dims": 2,
+        "input_shape": input_shape,
+        "kernel_size": kernel_size,
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "ceil_mode": ceil_mode,
+        "check_indices": check_indices,
+    }
+    return single(MAX_POOL.backward, (grad_output, indices), options, out, backend)
 
 
 def max_pool3d(
@@ -176,18 +172,15 @@ def max_pool3d(
     >>> pyops.max_pool3d(np.arange(8).reshape(1, 2, 2, 2), 2)
     array([[[[7]]]])
     """
-    return _pool(
-        input,
-        return_indices,
-        out,
-        backend,
-        dims=3,
-        kernel_size=kernel_size,
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        ceil_mode=ceil_mode,
-    )
+    options = {
+        "dims": 3,
+        "kernel_size": kernel_size,
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "ceil_mode": ceil_mode,
+    }
+    return _pool(input, options, return_indices, out, backend)
 
 
 def max_pool3d_backward(
@@ -205,17 +198,14 @@ def max_pool3d_backward(
     backend: str | None = None,
 ) -> Array:
     """Compute the gradient of `max_pool3d`, as `max_pool2d_backward` does in 2-D."""
-    return single(
-        MAX_POOL.backward,
-        (grad_output, indices),
-        out,
-        backend,
-        dims=3,
-        input_shape=input_shape,
-        kernel_size=kernel_size,
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        ceil_mode=ceil_mode,
-        check_indices=check_indices,
-    )
+    options = {
+        "dims": 3,
+        "input_shape": input_shape,
+        "kernel_size": kernel_size,
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "ceil_mode": ceil_mode,
+        "check_indices": check_indices,
+    }
+    return single(MAX_POOL.backward, (grad_output, indices), options, out, backend)

@@ -75,19 +75,16 @@ def max_unpool2d(
     array([[[0, 5, 0, 0],
             [0, 0, 7, 0]]])
     """
-    return single(
-        MAX_UNPOOL.forward,
-        (input, indices),
-        out,
-        backend,
-        dims=2,
-        kernel_size=kernel_size,
-        stride=stride,
-        padding=padding,
-        output_size=output_size,
-        check_indices=check_indices,
-        deterministic=deterministic,
-    )
+    options = {
+        "dims": 2,
+        "kernel_size": kernel_size,
+        "stride": stride,
+        "padding": padding,
+        "output_size": output_size,
+        "check_indices": check_indices,
+        "deterministic": deterministic,
+    }
+    return single(MAX_UNPOOL.forward, (input, indices), options, out, backend)
 
 
 def max_unpool2d_backward(
@@ -113,7 +110,8 @@ def max_unpool2d_backward(
     array([[[1., 6.]]])
     """
     arrays = (grad_output, indices)
-    return single(MAX_UNPOOL.backward, arrays, out, backend, dims=2, check_indices=check_indices)
+    options = {"dims": 2, "check_indices": check_indices}
+    return single(MAX_UNPOOL.backward, arrays, options, out, backend)
 
 
 def max_unpool3d(
@@ -136,19 +134,16 @@ def max_unpool3d(
     >>> pyops.max_unpool3d([[[[9]]]], [[[[6]]]], 2).ravel()
     array([0, 0, 0, 0, 0, 0, 9, 0])
     """
-    return single(
-        MAX_UNPOOL.forward,
-        (input, indices),
-        out,
-        backend,
-        dims=3,
-        kernel_size=kernel_size,
-        stride=stride,
-        padding=padding,
-        output_size=output_size,
-        check_indices=check_indices,
-        deterministic=deterministic,
-    )
+    options = {
+        "dims": 3,
+        "kernel_size": kernel_size,
+        "stride": stride,
+        "padding": padding,
+        "output_size": output_size,
+        "check_indices": check_indices,
+        "deterministic": deterministic,
+    }
+    return single(MAX_UNPOOL.forward, (input, indices), options, out, backend)
 
 
 def max_unpool3d_backward(
@@ -161,4 +156,5 @@ def max_unpool3d_backward(
 ) -> Array:
     """Compute the gradient of `max_unpool3d`, as `max_unpool2d_backward` does in 2-D."""
     arrays = (grad_output, indices)
-    return single(MAX_UNPOOL.backward, arrays, out, backend, dims=3, check_indices=check_indices)
+    options = {"dims": 3, "check_indices": check_indices}
+    return single(MAX_UNPOOL.backward, arrays, options, out, backend)

@@ -98,18 +98,15 @@ def resize(
     >>> pyops.resize(stripes, 3, antialias=False, layout="W")
     array([0., 0., 0.])
     """
-    return single(
-        RESIZE.forward,
-        (input,),
-        out,
-        backend,
-        size=size,
-        scale_factor=scale_factor,
-        mode=mode,
-        align_corners=align_corners,
-        antialias=antialias,
-        layout=layout,
-    )
+    options = {
+        "size": size,
+        "scale_factor": scale_factor,
+        "mode": mode,
+        "align_corners": align_corners,
+        "antialias": antialias,
+        "layout": layout,
+    }
+    return single(RESIZE.forward, (input,), options, out, backend)
 
 
 def resize_backward(
@@ -145,15 +142,12 @@ def resize_backward(
     >>> pyops.resize_backward([6, 3], (6,), mode="area", layout="W")
     array([2., 2., 2., 1., 1., 1.])
     """
-    return single(
-        RESIZE.backward,
-        (grad_output,),
-        out,
-        backend,
-        input_shape=input_shape,
-        scale_factor=scale_factor,
-        mode=mode,
-        align_corners=align_corners,
-        antialias=antialias,
-        layout=layout,
-    )
+    options = {
+        "input_shape": input_shape,
+        "scale_factor": scale_factor,
+        "mode": mode,
+        "align_corners": align_corners,
+        "antialias": antialias,
+        "layout": layout,
+    }
+    return single(RESIZE.backward, (grad_output,), options, out, backend)

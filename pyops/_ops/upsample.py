@@ -82,17 +82,14 @@ def upsample_bilinear(
     >>> pyops.upsample_bilinear([[[[0, 3]]]], (1, 4), align_corners=False)
     array([[[[0.  , 0.75, 2.25, 3.  ]]]])
     """
-    return single(
-        UPSAMPLE.forward,
-        (input,),
-        out,
-        backend,
-        dims=2,
-        size=size,
-        scale_factor=scale_factor,
-        scales=scales,
-        align_corners=align_corners,
-    )
+    options = {
+        "dims": 2,
+        "size": size,
+        "scale_factor": scale_factor,
+        "scales": scales,
+        "align_corners": align_corners,
+    }
+    return single(UPSAMPLE.forward, (input,), options, out, backend)
 
 
 def upsample_bilinear_backward(
@@ -126,17 +123,14 @@ def upsample_bilinear_backward(
     >>> pyops.upsample_bilinear_backward(np.ones((1, 1, 1, 10)), (1, 1, 1, 2))
     array([[[[5., 5.]]]])
     """
-    return single(
-        UPSAMPLE.backward,
-        (grad_output,),
-        out,
-        backend,
-        dims=2,
-        input_shape=input_shape,
-        scale_factor=scale_factor,
-        scales=scales,
-        align_corners=align_corners,
-    )
+    options = {
+        "dims": 2,
+        "input_shape": input_shape,
+        "scale_factor": scale_factor,
+        "scales": scales,
+        "align_corners": align_corners,
+    }
+    return single(UPSAMPLE.backward, (grad_output,), options, out, backend)
 
 
 def upsample_trilinear(
@@ -156,17 +150,14 @@ def upsample_trilinear(
     >>> pyops.upsample_trilinear(np.ones((1, 1, 2, 3, 4)), scale_factor=2).shape
     (1, 1, 4, 6, 8)
     """
-    return single(
-        UPSAMPLE.forward,
-        (input,),
-        out,
-        backend,
-        dims=3,
-        size=size,
-        scale_factor=scale_factor,
-        scales=scales,
-        align_corners=align_corners,
-    )
+    options = {
+        "dims": 3,
+        "size": size,
+        "scale_factor": scale_factor,
+        "scales": scales,
+        "align_corners": align_corners,
+    }
+    return single(UPSAMPLE.forward, (input,), options, out, backend)
 
 
 def upsample_trilinear_backward(
@@ -180,14 +171,11 @@ def upsample_trilinear_backward(
     backend: str | None = None,
 ) -> Array:
     """Compute the gradient of `upsample_trilinear`, as `upsample_bilinear_backward` does in 2-D."""
-    return single(
-        UPSAMPLE.backward,
-        (grad_output,),
-        out,
-        backend,
-        dims=3,
-        input_shape=input_shape,
-        scale_factor=scale_factor,
-        scales=scales,
-        align_corners=align_corners,
-    )
+    options = {
+        "dims": 3,
+        "input_shape": input_shape,
+        "scale_factor": scale_factor,
+        "scales": scales,
+        "align_corners": align_corners,
+    }
+    return single(UPSAMPLE.backward, (grad_output,), options, out, backend)

@@ -94,20 +94,17 @@ def warp(
            [5, 2],
            [6, 3]], dtype=uint8)
     """
-    return single(
-        WARP.forward,
-        (input, matrix),
-        out,
-        backend,
-        size=size,
-        mode=mode,
-        padding_mode=padding_mode,
-        align_corners=align_corners,
-        coords=coords,
-        ties=ties,
-        layout=layout,
+    options = {
+        "size": size,
+        "mode": mode,
+        "padding_mode": padding_mode,
+        "align_corners": align_corners,
+        "coords": coords,
+        "ties": ties,
+        "layout": layout,
         **fill_options(fill_value),
-    )
+    }
+    return single(WARP.forward, (input, matrix), options, out, backend)
 
 
 def warp_backward(
@@ -156,19 +153,15 @@ def warp_backward(
     >>> grads.matrix[0]
     array([2., 0., 3.])
     """
-    grads = gradients(
-        WARP,
-        (grad_output, input, matrix),
-        needs,
-        out,
-        backend,
-        mode=mode,
-        padding_mode=padding_mode,
-        align_corners=align_corners,
-        coords=coords,
-        ties=ties,
-        layout=layout,
-        deterministic=deterministic,
+    options = {
+        "mode": mode,
+        "padding_mode": padding_mode,
+        "align_corners": align_corners,
+        "coords": coords,
+        "ties": ties,
+        "layout": layout,
+        "deterministic": deterministic,
         **fill_options(fill_value),
-    )
+    }
+    grads = gradients(WARP, (grad_output, input, matrix), options, needs, out, backend)
     return WarpGrads(*grads)
