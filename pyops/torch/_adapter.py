@@ -50,6 +50,7 @@ class Adapter:
         saved_for: Mapping[str, str] | None = None,
         follows_upstream: bool = False,
     ) -> None:
+        self.name = record.name
         step = self._step = record.forward
         self._autocast, self._casts_back, self._images = autocast or {}, casts_back, images
         self._first, self._optional = step.arguments[0], tuple(step.optional)

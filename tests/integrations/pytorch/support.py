@@ -11,6 +11,7 @@ from tests.support.backends import peer
 
 torch = peer("torch")
 ops = importlib.import_module("pyops.torch")
+assert_close = torch.testing.assert_close
 
 HAS_CUDA = torch.cuda.is_available() and "cuda" in pyops.available_backends()
 needs_cuda = pytest.mark.skipif(not HAS_CUDA, reason="no GPU")
@@ -41,6 +42,11 @@ class Draw:
         """Distinct indices within each plane."""
         order = torch.rand(*shape[:-dims], among, generator=self.generator).argsort(-1)
         return self._arrange(order[..., : torch.Size(shape[-dims:]).numel()].reshape(shape))
+
+
+def bind(case, *draw_options):
+    """Return a case's function as one of the tensors alone, and the tensors."""
+    return case.on(ops, case.draw(Draw(*draw_options)))
 
 
 def differentiable(tensors):

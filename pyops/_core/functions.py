@@ -1,0 +1,427 @@
+"""The differentiable functions, written once for every framework.
+
+Each names its arguments and hands them to its operator. A framework subclasses `Functions` for its
+type of array, and exports the methods of one instance. `torch.compile` traces all of this.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+from pyops._core.options import Floats, Ints, checked, fill_options, flag, integer
+from pyops._core.record import Operator, Options
+from pyops._ops.cross import CROSS
+from pyops._ops.deform_attention import DEFORM_ATTENTION, Shapes, flat_shapes
+from pyops._ops.deform_conv import DEFORM_CONV
+from pyops._ops.grid_sample import GRID_SAMPLE
+from pyops._ops.max_pool import MAX_POOL
+from pyops._ops.max_unpool import MAX_UNPOOL
+from pyops._ops.resize import RESIZE
+from pyops._ops.upsample import UPSAMPLE
+from pyops._ops.warp import WARP
+
+T = TypeVar("T")
+
+
+class Functions(ABC, Generic[T]):
+    # ---- What a framework provides ----
+
+    @abstractmethod
+    def _run(
+        self,
+        operator: Operator,
+        arrays: Mapping[str, T | None],
+        options: Options,
+        backend: str | None,
+        needs: tuple[str, ...],
+    ) -> Mapping[str, T]:
+        """Check a user's arguments, and return by name at least the needed results."""
+
+    @abstractmethod
+    def _promoted(self, x: T, y: T) -> tuple[T, T]:
+        """Check the operands of `cross`, and give them one type, by the framework's own rules."""
+
+    @abstractmethod
+    def _moveaxis(self, array: Any, source: int, destination: int) -> Any: ...
+
+    # ---- What it may replace ----
+
+    def _output(
+        self,
+        operator: Operator,
+        arrays: Mapping[str, T | None],
+        options: Options,
+        backend: str | None,
+    ) -> T:
+        return self._run(operator, arrays, options, backend, ("output",))["output"]
+
+    def _pool(self, input: T, options: Options, return_indices: bool, backend: str | None) -> Any:
+        if not checked(MAX_POOL.forward.title(options), "return_indices", flag, return_indices):
+            return self._output(MAX_POOL, {"input": input}, options, backend)
+        results = self._run(MAX_POOL, {"input": input}, options, backend, ("output", "indices"))
+        return results["output"], results["indices"]
+
+    def _axis(self, axis: Any) -> int:
+        whole: int = checked("cross", "axis", integer, axis)
+        return whole
+
+    def __reduce__(self) -> str:
+        """A function pickles with its instance, which is found again by this name."""
+        return "FUNCTIONS"
+
+    # ---- The functions ----
+
+    def grid_sample(
+        self,
+        input: T,
+        grid: T,
+        mode: str = "bilinear",
+        padding_mode: str = "zeros",
+        align_corners: bool = False,
+        *,
+        coords: str = "normalized",
+        fill_value: Floats = 0,
+        ties: str = "even",
+        backend: str | None = None,
+    ) -> T:
+        """Sample an image or a volume at the points of a grid, differentiably.
+
+        Parameters and result are those of `pyops.grid_sample`.
+        """
+        options = {
+            "mode": mode,
+            "padding_mode": padding_mode,
+            "align_corners": align_corners,
+            "coords": coords,
+            "ties": ties,
+            **fill_options(fill_value),
+        }
+        return self._output(GRID_SAMPLE, {"input": input, "grid": grid}, options, backend)
+
+    def warp(
+        self,
+        input: T,
+        matrix: T,
+        size: Ints | None = None,
+        mode: str = "bilinear",
+        padding_mode: str = "constant",
+        align_corners: bool = False,
+        *,
+        coords: str = "pixel",
+        fill_value: Floats = 0,
+        ties: str = "up",
+        layout: str | None = None,
+        backend: str | None = None,
+    ) -> T:
+        """Apply an affine or projective transform to an image or a volume, differentiably.
+
+        Parameters and result are those of `pyops.warp`.
+        """
+        options = {
+            "size": size,
+            "mode": mode,
+            "padding_mode": padding_mode,
+            "align_corners": align_corners,
+            "coords": coords,
+            "ties": ties,
+            "layout": layout,
+            **fill_options(fill_value),
+        }
+        return self._output(WARP, {"input": input, "matrix": matrix}, options, backend)
+
+    def deform_attention(
+        self,
+        value: T,
+        shapes: Shapes,
+        locations: T,
+        weights: T,
+        *,
+        points: Sequence[int] | None = None,
+        mode: str = "bilinear",
+        softmax: bool = False,
+        backend: str | None = None,
+    ) -> T:
+        """Sum weighted samples of a feature pyramid for each head of each query, differentiably.
+
+        Parameters and result are those of `pyops.deform_attention`. Give `shapes` as a list of
+        pairs where you can: an array is read back, which waits for its device.
+        """
+        arrays = {"value": value, "locations": locations, "weights": weights}
+        levels = flat_shapes("deform_attention", shapes)
+        options = {"shapes": levels, "points": points, "mode": mode, "softmax": softmax}
+        return self._output(DEFORM_ATTENTION, arrays, options, backend)
+
+    def deform_conv2d(
+        self,
+        input: T,
+        offset: T,
+        weight: T,
+        bias: T | None = None,
+        stride: Ints = 1,
+        padding: Ints = 0,
+        dilation: Ints = 1,
+        mask: T | None = None,
+        *,
+        im2col_step: int | None = None,
+        allow_tf32: bool = False,
+        backend: str | None = None,
+    ) -> T:
+        """Convolve an image with a kernel whose taps are moved by offsets, differentiably.
+
+        Parameters and result are those of `pyops.deform_conv2d`.
+        """
+        arrays = {"input": input, "offset": offset, "weight": weight, "bias": bias, "mask": mask}
+        options = {
+            "dims": 2,
+            "stride": stride,
+            "padding": padding,
+            "dilation": dilation,
+            "im2col_step": im2col_step,
+            "allow_tf32": allow_tf32,
+        }
+        return self._output(DEFORM_CONV, arrays, options, backend)
+
+    def deform_conv3d(
+        self,
+        input: T,
+        offset: T,
+        weight: T,
+        bias: T | None = None,
+        stride: Ints = 1,
+        padding: Ints = 0,
+        dilation: Ints = 1,
+        mask: T | None = None,
+        *,
+        im2col_step: int | None = None,
+        allow_tf32: bool = False,
+        backend: str | None = None,
+    ) -> T:
+        """Convolve a volume with a kernel whose taps are moved by offsets, differentiably.
+
+        Parameters and result are those of `pyops.deform_conv3d`.
+        """
+        arrays = {"input": input, "offset": offset, "weight": weight, "bias": bias, "mask": mask}
+        options = {
+            "dims": 3,
+            "stride": stride,
+            "padding": padding,
+            "dilation": dilation,
+            "im2col_step": im2col_step,
+            "allow_tf32": allow_tf32,
+        }
+        return self._output(DEFORM_CONV, arrays, options, backend)
+
+    def resize(
+        self,
+        input: T,
+        size: Ints | None = None,
+        scale_factor: Floats | None = None,
+        mode: str = "bilinear",
+        align_corners: bool = False,
+        *,
+        antialias: bool = True,
+        layout: str | None = None,
+        backend: str | None = None,
+    ) -> T:
+        """Resize signals, images or volumes, differentiably.
+
+        Parameters and result are those of `pyops.resize`. Unlike in PyTorch's
+        ``interpolate``, the default is linear and antialiased.
+        """
+        options = {
+            "size": size,
+            "scale_factor": scale_factor,
+            "mode": mode,
+            "align_corners": align_corners,
+            "antialias": antialias,
+            "layout": layout,
+        }
+        return self._output(RESIZE, {"input": input}, options, backend)
+
+    def upsample_bilinear(
+        self,
+        input: T,
+        size: Ints | None = None,
+        scale_factor: Floats | None = None,
+        align_corners: bool = True,
+        *,
+        scales: Floats | None = None,
+        backend: str | None = None,
+    ) -> T:
+        """Resize an image by bilinear interpolation, differentiably.
+
+        Parameters and result are those of `pyops.upsample_bilinear`. Unlike in PyTorch's
+        ``interpolate``, `align_corners` is true by default.
+        """
+        options = {
+            "dims": 2,
+            "size": size,
+            "scale_factor": scale_factor,
+            "scales": scales,
+            "align_corners": align_corners,
+        }
+        return self._output(UPSAMPLE, {"input": input}, options, backend)
+
+    def upsample_trilinear(
+        self,
+        input: T,
+        size: Ints | None = None,
+        scale_factor: Floats | None = None,
+        align_corners: bool = True,
+        *,
+        scales: Floats | None = None,
+        backend: str | None = None,
+    ) -> T:
+        """Resize a volume by trilinear interpolation, differentiably.
+
+        Parameters and result are those of `pyops.upsample_trilinear`. Unlike in PyTorch's
+        ``interpolate``, `align_corners` is true by default.
+        """
+        options = {
+            "dims": 3,
+            "size": size,
+            "scale_factor": scale_factor,
+            "scales": scales,
+            "align_corners": align_corners,
+        }
+        return self._output(UPSAMPLE, {"input": input}, options, backend)
+
+    def max_pool2d(
+        self,
+        input: T,
+        kernel_size: Ints,
+        stride: Ints | None = None,
+        padding: Ints = 0,
+        dilation: Ints = 1,
+        ceil_mode: bool = False,
+        return_indices: bool = False,
+        *,
+        backend: str | None = None,
+    ) -> Any:
+        """Take the maximum of each window of an image, differentiably.
+
+        Parameters and results are those of `pyops.max_pool2d`.
+        """
+        options = {
+            "dims": 2,
+            "kernel_size": kernel_size,
+            "stride": kernel_size if stride is None else stride,
+            "padding": padding,
+            "dilation": dilation,
+            "ceil_mode": ceil_mode,
+        }
+        return self._pool(input, options, return_indices, backend)
+
+    def max_pool3d(
+        self,
+        input: T,
+        kernel_size: Ints,
+        stride: Ints | None = None,
+        padding: Ints = 0,
+        dilation: Ints = 1,
+        ceil_mode: bool = False,
+        return_indices: bool = False,
+        *,
+        backend: str | None = None,
+    ) -> Any:
+        """Take the maximum of each window of a volume, differentiably.
+
+        Parameters and results are those of `pyops.max_pool3d`.
+        """
+        options = {
+            "dims": 3,
+            "kernel_size": kernel_size,
+            "stride": kernel_size if stride is None else stride,
+            "padding": padding,
+            "dilation": dilation,
+            "ceil_mode": ceil_mode,
+        }
+        return self._pool(input, options, return_indices, backend)
+
+    def max_unpool2d(
+        self,
+        input: T,
+        indices: T,
+        kernel_size: Ints,
+        stride: Ints | None = None,
+        padding: Ints = 0,
+        output_size: Sequence[int] | None = None,
+        *,
+        check_indices: bool = True,
+        backend: str | None = None,
+    ) -> T:
+        """Put pooled values back where they came from in an image of zeros, differentiably.
+
+        Parameters and result are those of `pyops.max_unpool2d`.
+        """
+        options = {
+            "dims": 2,
+            "kernel_size": kernel_size,
+            "stride": kernel_size if stride is None else stride,
+            "padding": padding,
+            "output_size": output_size,
+            "check_indices": check_indices,
+        }
+        return self._output(MAX_UNPOOL, {"input": input, "indices": indices}, options, backend)
+
+    def max_unpool3d(
+        self,
+        input: T,
+        indices: T,
+        kernel_size: Ints,
+        stride: Ints | None = None,
+        padding: Ints = 0,
+        output_size: Sequence[int] | None = None,
+        *,
+        check_indices: bool = True,
+        backend: str | None = None,
+    ) -> T:
+        """Put pooled values back where they came from in a volume of zeros, differentiably.
+
+        Parameters and result are those of `pyops.max_unpool3d`.
+        """
+        options = {
+            "dims": 3,
+            "kernel_size": kernel_size,
+            "stride": kernel_size if stride is None else stride,
+            "padding": padding,
+            "output_size": output_size,
+            "check_indices": check_indices,
+        }
+        return self._output(MAX_UNPOOL, {"input": input, "indices": indices}, options, backend)
+
+    def cross(self, x: T, y: T, axis: int | None = -1, *, backend: str | None = None) -> T:
+        """Return the cross product of two arrays of 3-vectors, differentiably.
+
+        Parameters and result are those of `pyops.cross`. Types promote by the framework's rules.
+        """
+        left: Any
+        right: Any
+        left, right = self._promoted(x, y)
+        if left.ndim != right.ndim:
+            least, rank = sorted((left.ndim, right.ndim))
+            axis = None if axis is None else self._axis(axis)
+            if axis is None or not -least <= axis < least:
+                raise ValueError(
+                    "cross: operands of different ranks need an axis that both have, got axis "
+                    f"{axis} for shapes {tuple(left.shape)} and {tuple(right.shape)}"
+                )
+            left, right = (self._with_rank(array, rank, axis) for array in (left, right))
+        elif axis is None:
+            axis = _first_axis_of_3(left.shape, right.shape)
+        return self._output(CROSS, {"x": left, "y": right}, {"axis": axis}, backend)
+
+    def _with_rank(self, array: Any, rank: int, axis: int) -> Any:
+        """The axis counts in each operand alone, so it takes no part in broadcasting."""
+        vectors = self._moveaxis(array, axis, -1)
+        return self._moveaxis(vectors[(None,) * (rank - array.ndim)], -1, axis)
+
+
+def _first_axis_of_3(x: Sequence[int], y: Sequence[int]) -> int:
+    for axis in range(len(x)):
+        if x[axis] == 3 and y[axis] == 3:
+            return axis
+    raise ValueError(
+        "cross: axis=None needs an axis of length 3 in both x and y, "
+        f"got shapes {tuple(x)} and {tuple(y)}"
+    )

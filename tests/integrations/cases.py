@@ -1,0 +1,117 @@
+"""Small calls of the differentiable functions, which the tests of every framework share."""
+
+from typing import Any, NamedTuple
+
+import pytest
+
+
+class Case(NamedTuple):
+    function: str
+    draw: Any  # takes a `Draw`, and gives the arrays by name
+    options: dict
+
+    def on(self, module, arrays):
+        """Return a module's function as one of the arrays alone, and the arrays."""
+        function = getattr(module, self.function)
+
+        def call(*values):
+            return function(**dict(zip(arrays, values, strict=True)), **self.options)
+
+        return call, tuple(arrays.values())
+
+
+def sampling(image, grid, **options):
+    def draw(d):
+        return {"input": d.image(*image), "grid": d.uniform(*grid)}
+
+    return Case("grid_sample", draw, options)
+
+
+def warping(image, matrix, **options):
+    def draw(d):
+        return {"input": d.image(*image), "matrix": d.uniform(*matrix)}
+
+    return Case("warp", draw, options)
+
+
+def deforming(dims, extras, **options):
+    def draw(d):
+        points, taps = (2,) * dims, 2**dims
+        arrays = {
+            "input": d.image(1, 2, *(3,) * dims),
+            "offset": d.uniform(1, dims * taps, *points),
+            "weight": d.uniform(2, 2, *points),
+        }
+        return arrays | (
+            {"bias": d.uniform(2), "mask": d.uniform(1, taps, *points)} if extras else {}
+        )
+
+    return Case(f"deform_conv{dims}d", draw, options)
+
+
+def attending(**options):
+    def draw(d):
+        locations, weights = d.uniform(2, 3, 2, 2, 1, 2, scale=0.9), d.uniform(2, 3, 2, 2, 1)
+        return {"value": d.uniform(2, 8, 2, 2), "locations": locations, "weights": weights}
+
+    return Case("deform_attention", draw, {"shapes": [(2, 3), (1, 2)], **options})
+
+
+def on_image(function, shape, **options):
+    return Case(function, lambda d: {"input": d.image(*shape)}, options)
+
+
+def unpooling(dims, shape, among, **options):
+    def draw(d):
+        return {"input": d.image(*shape), "indices": d.indices(*shape, dims=dims, among=among)}
+
+    return Case(f"max_unpool{dims}d", draw, options)
+
+
+def crossing(x, y, **options):
+    return Case("cross", lambda d: {"x": d.uniform(*x), "y": d.uniform(*y)}, options)
+
+
+IMAGE, GRID, VOLUME, GRID_3D = (2, 2, 3, 4), (2, 2, 3, 2), (1, 2, 2, 3, 4), (1, 2, 1, 3, 3)
+CASES = {
+    "sample": sampling(IMAGE, GRID),
+    "sample_one_channel": sampling((2, 1, 3, 4), (2, 5, 3, 2), padding_mode="reflection"),
+    "sample_nearest": sampling(IMAGE, GRID, mode="nearest", padding_mode="border"),
+    "sample_volume": sampling(VOLUME, GRID_3D, mode="trilinear"),
+    "sample_cubic_wrap": sampling(VOLUME, GRID_3D, mode="cubic", padding_mode="wrap"),
+    "sample_fill": sampling(IMAGE, GRID, padding_mode="constant", fill_value=0.5, coords="pixel"),
+    "sample_flow": sampling(IMAGE, (1, 3, 4, 2), coords="displacement"),
+    "sample_shared_image": sampling((1, 2, 3, 4), GRID, align_corners=True),
+    "sample_fills": sampling(IMAGE, GRID, padding_mode="constant", fill_value=(1, -0.5), ties="up"),
+    "warp": warping(IMAGE, (2, 2, 3), size=(2, 3), coords="normalized", fill_value=[0.5, 2]),
+    "warp_shared_volume": warping(VOLUME, (2, 4, 4), mode="cubic", padding_mode="border"),
+    "warp_frames": warping((2, 3, 4, 2), (3, 3), size=2, layout="NHWC"),
+    "deform": deforming(2, extras=True, im2col_step=1),
+    "deform_v1_strided": deforming(2, extras=False, stride=2, padding=1, dilation=(2, 1)),
+    "deform_volume": deforming(3, extras=True),
+    "attend": attending(softmax=True),
+    "resize": on_image("resize", IMAGE, size=(2, 5), mode="lanczos"),
+    "resize_frame": on_image("resize", (5, 4, 3), scale_factor=0.6, layout="HWC"),
+    "resize_signal": on_image("resize", (2, 2, 7), size=3, mode="area"),
+    "resize_volume": on_image("resize", (2, 3, 4), size=3, mode="nearest", layout="DHW"),
+    "upsample": on_image("upsample_bilinear", IMAGE, size=(5, 3)),
+    "upsample_factor": on_image("upsample_bilinear", IMAGE, scale_factor=1.7, align_corners=False),
+    "upsample_scales": on_image("upsample_bilinear", (1, 1, 1, 25), scales=(1, 1.16)),
+    "upsample_volume": on_image("upsample_trilinear", VOLUME, size=3),
+    "pool": on_image("max_pool2d", IMAGE, kernel_size=2, padding=1, ceil_mode=True),
+    "pool_overlapping": on_image("max_pool2d", (2, 4, 5), kernel_size=2, stride=1, dilation=(1, 2)),
+    "pool_volume": on_image("max_pool3d", VOLUME, kernel_size=2, ceil_mode=True),
+    "unpool": unpooling(2, IMAGE, 48, kernel_size=2),
+    "unpool_sized": unpooling(2, (2, 2, 2), 15, kernel_size=2, output_size=(3, 5)),
+    "unpool_volume": unpooling(3, (1, 2, 1, 2, 2), 32, kernel_size=2, check_indices=False),
+    "cross": crossing((4, 3), (4, 3)),
+    "cross_broadcast": crossing((2, 3, 1), (1, 3, 4), axis=None),
+    "cross_ranks": crossing((3, 2, 4), (3, 4), axis=0),
+}
+on_each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+# One of each function, for the checks that trace.
+on_each_function = pytest.mark.parametrize(
+    "case",
+    {case.function: case for case in reversed(CASES.values())}.values(),
+    ids=lambda case: case.function,
+)
