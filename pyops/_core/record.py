@@ -3,9 +3,13 @@
 libpyops describes each pass: the names of its tensors and options, their checks, and the layouts of
 its results. A record adds what only a framework needs: the shape of the result for sizes that may
 be symbolic, and the derivatives, as calls of other passes.
+
+A backward pass is the gradient of the number <grad_output, output>, and that number's second
+derivatives are symmetric. So one rule, the backward pass's own vector-Jacobian product, also gives
+the forward mode of both passes.
 """
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from pyops._arrays.view import Array, Shape
@@ -32,7 +36,9 @@ class Pass:
         self.results = tuple(text(operand.name) for operand in info.results[0 : info.result_count])
         """A gradient has the name of its argument."""
         self.parameters = tuple(map(_parameter, info.parameters[0 : info.parameter_count]))
-        self.linear = ("grad_output",) if suffix else operator.linear
+        self.linear = operator.linear
+        if suffix:  # An argument that has no gradient here is a factor of all of them.
+            self.linear = ("grad_output", *[n for n in self.linear if n not in self.results])
         """The arguments in which the pass is linear, each while the others are held."""
         self._converters = {p.name: p.converter() for p in self.parameters}
 
@@ -76,6 +82,56 @@ class Pass:
             raise error.about(self.title(options), name) from None
         return key
 
+    def run(
+        self, apply: "Apply", arrays: Arrays, options: Options, needs: Collection[str]
+    ) -> Arrays:
+        """Apply the pass to its own among `arrays`, for those of `needs` that are its results."""
+        wanted = [name for name in self.results if name in needs]
+        if not wanted:
+            return {}
+        results = apply(self, {name: arrays.get(name) for name in self.arguments}, options, wanted)
+        return {name: results[name] for name in wanted}
+
+    def tangent(self, apply: "Apply", made: "Made", tangents: Arrays) -> Arrays:
+        """Carry the tangents of some arguments to the results: the Jacobian-vector product.
+
+        `made` has saved all arguments and results, and needs some results. One that is left out
+        has a tangent of zero.
+        """
+        terms = [
+            self.run(apply, {**made.saved, name: tangent}, made.options, made.needs)
+            for name, tangent in tangents.items()
+            if name in self.linear
+        ]
+        others = {name: tangent for name, tangent in tangents.items() if name not in self.linear}
+        if not others:
+            return total(terms)
+        second = self.operator.second
+        if second is None:
+            problem = f"forward-mode derivatives are not supported for {next(iter(others))}"
+            raise NotImplementedError(f"{self.title(made.options)}: {problem}")
+        if not self.suffix:
+            # The derivative by grad_output does not depend on its values, so the result stands in.
+            output = made.saved["output"]
+            made = Made(
+                {**made.saved, "grad_output": output},
+                {**made.shapes, "grad_output": output.shape},
+                self.operator.backward_options(made),
+                ("grad_output",),
+            )
+        saved = {name: made.saved[name] for name in second.saves}
+        found = second.rule(apply, made._replace(saved=saved), others)
+        return total([*terms, found if self.suffix else {"output": found["grad_output"]}])
+
+
+def total(terms: Iterable[Arrays]) -> Arrays:
+    """Add up the arrays of each name."""
+    sums: dict[str, Array] = {}
+    for term in terms:
+        for name, array in term.items():
+            sums[name] = sums[name] + array if name in sums else array
+    return sums
+
 
 def _parameter(native: Any) -> Parameter:
     words = tuple(text(native.choices[index].word) for index in range(native.choice_count))
@@ -107,7 +163,7 @@ class Derivative(NamedTuple):
 
     saves: tuple[str, ...]
     rule: Callable[[Apply, Made, Arrays], Arrays]
-    """Takes the gradients of the results by name, and gives those of the arguments."""
+    """Takes the gradients of some results by name, and gives the arguments' that are not zero."""
 
 
 class Operator:
@@ -125,8 +181,11 @@ class Operator:
         The same for a backward pass that does not take the input. By default it is an option.
     linear : tuple of str, optional
         The arguments in which the forward pass is linear, which gives their tangents.
+    first : Derivative, optional
+        The derivative of the forward pass, if that is more than a call of the backward pass.
     second : Derivative, optional
-        The derivative of the backward pass, if pyops' own passes can express it.
+        The derivative of the backward pass, if pyops' own passes can express it. It gives all other
+        tangents.
     functions : mapping, optional
         The public function for each value of the option `dims`, if there are several.
     floating : callable, optional
@@ -140,6 +199,7 @@ class Operator:
         *,
         input_shape: Callable[..., Shape] = lambda input_shape, **_: input_shape,
         linear: tuple[str, ...] = (),
+        first: Derivative | None = None,
         second: Derivative | None = None,
         functions: Mapping[int, str] | None = None,
         floating: Callable[[str, Options], bool] = lambda name, options: False,
@@ -147,7 +207,7 @@ class Operator:
         self.name, self.shape, self.functions, self.floating = name, shape, functions, floating
         self.input_shape, self.linear = input_shape, linear
         self.forward, self.backward = Pass(self, ""), Pass(self, "_backward")
-        self.first = Derivative(self.backward.arguments[1:], self._by_backward_pass)
+        self.first = first or Derivative(self.backward.arguments[1:], self._by_backward_pass)
         self.second = second
 
     def backward_options(self, made: Made) -> Options:

@@ -54,7 +54,7 @@ def recorder(step: Pass, gradient: Gradient, apply: Apply) -> Callable[..., Any]
             if tensors[at] is not None:
                 shapes.append((name, tensors[at].shape))
         ctx.call, ctx.shapes = call, tuple(shapes)
-        ctx.to_save, ctx.saved_for_forward = tuple(saved), arguments
+        ctx.to_save, ctx.saved_for_forward = tuple(saved), tensors
         ctx.materialize_grads = False
         return outputs
 
@@ -119,23 +119,22 @@ def recorder(step: Pass, gradient: Gradient, apply: Apply) -> Callable[..., Any]
         )
 
     def jvp(ctx: Any, *tangents: Any) -> tuple[Any, ...]:
-        """A pass that is linear in an argument carries its tangent as it would a value."""
-        options, totals = {**ctx.call.options, "counted": False}, dict.fromkeys(step.results)
+        given = zip(step.arguments, tangents[len(_SETTINGS) :], strict=True)
+        moved = {name: tangent for name, tangent in given if tangent is not None}
         with forward_ad._set_fwd_grad_enabled(True):  # for an outer transform
-            primals = {
-                name: None if tensor is None else torch._unpack_dual(tensor, 0).primal
-                for name, tensor in zip(step.arguments, ctx.saved_tensors, strict=True)
-            }
-            for name, tangent in zip(step.arguments, tangents[len(_SETTINGS) :], strict=True):
-                if tangent is None:
-                    continue
-                if name not in step.linear:
-                    problem = f"forward-mode derivatives are not supported for {name}"
-                    raise NotImplementedError(f"{step.title(options)}: {problem}")
-                terms = apply(step, {**primals, name: tangent}, options, ctx.call.needs)
-                for result, term in terms.items():
-                    totals[result] = term if totals[result] is None else totals[result] + term
-        return tuple(totals.values())
+            primals = [
+                t if t is None else torch._unpack_dual(t, 0).primal for t in ctx.saved_tensors
+            ]
+            arguments, outputs = primals[: len(step.arguments)], primals[len(step.arguments) :]
+            # A gradient has the name of its argument, which is the one that rules mean.
+            saved = dict(zip((*step.results, *step.arguments), outputs + arguments, strict=True))
+            shapes = {name: t.shape for name, t in saved.items() if t is not None}
+            made = Made(saved, shapes, {**ctx.call.options, "counted": False}, ctx.call.needs)
+            found = step.tangent(apply, made, moved)
+        return tuple(
+            found[name] if name in found else _zeros(output)
+            for name, output in zip(step.results, outputs, strict=True)
+        )
 
     # An ordinary Function would hand a transform the call again, which the dispatcher has done.
     key = torch.autograd.Function._compiled_autograd_key
@@ -144,3 +143,9 @@ def recorder(step: Pass, gradient: Gradient, apply: Apply) -> Callable[..., Any]
     function: Any = type(f"pyops_{step.name}", (_SingleLevelFunction,), methods)
     record: Callable[..., Any] = function.apply
     return record
+
+
+def _zeros(output: Any) -> Any:
+    """PyTorch takes None for a tangent only where the result cannot have one."""
+    differentiable = output is not None and (output.is_floating_point() or output.is_complex())
+    return torch.zeros_like(output) if differentiable else None

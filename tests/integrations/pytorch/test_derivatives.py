@@ -87,10 +87,9 @@ def func_jvp(function, primal, tangent):
 def test_forward_mode_is_right_or_raises(case, jvp):
     call, tensors = bind(case)
     first, *others = (tensor.detach() for tensor in tensors)
-    if pass_of(case.function) in LINEAR:
-        assert_close(
-            jvp(lambda x: call(x, *others), first, first.cos()), call(first.cos(), *others)
-        )
+    if pass_of(case.function) in (*LINEAR, "max_pool"):
+        above, below = (call(first + step * first.cos(), *others) for step in (1e-6, -1e-6))
+        assert_close(jvp(lambda x: call(x, *others), first, first.cos()), (above - below) / 2e-6)
     else:
         with pytest.raises(NotImplementedError, match="forward-mode"):
             jvp(lambda x: call(x, *others), first, first.cos())
