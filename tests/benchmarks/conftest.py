@@ -1,19 +1,19 @@
 """Options of the benchmarks, and the tables that end a run."""
 
 import os
+import re
 import statistics
-from functools import partial
+import sys
 
 import pytest
-from tabulate import tabulate
 
 import pyops
 
 from . import workloads
 from .contenders import PEERS, Field, installed_peers
-from .report import OTHER_SUITES, tables
-from .results import OURS, gather, load
-from .timing import Replay, stopwatch
+from .results import LIBRARIES, OURS, gather, load
+from .tables import OTHER_SUITES, tables
+from .timing import DeviceTimes, Replay, stopwatch
 
 # NumPy asks for huge pages. Without them, page faults would make PyTorch up to 3x slower.
 os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
@@ -83,14 +83,27 @@ def _same_threads_for_torch(pytestconfig):
         torch.set_num_threads(threads)
 
 
+def _version(contender):
+    """Return a peer's release, as in 2.11.0, without the name of its build."""
+    module = sys.modules.get(LIBRARIES[contender].module) if contender in LIBRARIES else None
+    release = re.match(r"[\d.]*\d", getattr(module, "__version__", ""))
+    return release and release[0]
+
+
 @pytest.fixture
 def record(benchmark, pytestconfig):
     """Return a function that hands measured times to pytest-benchmark and to the final tables."""
 
-    def record(times, *, row, device, **facts):
+    def record(times, *, row, device, contender, **facts):
         benchmark.group = row
         benchmark.extra_info.update(
-            row=row, device=device, hardware=stopwatch(device).name, **facts
+            row=row,
+            device=device,
+            hardware=stopwatch(device).name,
+            clock="device" if isinstance(times, DeviceTimes) else "wall",
+            contender=contender,
+            version=_version(contender),
+            **facts,
         )
         Replay.play(benchmark, times)
         # Other processes and the page allocator only ever add to a CPU time.
@@ -107,6 +120,5 @@ def pytest_terminal_summary(terminalreporter, config):
         earlier = [record for path in config.option.beside for record in load(path)]
         rows = {record["row"] for record in records}
         peers = [r for r in earlier if r["row"] in rows and r["contender"] not in OURS]
-        aligned = partial(tabulate, disable_numparse=True)
         terminalreporter.section("pyops beside its peers")
-        terminalreporter.write_line(tables(gather([peers, records]), aligned))
+        terminalreporter.write_line(tables(gather([peers, records])))

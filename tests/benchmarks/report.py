@@ -1,198 +1,49 @@
-"""Turn runs saved with --benchmark-json into the tables and the chart of docs/performance.md.
+"""Publish runs: put them into docs/results.csv, and from that make the manual's tables and charts.
 
-Of two measurements of the same thing, the one in the later file is used.
+A run is a file of --benchmark-json, or of the sweep. What the runs hold for one operator, in one
+suite and on one device, replaces all that the archive had for it, and the rest stays. Of two
+measurements of the same thing, the one in the later file is used.
 """
 
 import argparse
+import re
 from pathlib import Path
-from statistics import geometric_mean
 
-from .results import DIRECTIONS, gather, grouped, load
-from .workloads import BENCHMARKS
+from . import archive
+from .results import gather, load
+from .summary import blocks
+from .tables import tables
 
-# The geometric mean of the ratios that is aimed at over all main rows.
-OVERALL_TARGETS = {("cpu", "float32"): 4, ("cuda", "float32"): 2, ("cuda", "float16"): 4}
-SUITE_TITLES = {
-    "main": "Workloads",
-    "shapes": "Other shapes",
-    "options": "Options",
-    "channels_last": "Channels-last",
-    "large": "Ten times the size",
-}
-# The type whose time another type's is set against.
-WIDER = {
-    ("cpu", "float16"): "float32",
-    ("cpu", "bfloat16"): "float32",
-    ("cuda", "bfloat16"): "float16",
-}
+ROOT = Path(__file__).parents[2]
+ARCHIVE, IMAGES = ROOT / "docs/results.csv", ROOT / "docs/images"
+PAGES = ROOT / "README.md", ROOT / "docs/performance.md"
+_MARKED = re.compile(r"(<!-- generated: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
-def _figure(value):
-    return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
-
-
-def _ms(record):
-    return record and _figure(1000 * record["seconds"])
-
-
-def _times(factor):
-    return factor and f"{_figure(factor)}x"
-
-
-def _operator_line(result, by_row):
-    seconds, wider = result["seconds"], WIDER.get((result["device"], result["dtype"]))
-    widened = by_row.get(f"{result['workload']}-{result['direction']}-{result['device']}-{wider}")
-    plain, deterministic = result["plain_seconds"], result.records.get("deterministic")
-    line = {
-        "Workload": result["workload"],
-        "Pass": result["direction"],
-        "Fastest peer": result.peer and result.peer["contender"],
-        "Peer ms": _ms(result.peer),
-        "pyops ms": _ms(result),
-        "Ratio": "WRONG RESULT" if result.wrong else _times(result.ratio),
-        "Share of limit": f"{result['limit'] / seconds:.0%}",
-        "Time / plain": plain and _times(seconds / result["work"] / plain),
-        f"Time / {wider}": widened and _times(seconds / widened["seconds"]),
-        "Deterministic": deterministic and _times(deterministic["seconds"] / seconds),
-    }
-    if result["suite"] == "options":
-        del line["Share of limit"]
-    elif result["scratch"] is not None:
-        scratch = max(result["scratch"], deterministic["scratch"] if deterministic else 0)
-        line["Scratch / arrays"] = f"{scratch / result['footprint']:.2f}"
-    return line
-
-
-def _emulation_lines(results):
-    for result in results:
-        if "xpu" in result.records:
-            line = {"Workload": result["workload"], "Pass": result["direction"]}
-            yield line | {"cpu ms": _ms(result), "xpu emulation ms": _ms(result.records["xpu"])}
-
-
-def _mean_lines(group, setting):
-    """`setting` is the device and dtype whose targets apply, if any do."""
-    rated = [result for result in group if result.ratio]
-
-    def mean(results):
-        return _times(geometric_mean(result.ratio for result in results)) if results else None
-
-    for (operator,), results in grouped(rated, "operator").items():
-        line = {"Geometric mean": operator}
-        targets = BENCHMARKS[operator].targets.get(setting, (None, None))
-        for direction, target in zip(DIRECTIONS, targets, strict=True):
-            line[direction.title()] = mean([r for r in results if r["direction"] == direction])
-            line[f"{direction.title()} target"] = target and f"{target}x"
-        yield line
-    if rated:
-        yield {
-            "Geometric mean": f"all {len(rated)} rows",
-            "Both": mean(rated),
-            "Target": f"{OVERALL_TARGETS[setting]}x" if setting in OVERALL_TARGETS else None,
-        }
-
-
-def _conditions(group):
-    gemm = next((result["gemm_rate"] for result in group if result["gemm_rate"]), None)
-    text = f"{group[0]['hardware']}. Copy: {group[0]['copy_rate'] / 1e9:.0f} GB/s."
-    if gemm:
-        text += f" GEMM: {_figure(gemm / 1e12)} TFLOP/s."
-    if unchecked := sum(result["error"] is None for result in group):
-        text += f" Results not checked against PyTorch: {unchecked}."
-    return text
-
-
-def _thread_lines(results):
-    counts = sorted({result["threads"] for result in results})
-    for (workload, direction), group in grouped(results, "workload", "direction").items():
-        for contender in dict.fromkeys(name for result in group for name in result.records):
-            records = {result["threads"]: result.records.get(contender) for result in group}
-            line = {"Workload": workload, "Pass": direction, "Library": contender}
-            yield line | {f"{count} (ms)": _ms(records.get(count)) for count in counts}
-
-
-def _call_lines(results):
-    for result in results:
-        short = result["seconds"] < 1e-3
-        time = f"{1e6 * result['seconds']:.1f} us" if short else f"{_ms(result)} ms"
-        yield {"Small call, Python included": result["row"], "Time": time}
-
-
-def _model_lines(results):
-    ratios = []
-    for result in results:
-        fused, theirs = result.records.get("fused"), result.peer
-        ratios.append((result.ratio, theirs["seconds"] / (fused or result)["seconds"]))
-        memory = fused and fused["peak_bytes"] and fused["peak_bytes"] / theirs["peak_bytes"]
-        yield {
-            "Model": result["workload"],
-            "Step": result["direction"],
-            "PyTorch ms": _ms(theirs),
-            "`enable`": _times(result.ratio),
-            "And `fuse`": fused and _times(ratios[-1][1]),
-            "Memory, fused": memory and f"{memory:.0%}",
-        }
-    enabled, fused = (_times(geometric_mean(column)) for column in zip(*ratios, strict=True))
-    yield {"Model": "Geometric mean", "`enable`": enabled, "And `fuse`": fused}
-
-
-def _host_lines(results):
-    for (call,), group in grouped(results, "workload").items():
-        line = {"Tiny call, us": call}
-        for result in group:
-            line[result["direction"]] = f"{1e6 * result['seconds']:.1f}"
-        yield line
-
-
-OTHER_SUITES = {
-    "threads": ("Threads", _thread_lines),
-    "calls": ("Small calls", _call_lines),
-    "host": ("Host time in PyTorch", _host_lines),
-    "models": ("Whole models", _model_lines),
-    "single": ("Whole models on one image", _model_lines),
-}
-
-
-def markdown(rows, headers):
-    lines = ["| " + " | ".join(cell or "" for cell in row) + " |" for row in (headers, *rows)]
-    return "\n".join([lines[0], "|" + "---|" * len(headers), *lines[1:]])
-
-
-def tables(results, layout=markdown):
-    """Return every table that the results fill. `layout` turns rows and headers into text."""
-
-    def table(lines):
-        lines = list(lines)
-        columns = dict.fromkeys(key for line in lines for key in line)
-        filled = [key for key in columns if any(line.get(key) for line in lines)]
-        return lines and layout([[line.get(key) for key in filled] for line in lines], filled)
-
-    by_row, parts = {result["row"]: result for result in results}, []
-    for (suite, device, dtype), group in grouped(results, "suite", "device", "dtype").items():
-        if suite in OTHER_SUITES:
-            title, lines = OTHER_SUITES[suite]
-            parts += [f"### {title}: {device}", f"{group[0]['hardware']}.", table(lines(group))]
-            continue
-        parts += [f"### {SUITE_TITLES[suite]}: {device}, {dtype}", _conditions(group)]
-        parts.append(table(_operator_line(result, by_row) for result in group))
-        if suite in ("main", "shapes"):
-            setting = (device, dtype) if suite == "main" else None
-            parts.append(table(_mean_lines(group, setting)))
-        parts.append(table(_emulation_lines(group)))
-    return "\n\n".join(filter(None, parts))
+def filled(page, records):
+    """Return a page's text, with what the records say between each pair of markers."""
+    texts = blocks(records)
+    return _MARKED.sub(lambda match: f"{match[1]}\n{texts[match[2]]}\n\n{match[3]}", page)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("runs", nargs="+", type=Path, metavar="JSON")
-    parser.add_argument("--chart", type=Path, metavar="PNG", help="also draw the ratios")
-    arguments = parser.parse_args()
-    results = gather(map(load, arguments.runs))
-    print(tables(results))
-    if arguments.chart:
-        from .chart import draw_chart
+    from .chart import charts
 
-        draw_chart(results, arguments.chart)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", nargs="*", type=Path, metavar="JSON")
+    runs = list(map(load, parser.parse_args().runs))
+    print(tables(gather(runs)))
+
+    old, new = archive.read(ARCHIVE) if ARCHIVE.exists() else [], archive.published(runs)
+    for part in sorted(set(map(archive.part_of, old)) - set(map(archive.part_of, new))):
+        print("Kept from an earlier run:", *part)
+    archive.write(archive.merged(old, new), ARCHIVE)
+
+    records = archive.read(ARCHIVE)  # rounded, as whoever next makes the page will read them
+    for page in PAGES:
+        page.write_text(filled(page.read_text(), records))
+    for name, figure in charts(records).items():
+        figure.savefig(IMAGES / name, dpi=110)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 """The records of one or more runs, gathered by row."""
 
 import json
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from .workloads import SUITES
 
@@ -11,7 +13,35 @@ OURS = ("pyops", "deterministic", "xpu", "fused")
 DIRECTIONS = ("forward", "backward")
 # The suite of a workload that ran only so that its variants can be set against it.
 BASELINE = "plain"
+SWEEP = "sweep"
 _PLACES = {w.name: place for place, w in enumerate(w for suite in SUITES.values() for w in suite)}
+
+
+class Library(NamedTuple):
+    title: str
+    module: str
+
+
+# The contenders that are not ours.
+LIBRARIES = {
+    "torch": Library("PyTorch", "torch"),
+    "compile": Library("torch.compile", "torch"),
+    "onnxruntime": Library("ONNX Runtime", "onnxruntime"),
+    "openvino": Library("OpenVINO", "openvino"),
+    "opencv": Library("OpenCV", "cv2"),
+    "pillow": Library("Pillow", "PIL"),
+    "cykooz": Library("cykooz.resizer", "cykooz_resizer"),
+    "pic_scale": Library("pic-scale", "pic_scale"),
+    "scipy": Library("SciPy", "scipy"),
+    "cupy": Library("CuPy", "cupy"),
+    "jax": Library("JAX", "jax"),
+    "deformops": Library("deformops", "deformops"),
+}
+
+
+def is_wrong(record):
+    """An error is in units of its tolerance."""
+    return (record.get("error") or 0) > 1
 
 
 @dataclass
@@ -30,7 +60,7 @@ class Result:
 
     @property
     def wrong(self):
-        return any((record.get("error") or 0) > 1 for record in self.records.values())
+        return any(map(is_wrong, self.records.values()))
 
     @property
     def ratio(self):
@@ -38,13 +68,33 @@ class Result:
 
 
 def load(path):
-    """Return the records of a run that was saved with --benchmark-json."""
-    return [entry["extra_info"] for entry in json.loads(Path(path).read_text())["benchmarks"]]
+    """Return the records of a run that was saved with --benchmark-json, or those of a sweep."""
+    saved = json.loads(Path(path).read_text())
+    if isinstance(saved, list):
+        return [_of_sweep(row) for row in saved]
+    return [entry["extra_info"] for entry in saved["benchmarks"]]
+
+
+def _of_sweep(row):
+    """A call of the sweep has one record, which holds PyTorch's time as a multiple of pyops'."""
+    return {
+        "suite": SWEEP,
+        "device": row["device"],
+        "hardware": row["hardware"],
+        "clock": row.get("clock", "wall"),
+        "operator": row["operator"],
+        "workload": row["label"],
+        "direction": row["pass"],
+        "contender": "torch",
+        "ratio": row["ratio"],
+        "error": math.inf if row.get("wrong") else None,
+    }
 
 
 def _place(result):
-    """Rows come in the order of the workloads, in whatever order they were run."""
-    return _PLACES.get(result["workload"], len(_PLACES)), result["direction"] == "backward"
+    """Operators' rows come in the order of their workloads, in whatever order they were run."""
+    place = _PLACES.get(result["workload"])
+    return (len(_PLACES), False) if place is None else (place, result["direction"] == "backward")
 
 
 def gather(runs):
@@ -54,6 +104,7 @@ def gather(runs):
     """
     rows = defaultdict(dict)
     for run in runs:
+        run = [record for record in run if record["suite"] != SWEEP]
         seconds = {r["row"]: r["seconds"] for r in run if r["contender"] == "pyops"}
         for record in run:
             if record.get("plain"):
@@ -70,3 +121,20 @@ def grouped(results, *keys):
     for result in results:
         groups[tuple(result[key] for key in keys)].append(result)
     return groups
+
+
+def title(contender):
+    return LIBRARIES[contender].title if contender in LIBRARIES else contender
+
+
+def figure(value):
+    """Write a number with three digits."""
+    return f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def milliseconds(record):
+    return record and figure(1000 * record["seconds"])
+
+
+def multiple(factor):
+    return factor and f"{figure(factor)}x"

@@ -11,13 +11,14 @@ WAYS = ("PyTorch", "`enable`", "`pyops.torch`")
 def pytest_generate_tests(metafunc):
     option = metafunc.config.option
     cases = [
-        (device, name, backward, way)
+        (device, name, backward, way, contender)
         for device in (option.devices if "host" in option.suites else [])
         for name in OPERATORS
         for backward in (False, True)
-        for way in (WAYS[:2] if name == "add" else WAYS)
+        for way in (WAYS[1:2] if name == "add" else WAYS[1:])
+        for contender in ("pyops", "torch")
     ]
-    metafunc.parametrize(("device", "name", "backward", "way"), cases)
+    metafunc.parametrize(("device", "name", "backward", "way", "contender"), cases)
 
 
 def _functions(name, new):
@@ -70,14 +71,15 @@ def _measure(device, name, backward):
     return times
 
 
-def test_host_time(device, name, backward, way, record):
-    call = f"`{name}`{', with backward' * backward}"
+def test_host_time(device, name, backward, way, contender, record):
+    direction = "backward" if backward else "forward"
     record(
-        _measure(device, name, backward)[way],
-        row=f"{call}-{way}-{device}",
+        _measure(device, name, backward)[way if contender == "pyops" else "PyTorch"],
+        row=f"{name}-{direction}-{way}-{device}",
         device=device,
-        contender="pyops",
+        contender=contender,
         suite="host",
-        workload=call,
-        direction=way,
+        operator=f"{'Other' if name == 'add' else 'Tiny'} calls, {way}",
+        workload=name,
+        direction=direction,
     )

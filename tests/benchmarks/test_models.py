@@ -27,8 +27,8 @@ INPUTS = {
     "registration": {"cpu": Input(1, (80, 96, 112)), "cuda": Input(1, (160, 192, 224))},
 }
 WITH_ATTENTION = ("deformable_detr", "mask2former", "rt_detr_v2")
-# The rounds that warm up, and those that are timed.
-ROUNDS = {"cpu": (1, 3), "cuda": (2, 9)}
+# The rounds that warm up, and those that are timed. On the CPU, only the best one counts.
+ROUNDS = {"cpu": (0, 3), "cuda": (2, 9)}
 
 
 def pytest_generate_tests(metafunc):

@@ -19,7 +19,7 @@ from pyops import release_memory
 from .cases import named_results
 
 MIN_ROUNDS, MAX_ROUNDS = 5, 25
-SLOW_SECONDS = 1.0  # a call that takes longer than this is timed once
+SLOW_SECONDS = 1.0  # once its calls have taken this long, a contender gets no more rounds
 
 
 @dataclass
@@ -29,6 +29,10 @@ class FirstCall:
     result: Any
     seconds: float
     peak_bytes: int | None = None  # of scratch memory, where it can be measured
+
+
+class DeviceTimes(list):
+    """Seconds between events on a GPU, which leave out the host's time."""
 
 
 class Cpu:
@@ -73,6 +77,8 @@ class Cpu:
         times = []
         while len(times) < MIN_ROUNDS or (sum(times) < budget and len(times) < MAX_ROUNDS):
             times.append(self.first_call(call).seconds)
+            if sum(times) > SLOW_SECONDS:
+                break
         return times
 
     def copy_rate(self):
@@ -116,7 +122,7 @@ class Gpu:
             call()
             end.record()
         self.torch.cuda.synchronize()
-        return [start.elapsed_time(end) / 1000 for start, end in events]
+        return DeviceTimes(start.elapsed_time(end) / 1000 for start, end in events)
 
     def first_call(self, call):
         return FirstCall(call(), seconds=0.0)  # it loads kernels, so its time is never used
