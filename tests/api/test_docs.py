@@ -1,6 +1,8 @@
-"""The examples in the docstrings and in the manual print what they claim."""
+"""The examples of the docstrings and the manual do what they claim, and no link is broken."""
 
 import importlib
+import re
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -34,3 +36,22 @@ def test_docstrings(name):
 def test_manual(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_page(page)
+
+
+def test_the_c_excerpt_is_from_the_example():
+    (excerpt,) = re.findall(r"^```c\n(.*?)^```", (ROOT / "docs/c-api.md").read_text(), re.M | re.S)
+    assert textwrap.indent(excerpt, "  ") in (ROOT / "examples/c/shift.c").read_text()
+
+
+def _anchors(page):
+    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_links(page):
+    prose = re.sub(r"`[^`\n]*`", "", BLOCK.sub("", page.read_text()))
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in _anchors(target), f"{path}#{anchor}"

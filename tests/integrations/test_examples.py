@@ -1,0 +1,61 @@
+"""The longer examples that the manual names, each cut down to a few seconds."""
+
+import importlib.util
+import re
+import sys
+from functools import partial
+
+import pytest
+
+from tests.support.backends import peer
+from tests.support.processes import ROOT
+
+
+@pytest.fixture
+def load(monkeypatch):
+    """Return a function that imports an example, and sets its command line."""
+
+    def load(name, *arguments, needs):
+        for module in needs:
+            peer(module)
+        spec = importlib.util.spec_from_file_location(name, ROOT / f"examples/{name}.py")
+        example = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(example)
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        return example
+
+    return load
+
+
+def test_dask_zarr_warp(load, capsys):
+    example = load("dask_zarr_warp", "--side", 40, needs=["dask", "zarr"])
+    with example.dask.config.set(num_workers=1):  # restores what the example sets
+        example.main()
+    assert float(re.search(r"Interpolation error +(\S+)", capsys.readouterr().out)[1]) < 1e-3
+
+
+def test_torch_deformable_net(load, capsys, tmp_path):
+    picture = tmp_path / "net.png"
+    example = load("torch_deformable_net", "--output", picture, needs=["torch", "skimage"])
+    example.STEPS, example.BATCH = 100, 1
+    example.main()
+    decibels = dict(re.findall(r"(\w+): (\S+) dB", capsys.readouterr().out))
+    assert float(decibels["DeformConv2d"]) > float(decibels["Conv2d"]) + 1
+    assert picture.stat().st_size > 0
+
+
+def test_torch_detr(load, capsys, monkeypatch):
+    example = load("torch_detr", needs=["torch", "transformers", "skimage"])
+    example.DeformableDetrConfig = partial(
+        example.DeformableDetrConfig, encoder_layers=1, decoder_layers=2
+    )
+    example.ResNetConfig = partial(example.ResNetConfig, depths=[1] * 4, hidden_sizes=[32] * 4)
+    photograph = example.data.astronaut()
+    monkeypatch.setattr(example.data, "astronaut", lambda: photograph[::4, ::4])
+    try:
+        example.main()
+    finally:
+        example.pyops.torch.disable()
+    stock, _, fused = (line.split() for line in capsys.readouterr().out.splitlines()[-3:])
+    assert int(fused[-2]) < int(stock[-2])  # MB kept for training
+    assert float(fused[-1]) < 1e-4  # the change in a box
