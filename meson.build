@@ -98,8 +98,8 @@ if get_option('tests')
   subdir('tests/c')
 endif
 
-if for_python
-  subdir('native/bridges')
+subdir('native/bridges')
+if for_python and get_option('bridges')
   shared_module(
     'pyops_torch',
     torch_bridge_sources,
@@ -109,6 +109,10 @@ if for_python
     override_options: light_optimization,
     kwargs: common,
   )
+endif
+
+if for_python
+  install_data('native/include/pyops.h', install_dir: library_dir / 'include', install_tag: 'runtime')
   install_subdir(
     'pyops',
     install_dir: python.get_install_dir(),

@@ -24,6 +24,7 @@ LEARNING_RATE = 0.5  # in pixels; it decays to zero over a level
 SMOOTHNESS = 0.2  # weight of the total variation against the mismatch
 SMALLEST_SIDE = 12  # of the coarsest level, where a disparity should be a pixel or two
 WARP = {"coords": "displacement", "padding_mode": "border"}
+PROGRESS = "Matching the images: {percentage:.0f}% ({elapsed})"
 
 
 def resize(image: Array, size: tuple[int, ...]) -> Array:
@@ -73,24 +74,28 @@ def loss_gradient(disparity: Array, left: Array, right: Array) -> Array:
     return grad
 
 
-def refine(disparity: Array, left: Array, right: Array) -> None:
+def refine(disparity: Array, left: Array, right: Array, progress: tqdm) -> None:
     """Improve the disparity in place, by Adam."""
     mean, square = np.zeros_like(disparity), np.zeros_like(disparity)
-    for step in tqdm(range(1, STEPS + 1), f"{left.shape[3]:>5} x {left.shape[2]:<5}", ncols=80):
+    for step in range(1, STEPS + 1):
         grad = loss_gradient(disparity, left, right)
         mean += 0.1 * (grad - mean)
         square += 0.01 * (grad**2 - square)
         rate = LEARNING_RATE * (1 - step / STEPS) * (1 - 0.99**step) ** 0.5 / (1 - 0.9**step)
         disparity -= rate * mean / (np.sqrt(square) + 1e-8)
+        progress.update(left.size)
 
 
 def estimate(left: Image.Image, right: Image.Image) -> Array:
     """Return by how many pixels each point of `left` has moved leftwards in `right`."""
     disparity, width = np.zeros((1, 1, 1, 1), np.float32), 1
-    for left_level, right_level in zip(pyramid(left), pyramid(right), strict=True):
-        disparity = resize(disparity, half_size(left_level)) * (left_level.shape[3] / width)
-        width = left_level.shape[3]
-        refine(disparity, left_level, right_level)
+    lefts, rights = pyramid(left), pyramid(right)
+    work = STEPS * sum(level.size for level in lefts)
+    with tqdm(total=work, bar_format=PROGRESS, leave=False, disable=None) as progress:
+        for left_level, right_level in zip(lefts, rights, strict=True):
+            disparity = resize(disparity, half_size(left_level)) * (left_level.shape[3] / width)
+            width = left_level.shape[3]
+            refine(disparity, left_level, right_level, progress)
     return resize(disparity, (left.height, left.width))[0, 0]
 
 

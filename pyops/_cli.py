@@ -1,6 +1,7 @@
 """The command line."""
 
 import argparse
+import shlex
 import signal
 import sys
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import NoReturn
 import pyops
 from pyops._backends import BACKENDS
 from pyops._check import check
+from pyops._library import FOLDER
 
 
 def info() -> int:
@@ -24,15 +26,21 @@ def info() -> int:
     return 0
 
 
+def flags() -> int:
+    print(shlex.join([f"-I{FOLDER}/include", f"-L{FOLDER}", f"-Wl,-rpath,{FOLDER}", "-lpyops"]))
+    return 0
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="pyops", description="Inspect this pyops installation.")
     parser.add_argument("--version", action="version", version=f"pyops {pyops.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="print the version, backends, threads and devices")
     commands.add_parser("check", help="run every operator on every backend and compare the results")
+    commands.add_parser("flags", help="print the flags that build a C program against this copy")
     command = parser.parse_args(argv).command
     try:
-        return info() if command == "info" else check()
+        return {"info": info, "check": check, "flags": flags}[command]()
     except (ValueError, pyops.BackendError) as error:
         print(f"pyops: {error}", file=sys.stderr)
         return 2

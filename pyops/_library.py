@@ -5,8 +5,18 @@ from typing import Any, NoReturn
 
 import _pyops
 
+FOLDER: str = os.path.dirname(_pyops.__spec__.origin)
 ffi: Any = _pyops.ffi
-lib: Any = ffi.dlopen(os.path.join(os.path.dirname(_pyops.__spec__.origin), "libpyops.so"))
+
+
+def open_library(name: str) -> Any:
+    path = os.path.join(FOLDER, name)
+    if not os.path.exists(path):
+        raise ImportError(f"this build of pyops has no {name}; `pip install .` builds all of it")
+    return ffi.dlopen(path)
+
+
+lib = open_library("libpyops.so")
 
 
 class BackendError(RuntimeError):

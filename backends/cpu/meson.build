@@ -60,13 +60,29 @@ if host_machine.cpu_family() == 'x86_64'
   }
 endif
 
-foreach isa : get_option('cpu_isas')
-  if isa in isa_args
+isas = get_option('cpu_isas')
+if 'native' in isas
+  cpp = meson.get_compiler('cpp')
+  foreach isa, args : isa_args
+    runs_here = true
+    foreach arg : args
+      macro = '__@0@__'.format(arg.substring(2).to_upper())
+      runs_here = runs_here and cpp.get_define(macro, args: '-march=native') != ''
+    endforeach
+    if runs_here
+      widest = isa
+    endif
+  endforeach
+  isas += widest
+endif
+
+foreach isa, args : isa_args
+  if isa in isas
     modules += {
       'cpu_' + isa: {
         'sources': cpu_sources,
         # No vector leaves its module, so gcc's notes on how they are passed are noise.
-        'cpp_args': isa_args[isa] + ['-Wno-psabi', '-DPYOPS_ISA="@0@"'.format(isa)],
+        'cpp_args': args + ['-Wno-psabi', '-DPYOPS_ISA="@0@"'.format(isa)],
         'cpp_pch': 'backends/cpu/runtime/pch.hpp',
         'dependencies': host_threads,
         'link_whole': cpu_common,

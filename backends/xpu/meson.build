@@ -1,5 +1,9 @@
 xpu_card_sources = files('device/card.cpp', 'device/engine.cpp', 'device/memory.cpp')
 
+if not get_option('xpu')
+  subdir_done()
+endif
+
 modules += {
   'xpu': {
     'sources': xpu_card_sources + files(

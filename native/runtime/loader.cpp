@@ -4,8 +4,8 @@
 
 #include <algorithm>
 #include <atomic>
+#include <climits>
 #include <cstdlib>
-#include <filesystem>
 #include <iterator>
 #include <string>
 #include <string_view>
@@ -31,11 +31,13 @@ constinit Module cpu_modules[] = {{"cpu_baseline"}, {"cpu_avx2"}, {"cpu_avx512"}
 constinit Module cuda_module{"cuda"}, xpu_module{"xpu"};
 
 // Resolved as the library loads, since its path may be relative to a folder that is left later.
-const std::filesystem::path kFolder = [] {
+// std::filesystem would need a newer libstdc++ than the wheel's oldest systems have.
+const std::string kFolder = [] {
   Dl_info library;
   dladdr(&kInstructionSets, &library);
-  std::error_code ignored;
-  return std::filesystem::canonical(library.dli_fname, ignored).parent_path();
+  char resolved[PATH_MAX];
+  const std::string path = realpath(library.dli_fname, resolved) ? resolved : library.dli_fname;
+  return path.substr(0, path.rfind('/') + 1);
 }();
 
 // An index into kInstructionSets.
@@ -74,7 +76,7 @@ const Backend* open(const Module& module) {
     fail(PYOPS_ERROR_BACKEND, "this build of pyops has no ", module.name, " module",
          &module == &cuda_module ? ": " PYOPS_WHY_NO_CUDA : "");
   }
-  const std::string path = kFolder / text("libpyops_", module.name, ".so").c_str();
+  const std::string path = kFolder + "libpyops_" + module.name + ".so";
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* entry = library ? dlsym(library, "pyops_backend") : nullptr;
   if (!entry) fail(PYOPS_ERROR_BACKEND, dlerror());

@@ -5,13 +5,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import _pyops
 import torch
 from torch._compile import _disable_dynamo
 
-from pyops._library import BackendError, ffi, text
+from pyops._library import BackendError, ffi, open_library, text
 
-bridge: Any = ffi.dlopen(os.path.join(os.path.dirname(_pyops.__spec__.origin), "libpyops_torch.so"))
+bridge = open_library("libpyops_torch.so")
 
 DISPATCH_KEYS = ("CPU", "CUDA")
 PRIVATE = torch.library.Library("_pyops", "DEF")

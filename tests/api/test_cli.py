@@ -50,7 +50,7 @@ def test_check_fails_on_a_wrong_result(dtype, factor, monkeypatch, capsys):
 def test_usage(arguments, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(arguments)
-    assert "{info,check}" in capsys.readouterr().err
+    assert "{info,check,flags}" in capsys.readouterr().err
 
 
 def test_a_bad_variable_gets_one_line(monkeypatch, capsys):

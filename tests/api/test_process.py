@@ -102,12 +102,36 @@ def test_pyops_imports_no_framework():
     run_silently(f"{WARP}warp(); import sys; assert not {{'torch', 'dask'}} & set(sys.modules)")
 
 
+USE_TORCH = """
+import torch
+def exp():
+    assert torch.ones(400, 400).exp().gt(2).all()
+"""
+# A second runtime would have a team of its own, which competes for the cores and has its own limit.
+ONE_OPENMP = """
+import multiprocessing, threadpoolctl
+assert len(threadpoolctl.ThreadpoolController().select(user_api="openmp")) == 1
+most = pyops.backend_info("cpu").threads
+with threadpoolctl.threadpool_limits(1):
+    assert pyops.backend_info("cpu").threads == 1
+torch.set_num_threads(1)
+assert pyops.backend_info("cpu").threads == 1
+torch.set_num_threads(2)
+assert pyops.backend_info("cpu").threads == most
+warp(), exp()
+child = multiprocessing.get_context("fork").Process(target=lambda: (warp(), exp()), daemon=True)
+child.start()
+child.join(60)
+assert child.exitcode == 0
+"""
+
+
 @pytest.mark.parametrize("first", ["torch", "pyops"])
 def test_beside_pytorch(first):
     peer("torch")
-    use_torch = "import torch\nassert torch.ones(400, 400).exp().gt(2).all()\n"
-    steps = [use_torch, f"{WARP}warp()\n"]
-    run_silently("".join(2 * (steps if first == "torch" else steps[::-1])))
+    steps = [f"{USE_TORCH}exp()\n", f"{WARP}warp()\n"]
+    steps = steps if first == "torch" else steps[::-1]
+    run_silently("".join([*steps, *steps, ONE_OPENMP]), OMP_NUM_THREADS="2")
 
 
 @pytest.mark.backends("cuda", "xpu")
