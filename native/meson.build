@@ -1,6 +1,7 @@
 native_includes = include_directories('.', 'include')
 
 native_sources = files(
+  'ops/axes.cpp',
   'ops/checks.cpp',
   'ops/copy.cpp',
   'ops/cross.cpp',

@@ -1,5 +1,6 @@
 #include "ops/image_rules.hpp"
 
+#include "ops/axes.hpp"
 #include "runtime/half.hpp"
 #include "runtime/loops.hpp"
 
@@ -100,8 +101,8 @@ ImageSampler ImageRules::sampler(Call& call, const Tensor& input, DType dtype,
                                  const Tensor& output) const {
   constexpr Padding kPaddings[] = {Padding::constant, Padding::border, Padding::reflection,
                                    Padding::constant, Padding::wrap};
-  ImageSampler sampler{input.rank() - 2, call.image(input, dtype, Form::any)};
-  const int64_t batch = output.shape[0];
+  const int64_t batch = output.shape[0], points = batch * output.shape.from(2).product();
+  ImageSampler sampler{input.rank() - 2, image_to_sample(call, input, dtype, points)};
   if (input.shape[0] != batch) sampler.input.batch = batch, sampler.input.batch_stride = 0;
   std::ranges::copy(output.image().size, sampler.size);
   sampler.mode = static_cast<Mode>(options_.mode);

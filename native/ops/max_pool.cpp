@@ -1,3 +1,4 @@
+#include "ops/axes.hpp"
 #include "ops/checks.hpp"
 #include "ops/operators.hpp"
 
@@ -87,6 +88,7 @@ struct Forward : Pooling {
     request.input = call.image(batched(input, dims), input.dtype, Form::flat, order);
     request.output = call.result_image(batched(output, dims), output.dtype, order);
     request.indices = call.result_image(batched(indices, dims), indices.dtype, order);
+    merge_window_axes(request.window, request.input, {&request.output, &request.indices});
     call.run(request);
   }
 };
@@ -126,6 +128,7 @@ struct Backward : Pooling {
     request.indices = call.image(batched(indices, dims), indices.dtype, Form::flat, order);
     request.grad_input = call.result_image(batched(grad_input, dims), dtype, order);
     request.check_indices = !options.skip_bad_indices;
+    merge_window_axes(request.window, request.grad_input, {&request.grad_output, &request.indices});
     call.run(request);
   }
 };

@@ -1,3 +1,4 @@
+#include "ops/axes.hpp"
 #include "ops/checks.hpp"
 #include "ops/operators.hpp"
 
@@ -85,6 +86,7 @@ struct Forward : Unpooling {
     request.output = call.result_image(batched(output, dims), input.dtype, order);
     request.check_indices = !options.skip_bad_indices;
     request.deterministic = options.deterministic;
+    merge_window_axes(request.window, request.output, {&request.input, &request.indices});
     call.run(request);
   }
 };

@@ -1,6 +1,7 @@
 // resize and upsample are two faces of the same passes, which differ in their options.
 #include <cmath>
 
+#include "ops/axes.hpp"
 #include "ops/checks.hpp"
 #include "ops/named_axes.hpp"
 #include "ops/operators.hpp"
@@ -87,33 +88,6 @@ ResizeAxis make_axis(const Rule& rule, int64_t input, int64_t output, double sca
   return {input, output, step, from_corner ? 0 : (step - 1) / 2, filter, antialias && !two_taps};
 }
 
-// Kernels are quick along long rows, and over several at a time. So spatial axes of length 1 go
-// last, and the signals of a 1-D resize become the rows of one image.
-void fill_inner_axes(ResizeAxis (&axis)[3], Image& source, Image& target) {
-  int kept = 0;
-  for (int a = 0; a < 3; ++a) {
-    if (axis[a].input == 1 && axis[a].output == 1) continue;
-    axis[kept] = axis[a];
-    for (Image* image : {&source, &target}) {
-      image->size[kept] = image->size[a], image->stride[kept] = image->stride[a];
-    }
-    ++kept;
-  }
-  const bool has_signals = kept == 1 && !source.channels_last();
-  for (Image* image : {&source, &target}) {
-    for (int a = kept; a < 3; ++a) {
-      image->size[a] = 1, image->stride[a] = image->stride[a - 1] * image->size[a - 1];
-    }
-    if (!has_signals) continue;
-    const bool of_channels = image->channels > 1;
-    std::swap(image->size[1], of_channels ? image->channels : image->batch);
-    image->stride[1] = of_channels ? image->channel_stride : image->batch_stride;
-    image->channel_stride = image->stride[2] = image->stride[1] * image->size[1];
-    if (image->batch == 1) image->batch_stride = image->channel_stride;
-  }
-  for (int a = kept; a < 3; ++a) axis[a] = {source.size[a], source.size[a]};
-}
-
 // What all the passes share.
 struct Resizing : Pass {
   Rule rule{};
@@ -157,11 +131,8 @@ struct Resizing : Pass {
       return call.run_copy(source, target);
     }
     Request request{{axis[0], axis[1], axis[2]}};
-    request.*from = call.image(source, source.dtype, Form::linear, target.order());
-    const bool last = (request.*from).channels_last();
-    request.*to = call.result_image(target, source.dtype,
-                                    last ? Order::channels_last : Order::channels_first);
-    fill_inner_axes(request.axis, request.*from, request.*to);
+    const ResizedImages images = images_to_resize(call, request.axis, source, target);
+    request.*from = images.source, request.*to = images.target;
     call.run(request);
   }
 };

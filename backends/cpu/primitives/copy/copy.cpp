@@ -21,8 +21,12 @@ namespace {
 constexpr int64_t kTileElements = 16384;
 // The row of a tile that is read across. Each of its elements keeps a cache line and a page in use.
 constexpr int64_t kCrossedRow = 64;
+// Where the destination's rows lie a page apart too, they are made in a buffer and written in runs.
+constexpr int64_t kStagedRow = 256, kPageBytes = 4096;
 // Below this, a loop along the row costs more than its work, so the tile is walked by columns.
 constexpr int64_t kShortRow = 8;
+// Two axes with fewer elements than this do not make up for a task.
+constexpr int64_t kTinyTile = 512;
 constexpr int64_t kClearBytes = 1 << 16;
 
 struct Side {
@@ -33,6 +37,7 @@ struct Tile {
   const void* source;
   void* destination;
   Side row, column;
+  bool streamed;  // if it is staged
 };
 
 using Kernel = void (*)(Tile);
@@ -98,6 +103,33 @@ void copy_transposed(Tile tile) {
                          tile.column.size, tile.row.size);
 }
 
+// The same, a few cache lines of each source run at a time. Rows are under twice kStagedRow.
+template <class T>
+void copy_staged(Tile tile) {
+  constexpr int64_t kLine = kCacheLine / sizeof(T), kRows = 2 * kLine;
+  constexpr int64_t kPitch = 2 * kStagedRow + kLine;  // An odd number of lines uses all cache sets.
+  alignas(kCacheLine) T staged[kRows * kPitch];
+  for (int64_t first = 0; first < tile.column.size; first += kRows) {
+    const int64_t rows = std::min(kRows, tile.column.size - first);
+    const int64_t lead = std::min(first, kRows - rows);  // Whole vectors transpose faster.
+    copy_transposed<T>({static_cast<const T*>(tile.source) + first - lead,
+                        staged,
+                        tile.row,
+                        {lead + rows, 1, kPitch}});
+    for (int64_t j = 0; j < rows; ++j) {
+      write_bytes(static_cast<T*>(tile.destination) + (first + j) * tile.column.destination_stride,
+                  staged + (lead + j) * kPitch, tile.row.size * sizeof(T), tile.streamed);
+    }
+  }
+}
+
+bool is_staged(DType from, DType to, Side row, Side column) {
+  return from == to && size_of(to) <= 8 && column.source_stride == 1 &&
+         row.destination_stride == 1 && std::min(row.size, column.size) >= kCrossedRow / 2 &&
+         std::min(std::abs(row.source_stride), std::abs(column.destination_stride)) * size_of(to) >=
+             kPageBytes;
+}
+
 template <class Action>
 void with_convertible_type(DType dtype, const Action& action) {
   with_type<float, double, Half, BFloat16, Complex<float>, Complex<double>, int32_t, int64_t>(
@@ -115,6 +147,7 @@ Kernel choose_kernel(DType from, DType to, Side row, Side column) {
     with_type<std::uint8_t, std::uint16_t, std::uint32_t, uint64_t>(bits_dtype(from), [&]<class T>(
                                                                                           T) {
       kernel = rows ? copy_contiguous<T> : transposed ? copy_transposed<T> : copy_elements<T, T>;
+      if (is_staged(from, to, row, column)) kernel = copy_staged<T>;
     });
   } else {
     with_convertible_type(from, [&]<class From>(From) {
@@ -151,6 +184,21 @@ bool bring_source_axis_in(Loops& loops) {
   return true;
 }
 
+// If the first two axes are tiny, takes the second out, so that tiles lie along the third. A task
+// then copies a *layer* of its tile for each position on the axis that this returns.
+Side take_layers(Loops& loops) {
+  if (loops.rank < 3 || loops.size[0] * loops.size[1] >= kTinyTile ||
+      loops.size[2] <= loops.size[1]) {
+    return {1, 0, 0};
+  }
+  const Side layers = side_of(loops, 1);
+  for (int64_t* field : {loops.size, loops.source_stride, loops.destination_stride}) {
+    std::copy(field + 2, field + loops.rank, field + 1);
+  }
+  --loops.rank;
+  return layers;
+}
+
 void stream_zeros(std::uint8_t* run, int64_t bytes) {
   const Range lines = whole_lines(run, bytes);
   std::memset(run, 0, lines.begin);
@@ -167,25 +215,34 @@ void run(const Context&, const Copy& request) {
   const int64_t count = loops.count();
   if (count == 0) return;
   const bool crossed = bring_source_axis_in(loops);
+  const Side layers = take_layers(loops);
   const Side row = side_of(loops, 0), column = side_of(loops, 1);
   const Kernel kernel = choose_kernel(request.source.dtype, request.destination.dtype, row, column);
 
-  const int64_t longest =
-      crossed ? std::max(kCrossedRow, kTileElements / 4 / column.size) : kTileElements;
+  const DType dtype = request.destination.dtype;
+  const bool streamed = count * size_of(dtype) >= kStreamedBytes;
+  const int64_t longest = is_staged(request.source.dtype, dtype, row, column) ? kStagedRow
+                          : crossed ? std::max(kCrossedRow, kTileElements / 4 / column.size)
+                                    : kTileElements;
   const int64_t width = row.size < 2 * longest ? row.size : round_up(longest, kCrossedRow);
-  const int64_t height = round_up(divide_up(kTileElements, width), crossed ? kCrossedRow : 1);
+  const int64_t area = layers.size > 1 ? kTileElements / 4 / layers.size : kTileElements;
+  const int64_t height = round_up(divide_up(area, width), crossed ? kCrossedRow : 1);
   const int64_t across = divide_up(row.size, width), down = divide_up(column.size, height);
-  const int64_t tasks = across * down * (count / row.size / column.size);
+  const int64_t tasks = across * down * (count / row.size / column.size / layers.size);
   parallel_for(team_size(tasks, count / 4), tasks, [&](int64_t task, int) {
     const Range i = piece(task % across, width, row.size);
     const Range j = piece(task / across % down, height, column.size);
     Offsets at = offsets_of(loops, 2, task / across / down);
     at.source += i.begin * row.source_stride + j.begin * column.source_stride;
     at.destination += i.begin * row.destination_stride + j.begin * column.destination_stride;
-    kernel({request.source.as<char>() + at.source * size_of(request.source.dtype),
-            request.destination.as<char>() + at.destination * size_of(request.destination.dtype),
-            {i.size(), row.source_stride, row.destination_stride},
-            {j.size(), column.source_stride, column.destination_stride}});
+    for (int64_t layer = 0; layer < layers.size; ++layer) {
+      kernel({request.source.as<char>() + at.source * size_of(request.source.dtype),
+              request.destination.as<char>() + at.destination * size_of(request.destination.dtype),
+              {i.size(), row.source_stride, row.destination_stride},
+              {j.size(), column.source_stride, column.destination_stride},
+              streamed});
+      at.source += layers.source_stride, at.destination += layers.destination_stride;
+    }
   });
 }
 
