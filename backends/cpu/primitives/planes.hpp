@@ -39,6 +39,16 @@ struct Planes {
   PYOPS_INLINE int64_t pitch(const Image& image) const {
     return channels == 1 || image.pixels() == 1 ? channels : image.stride[0];
   }
+
+  // From one plane to the next, if they are evenly spaced.
+  int64_t spacing(const Image& image) const { return offset(image, 1); }
+  bool are_evenly_spaced(const Image& image) const {
+    return image.batch == 1 || image.batch_stride == per_image * spacing(image);
+  }
+  bool are_gapless(const Image& image) const {
+    return pitch(image) == channels && are_evenly_spaced(image) &&
+           (count == 1 || spacing(image) == image.pixels() * channels);
+  }
 };
 
 // The outermost axis that is longer than 1. A slab is the pixels with one position along it, which

@@ -153,6 +153,41 @@ ROWS = {
             VOLUME.but(kernel_size=(1, 2, 2)),
         ]
     ),
+    # Global and row-wide pools, whose axes merge into one wide window.
+    "wide-windows": _mixed(
+        [
+            *(PLANE.but(size=(1, n + 23), kernel_size=(1, n + 23)) for n in TAILS),
+            *(PLANE.but(size=(7, n), kernel_size=(3, n), padding=(1, 0)) for n in TAILS[:12]),
+            *PLANE.but(size=(9, 40), kernel_size=(5, 17), padding=(2, 8)).vary(stride=(3, 17, 50)),
+            *VOLUME.vary(kernel_size=((5, 6, 8), (2, 6, 8), (5, 2, 8)), stride=(None, 1)),
+            *VOLUME.but(kernel_size=(2, 2, 9), padding=1).vary(dilation=((1, 2, 1), (2, 1, 1))),
+            *PLANE.but(size=(40, 57), kernel_size=(40, 57)).vary(layout=PACKINGS),
+        ],
+        dtype=MOSTLY_FLOAT32,
+    ),
+    "tiny-planes": _mixed(
+        [
+            PLANE.but(batch=7, channels=41, size=size, **window)
+            for size in ((2, 2), (2, 7), (3, 3), (5, 4), (8, 3), (2, 2, 3), (3, 5, 2))
+            for window in WINDOWS.values()
+        ],
+        dtype=MOSTLY_FLOAT32,
+        layout=("contiguous", *LAYOUTS),
+    ),
+    "tiny-planes-tails": _mixed(
+        MaxPool(channels=1, size=(3, 2), kernel_size=2, stride=1).vary(batch=TAILS),
+        dtype=MOSTLY_FLOAT32,
+    ),
+    "thin-images": _mixed(
+        [
+            PLANE.but(batch=1, size=size, **window)
+            for size in ((2300, 2), (1501, 3), (1400, 5), (900, 2, 3))
+            for window in WINDOWS.values()
+        ]
+        + PLANE.but(kernel_size=3, stride=2, padding=1).vary(size=((4001, 1), (50, 1, 7))),
+        dtype=MOSTLY_FLOAT32,
+        layout=PACKINGS,
+    ),
     "layouts": _mixed([*PLANE.vary(layout=LAYOUTS), *VOLUME.vary(layout=LAYOUTS)]),
     "no-batch-axis": _mixed([case.but(batch=None) for case in (PLANE, VOLUME)]),
     "empty": [PLANE.but(batch=0), PLANE.but(channels=0), VOLUME.but(batch=0)],

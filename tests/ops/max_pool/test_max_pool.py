@@ -47,6 +47,18 @@ def test_backward_with_an_index_between_dilated_taps(backend):
         pyops.max_pool2d_backward(np.float32([[[1]]]), [[[4]]], (1, 3, 3), 2, dilation=2)
 
 
+@pytest.mark.backends("cpu", "cuda")
+def test_backward_with_more_pixels_in_a_window_than_float32_counts(backend):
+    width = 2**23 + 2
+    options = {"input_shape": (1, 2, width), "kernel_size": (2, width - 1), "stride": 1}
+    upstream = np.float16([[[2, 3]]])
+    grad = pyops.max_pool2d_backward(upstream, [[[2 * width - 2, 2 * width - 1]]], **options)
+    assert_values(grad[0, 1, -2:], [2, 3])
+    assert np.count_nonzero(grad.view(np.uint16)) == 2
+    with refused(IndexError, "max_pool2d_backward", str(2 * width - 1)):
+        pyops.max_pool2d_backward(upstream, [[[2 * width - 1, 1]]], **options)
+
+
 IMAGE = np.ones((2, 3, 4, 6), np.float32)
 POOLED, INDICES = IMAGE[:, :, :2, :3], np.zeros((2, 3, 2, 3), np.int64)
 BAD_WINDOWS = [

@@ -142,6 +142,19 @@ ROWS = {
         ],
         layout=("channels_last",),
     ),
+    "tiny-planes": _mixed(
+        MaxUnpool(batch=61).vary(
+            size=((1, 1), (1, 3), (4, 1), (3, 4), (2, 1, 2)), channels=(1, 5, 21), layout=PACKINGS
+        ),
+        indices=KINDS,
+        kernel_size=(2, 3, 7),
+    ),
+    "overlapping-bands": _mixed(
+        MAP.but(batch=1, size=(70, 90), kernel_size=5, stride=1, padding=2).vary(
+            channels=(1, 3, 33), layout=PACKINGS
+        ),
+        indices=("window", "window", "stray", "invalid"),
+    ),
     "layouts": rotate(
         [*PLANE.vary(layout=LAYOUTS), *VOLUME.vary(layout=LAYOUTS)], index_layout=LAYOUTS
     ),

@@ -3,9 +3,14 @@
 // Each lane scans one window, and keeps the best value and its index. Lanes are the channels of a
 // pixel, or else neighbouring outputs of a row. In that case strides of 1 and 2 need no gather:
 // loads run over the ends of a row into its neighbours, and a mask stands in for the padding.
+//
+// Where that would leave most lanes idle or need a gather, the lanes share one window if it is
+// wide, and otherwise take consecutive outputs across the ends of rows and planes.
 #include <limits>
 
+#include "cpu/ops/max_pool/numbering.hpp"
 #include "cpu/ops/max_pool/taps.hpp"
+#include "cpu/primitives/gather.hpp"
 #include "cpu/primitives/planes.hpp"
 #include "cpu/primitives/prefetch.hpp"
 #include "cpu/primitives/simd.hpp"
@@ -15,10 +20,20 @@
 namespace pyops::cpu {
 namespace {
 
-// Outputs in a task.
-constexpr int64_t kTaskElements = 2048;
+// The most outputs in a task, and the taps after which it has fewer.
+constexpr int64_t kTaskElements = 2048, kTaskTaps = 32768;
+// A row of so few outputs spends more on its loops than plain loads of all its taps cost.
+constexpr int64_t kShortRow = 4;
+// From here on, a window's vectors make up for combining their lanes.
+constexpr int64_t kWideKernel = 6, kWideWindowTaps = 24;
 // Positions below this, and sums of a few of them, fit 32-bit lanes.
 constexpr int64_t kNarrowPositions = 1 << 26;
+
+int64_t taps_of(const MaxPool& request) {
+  int64_t taps = 1;
+  for (int a = 0; a < 3; ++a) taps *= std::min(request.window[a].kernel, request.input.size[a]);
+  return taps;
+}
 
 template <class V>
 struct Best {
@@ -35,6 +50,14 @@ struct Best {
     const auto mask = wins(candidate, value);
     value = select(mask, candidate, value);
     index = select(mask, position, index);
+  }
+
+  // The index that wins among all lanes, which must be negative where nothing has.
+  PYOPS_INLINE int64_t winner() const {
+    const auto is_nan = value != value;
+    if (any(is_nan)) return reduce_max(select(is_nan, index, Index(-1)));
+    const Index last = std::numeric_limits<typename Index::Lane>::max();
+    return reduce_min(select(value == V(reduce_max(value)), index, last));
   }
 
   template <class T>
@@ -58,6 +81,7 @@ class Pool {
   using V = Vec<Lane>;
   using Index = typename V::Index;
   using Unsigned = std::make_unsigned_t<typename Index::Lane>;
+  using Real = std::conditional_t<sizeof(Lane) == 4, float, double>;
   static constexpr int kWidth = V::kSize;
   // Independent scans, which hide the latency of a comparison and a blend.
   static constexpr int kUnroll = 4;
@@ -77,21 +101,52 @@ class Pool {
 
  public:
   explicit Pool(const MaxPool& request)
-      : request_(request), planes_(request.input, request.output) {}
+      : request_(request), planes_(request.input, request.output) {
+    const Window& x = request.window[0];
+    const int64_t taps = taps_of(request);
+    awkward_ = planes_.channels == 1 && (request.output.size[0] <= kShortRow || x.stride > 2);
+    wide_ = awkward_ && x.dilation == 1 && x.kernel >= kWideKernel && taps >= kWideWindowTaps;
+    task_elements_ = std::clamp<int64_t>(kTaskTaps / taps, 1, kTaskElements);
+  }
 
   void run() const {
+    const Image &input = request_.input, &output = request_.output;
+    const int axis = outermost_axis(input, output);
+    const bool short_slabs = output.pixels() / output.size[axis] + kTaskElements < kFloatNumbers;
+    awkward_ && !wide_ && short_slabs ? run_by_slabs(axis) : run_by_rows();
+  }
+
+ private:
+  int team_for(int64_t tasks) const {
+    return team_size(tasks, request_.input.elements() / 2 + request_.output.elements());
+  }
+
+  void run_by_rows() const {
     const Image& output = request_.output;
     const int64_t width = output.size[0], rows = planes_.count * output.size[2] * output.size[1];
-    const int64_t length = divide_up(kTaskElements, planes_.channels);
+    const int64_t length = divide_up(task_elements_, planes_.channels);
     const int64_t across = divide_up(width, length), height = divide_up(length, width);
     const int64_t tasks = across * divide_up(rows, height);
-    const int team = team_size(tasks, request_.input.elements() / 2 + output.elements());
-    parallel_for(team, tasks, [&](int64_t task, int) {
+    parallel_for(team_for(tasks), tasks, [&](int64_t task, int) {
       pool_rows(piece(task / across, height, rows), piece(task % across, length, width));
     });
   }
 
- private:
+  // A task is some slabs of the output along `axis`, or several whole planes.
+  void run_by_slabs(int axis) const {
+    const Image &input = request_.input, &output = request_.output;
+    const int64_t slabs = output.size[axis], elements = std::max<int64_t>(task_elements_, kWidth);
+    const int64_t length = divide_up(elements, output.pixels() / slabs);
+    const int64_t near = kNarrowPositions / (std::abs(planes_.spacing(input)) + 1);
+    const int64_t group = planes_.are_evenly_spaced(input) ? std::min(length / slabs, near) : 1;
+    const int64_t planes = std::max<int64_t>(group, 1), bands = divide_up(slabs, length);
+    const int64_t tasks = divide_up(planes_.count, planes) * bands;
+    parallel_for(team_for(tasks), tasks, [&](int64_t task, int) {
+      across_outputs(piece(task / bands, planes, planes_.count), axis,
+                     piece(task % bands, length, slabs));
+    });
+  }
+
   void pool_rows(Range numbers, Range columns) const {
     const Image& input = request_.input;
     const int64_t* size = request_.output.size;
@@ -114,6 +169,8 @@ class Pool {
           request_.indices ? request_.indices.template as<int64_t>() + at : nullptr};
       if (planes_.channels > 1)
         across_channels(row);
+      else if (wide_)
+        along_windows(row);
       else if (stride == 1)
         across_columns<kCommon ? 1 : 0>(row);
       else if (stride == 2)
@@ -187,6 +244,81 @@ class Pool {
     }
   }
 
+  [[gnu::noinline]] void along_windows(const Row row) const {
+    const Window window = request_.window[0];
+    for (int64_t x = row.columns.begin; x < row.columns.end; ++x) {
+      const Range taps = taps_inside(window, x, request_.input.size[0]);
+      const int64_t left = window.position(x, taps.begin);
+      Best<V> best;
+      row.rows.for_each([&](int64_t start) __attribute__((always_inline)) {
+        const int64_t first = start + left;
+        for_each_vector<kWidth>(taps.size(), [&](int64_t k, auto... tail) {
+          V value = V::load(row.plane + first + k, tail...);
+          ((value = select(V::first(tail), value, V(best.kLeast))), ...);
+          best.consider(value, Index::iota() + Index(first + k));
+        });
+      });
+      const int64_t winner = best.winner(), index = winner < 0 ? row.rows.first + left : winner;
+      row.values[x - row.columns.begin] = row.plane[index];
+      if (row.indices) row.indices[x - row.columns.begin] = index;
+    }
+  }
+
+  [[gnu::noinline]] void across_outputs(Range planes, int axis, Range slabs) const {
+    const Image &input = request_.input, &output = request_.output;
+    const Window window[] = {request_.window[0], request_.window[1], request_.window[2]};
+    int64_t size[3], first[3] = {};
+    std::ranges::copy(output.size, size);
+    size[axis] = slabs.size(), first[axis] = slabs.begin;
+    Range taps[3];
+    for (int a = 0; a < 3; ++a) {
+      taps[a] = taps_inside(window[a], first[a], first[a] + size[a] - 1, input.size[a]);
+    }
+    const Numbering<Real> numbering(size, axis, planes.size() > 1);
+    const T* source = planes_.start<T>(input, planes.begin);
+    const Index spacing = planes.size() > 1 ? planes_.spacing(input) : 0;
+    const int64_t count = planes.size() * size[0] * size[1] * size[2];
+    const int64_t start =
+        planes.begin * output.pixels() + slabs.begin * (output.pixels() / output.size[axis]);
+
+    for (int64_t i = 0; i < count; i += kWidth) {
+      const int lanes = static_cast<int>(std::min<int64_t>(kWidth, count - i));
+      Index corner[3] = {0, 0, 0};
+      const Index plane =
+          to_index(numbering.split(Vec<Real>::iota() + Vec<Real>(i), [&](int a, Vec<Real> at) {
+            corner[a] =
+                to_index(at) * Index(window[a].stride) + Index(window[a].position(first[a], 0));
+          }));
+      // Calls visit(position, inside) for the taps of an axis. Positions outside are 0.
+      const auto for_each_tap = [&](int a, auto wanted, auto visit) __attribute__((always_inline)) {
+        for (int64_t k = taps[a].begin; k < taps[a].end; ++k) {
+          const Index at = corner[a] + Index(k * window[a].dilation);
+          const auto inside = wanted & (reinterpret<Unsigned>(at) < Vec<Unsigned>(input.size[a]));
+          if (any(inside)) visit(select(inside, at, Index(0)), inside);
+        }
+      };
+      const Index base = select(V::first(lanes), plane, Index(0)) * spacing;
+      Best<V> best;
+      for_each_tap(2, V::first(lanes), [&](Index z, auto deep) __attribute__((always_inline)) {
+        for_each_tap(1, deep, [&](Index y, auto down) __attribute__((always_inline)) {
+          const Index row = (z * Index(input.size[1]) + y) * Index(input.size[0]);
+          for_each_tap(0, down, [&](Index x, auto inside) __attribute__((always_inline)) {
+            alignas(kVectorBytes) typename Index::Lane offsets[kWidth];
+            (base + row + x).store(offsets);
+            asm("" : "+m"(offsets));  // Loading them again beats extracting them.
+            const V value = load_each<V>(source, offsets);
+            const auto takes = inside & (wins(value, best.value) | (best.index < Index(0)));
+            best = {select(takes, value, best.value), select(takes, row + x, best.index)};
+          });
+        });
+      });
+      T* const values = output.as<T>();
+      int64_t* const indices = request_.indices.template as<int64_t>();
+      lanes == kWidth ? best.store(values, indices, start + i)
+                      : best.store(values, indices, start + i, lanes);
+    }
+  }
+
   // The index of each window's first element, for those where nothing wins.
   [[gnu::noinline]] Index first_taps(const Row& row, int64_t x, int lanes) const {
     const Window& window = request_.window[0];
@@ -216,14 +348,17 @@ class Pool {
 
   const MaxPool& request_;
   Planes planes_;
+  bool awkward_, wide_;
+  int64_t task_elements_;
 };
 
 }  // namespace
 
 void run(const Context&, const MaxPool& request) {
-  const Window& x = request.window[0];
-  const bool narrow =
-      std::max({request.input.pixels(), x.stride, x.span(), x.padding}) < kNarrowPositions;
+  const bool narrow = std::ranges::all_of(request.window, [&](const Window& window) {
+    return std::max({request.input.pixels(), window.stride, window.span(), window.padding}) <
+           kNarrowPositions;
+  });
   with_type<float, double, Half, BFloat16, int32_t, int64_t>(request.input.dtype, [&]<class T>(T) {
     if constexpr (sizeof(T) < 8) {
       if (narrow) return Pool<T, decltype(widen(T{}))>(request).run();

@@ -1,5 +1,6 @@
 // The gradient of max-unpooling: a gather. A task takes a band of the small tensors, and prefetches
-// the part of the large image where the next band's indices probably lie.
+// the part of the large image where the next band's indices probably lie. Small planes go several
+// to a task.
 #include "cpu/ops/max_unpool/pooled.hpp"
 #include "cpu/runtime/operators.hpp"
 #include "runtime/threads.hpp"
@@ -18,18 +19,23 @@ void gather(const MaxUnpoolBackward& request) {
 
   const int64_t slab = pixels / small.size[slab_axis(small)];
   const int64_t fitting = static_cast<int64_t>(kBandBytes / (ratio * planes.channels * sizeof(T)));
-  const int64_t length = round_up(std::max<int64_t>(1, fitting), slab);
-  const int64_t bands = divide_up(pixels, length), tasks = planes.count * bands;
+  const Pattern pattern(planes, small, request.indices, large, planes.count);
+  const bool grouped = pattern.group > 1;
+  const int64_t length = grouped ? pixels : round_up(std::max<int64_t>(1, fitting), slab);
+  const int64_t bands = divide_up(pixels, length);
+  const int64_t tasks = divide_up(planes.count, pattern.group) * bands;
   const Checker checker{whole, request.check_indices};
 
-  parallel_for(team_size(tasks, small.elements()), tasks, [&](int64_t task, int) {
-    const Pooled<T, Index> pooled(planes, task / bands, small, request.indices);
-    const T* const source = planes.start<T>(large, task / bands);
-    const Range band = piece(task % bands, length, pixels);
+  parallel_for(team_size(tasks, 2 * small.elements()), tasks, [&](int64_t task, int) {
+    const Range some = piece(task / bands, pattern.group, planes.count);
+    const Pooled<T, Index> pooled(planes, some.begin, small, request.indices);
+    const T* const source = planes.start<T>(large, some.begin);
+    const Range band =
+        grouped ? Range{0, some.size() * pixels} : piece(task % bands, length, pixels);
     const int64_t likely_end = std::min(whole.end - 1, static_cast<int64_t>(band.end * ratio));
     const NextBand next(source + likely_end * pitch,
                         static_cast<int64_t>(band.size() * ratio) * pitch, whole.end, pixels);
-    pooled.for_each(band, pitch, next,
+    pooled.for_each(pattern, band, pitch, grouped ? NextBand() : next,
                     [&, source, whole](T& value, int64_t index, uint64_t offset) {
                       if (whole.contains(index)) [[likely]] {
                         value = source[static_cast<int64_t>(offset)];

@@ -3,7 +3,8 @@
 // Indices nearly always lie in their own pooling windows. So a task owns a band of the result that
 // fits the cache: it clears the band, and scatters into it from the inputs whose windows meet it.
 // The result goes to memory once, no two threads write the same place, and the last duplicate wins.
-// If any index strays too far for that, whole planes are scattered again, in order.
+// If any index strays too far for that, whole planes are scattered again, in order. Small planes
+// go that way at once, several to a task.
 //
 // Channels-last, a band would be too large for the cache. But if the windows tile the result, each
 // pixel of it is its window's values where their indices name it: a comparison for many channels.
@@ -67,14 +68,16 @@ class Bands {
   int64_t length_, halo_, count_;                                  // in slabs of the input
 };
 
-// Whether spread_windows() can serve.
+// Whether spread_windows() can serve, and pays: it compares every index for each pixel of a window.
 bool windows_are_tiles(const MaxUnpool& request, const Planes& planes) {
   for (int a = 0; a < 3; ++a) {
     const Window& window = request.window[a];
     if (window.kernel != window.stride || window.padding != 0) return false;
     if (request.output.size[a] != request.input.size[a] * window.stride) return false;
   }
-  return planes.channels >= kLanes<int32_t> && request.output.pixels() <= INT32_MAX;
+  constexpr int64_t kMostTaps = 16;
+  return request.output.pixels() <= kMostTaps * request.input.pixels() &&
+         planes.channels >= kLanes<int32_t> && request.output.pixels() <= INT32_MAX;
 }
 
 // Writes the windows of some pixels of an input's row. Returns whether every index was in its own.
@@ -138,11 +141,11 @@ bool spread_windows(const MaxUnpool& request, const Planes& planes) {
 // Returns whether every index that is not bad lay close enough to its window.
 template <class T, class Index>
 bool scatter_bands(const Context& context, const MaxUnpool& request, const Planes& planes,
-                   const Checker& checker) {
+                   const Pattern& pattern, const Checker& checker) {
   const Image &input = request.input, &output = request.output;
   const Bands bands(request, planes.channels * sizeof(T));
   const int64_t tasks = planes.count * bands.count();
-  const int team = team_size(tasks, input.elements() + output.elements() / 8);
+  const int team = team_size(tasks, input.elements() + output.elements() / 4);
   std::atomic<bool> strays = false;
 
   const int64_t room = round_up(bands.most_pixels() * planes.channels, kCacheLine);
@@ -155,43 +158,57 @@ bool scatter_bands(const Context& context, const MaxUnpool& request, const Plane
     const Range owned = bands.owned(band);
     const int64_t count = owned.size() * planes.channels;
     T* const result = planes.start<T>(output, plane) + owned.begin * planes.channels;
-    if (strays.load(std::memory_order_relaxed)) {
-      std::memset(result, 0, count * sizeof(T));
-      return;
-    }
+    if (strays.load(std::memory_order_relaxed)) return;
     T* const target = staged ? scratch.get() + thread * room : result;
     std::memset(target, 0, count * sizeof(T));
 
     const NextBand next =
         staged ? NextBand() : NextBand(result + count, count, output.pixels(), input.pixels());
-    const auto scatter = [&](Range pixels, Range expected, NextBand next) {
-      if (pixels.size() > 0 && !pooled.scatter(pixels, target, owned, expected, next, checker)) {
-        strays = true;
-      }
+    const auto share = [&](Range pixels, Range expected) {
+      return pixels.size() == 0 ||
+             pooled.scatter_shared(pattern, pixels, target, owned, expected, checker);
     };
-    if (band > 0) scatter(bands.overhang(band - 1), checker.whole, {});
-    scatter(bands.inner(band), owned, next);
-    scatter(bands.overhang(band), bands.owned(band + 1), {});
+    bool held = band == 0 || share(bands.overhang(band - 1), checker.whole);
+    held &= pooled.scatter(pattern, bands.inner(band), target, owned, next, checker);
+    held &= share(bands.overhang(band), {owned.begin, bands.owned(band + 1).end});
+    if (!held) strays = true;
     if (staged) write_bytes(result, target, count * sizeof(T), true);
   });
   return !strays;
+}
+
+// A task takes whole planes, so its indices may lie anywhere.
+template <class T, class Index>
+void scatter_planes(const MaxUnpool& request, const Planes& planes, const Pattern& pattern,
+                    const Checker& checker) {
+  const Image &input = request.input, &output = request.output;
+  const int64_t tasks = divide_up(planes.count, pattern.group);
+  const int team = team_size(tasks, input.elements() + output.elements() / 4);
+  parallel_for(team, tasks, [&](int64_t task, int) {
+    const Range some = piece(task, pattern.group, planes.count);
+    T* const result = planes.start<T>(output, some.begin);
+    std::memset(result, 0, some.size() * output.pixels() * planes.channels * sizeof(T));
+    Pooled<T, Index>(planes, some.begin, input, request.indices)
+        .scatter(pattern, {0, some.size() * input.pixels()}, result, checker.whole, {}, checker);
+  });
 }
 
 template <class T, class Index>
 void scatter(const Context& context, const MaxUnpool& request) {
   const Image &input = request.input, &output = request.output;
   const Planes planes(output, input);
+  const int64_t plane_bytes = output.pixels() * planes.channels * sizeof(T);
+  const Pattern pattern(planes, input, request.indices, output, kBandBytes / plane_bytes);
+  const bool grouped = pattern.group > 1;
   if constexpr (sizeof(T) <= 4) {
-    if (windows_are_tiles(request, planes) && spread_windows<T, Index>(request, planes)) return;
+    if (!grouped && windows_are_tiles(request, planes) &&
+        spread_windows<T, Index>(request, planes)) {
+      return;
+    }
   }
-  const Range whole{0, output.pixels()};
-  const Checker checker{whole, request.check_indices};
-  if (!scatter_bands<T, Index>(context, request, planes, checker)) {
-    parallel_for(team_size(planes.count, input.elements()), planes.count, [&](int64_t plane, int) {
-      const Pooled<T, Index> pooled(planes, plane, input, request.indices);
-      pooled.scatter({0, input.pixels()}, planes.start<T>(output, plane), whole, whole, {},
-                     checker);
-    });
+  const Checker checker{{0, output.pixels()}, request.check_indices};
+  if (grouped || !scatter_bands<T, Index>(context, request, planes, pattern, checker)) {
+    scatter_planes<T, Index>(request, planes, pattern, checker);
   }
   checker.finish();
 }

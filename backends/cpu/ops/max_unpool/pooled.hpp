@@ -56,7 +56,39 @@ struct Checker {
   }
 };
 
-// One plane of the small tensors: the values or their gradient, and the indices.
+// Lets one loop run over the pixels of few channels, and on through several small planes: it holds
+// what each element of such a run adds to the offset that its index gives.
+class Pattern {
+  static constexpr int64_t kLongest = 1024, kManyChannels = 32;
+
+ public:
+  // A group may have up to `most_planes` of the large image.
+  Pattern(const Planes& planes, const Image& small, const Image& indices, const Image& large,
+          int64_t most_planes) {
+    const int64_t channels = planes.channels, elements = small.pixels() * channels;
+    if (planes.are_gapless(small) && planes.are_gapless(indices) &&
+        planes.are_evenly_spaced(large)) {
+      group = std::max<int64_t>(std::min({kLongest / elements, most_planes, planes.count}), 1);
+    }
+    const bool packed = planes.pitch(small) == channels && planes.pitch(indices) == channels;
+    if (group == 1 && (channels == 1 || channels >= kManyChannels || !packed)) return;
+    const int64_t each = std::min(small.pixels(), kLongest / channels);
+    pixels = group * each;
+    int64_t* next = offsets;
+    for (int64_t plane = 0, spacing = planes.spacing(large); plane < group; ++plane) {
+      for (int64_t i = 0, c = 0; i < each * channels; ++i, c = c + 1 < channels ? c + 1 : 0) {
+        *next++ = plane * spacing + c;
+      }
+    }
+  }
+
+  int64_t group = 1;   // of planes that go together
+  int64_t pixels = 0;  // in a run, or 0 if there is no use for a pattern
+  int64_t offsets[kLongest];
+};
+
+// One plane of the small tensors, or a pattern's group: the values or their gradient, and the
+// indices.
 template <class T, class Index>
 struct Pooled {
   T* values;
@@ -73,7 +105,8 @@ struct Pooled {
   // Calls visit(value, index, offset) on a range of pixels, in order. `offset` is that of the
   // element which the index names, in a plane of that pitch.
   template <class Visit>
-  PYOPS_INLINE void for_each(Range pixels, uint64_t pitch, NextBand next, Visit visit) const {
+  PYOPS_INLINE void for_each(const Pattern& pattern, Range pixels, uint64_t pitch, NextBand next,
+                             Visit visit) const {
     const auto run = [&](T* value, const Index* index, int64_t count,
                          auto offset_of) __attribute__((always_inline)) {
       const auto step = [&](int64_t i) __attribute__((always_inline)) {
@@ -89,6 +122,14 @@ struct Pooled {
 #pragma GCC unroll 1
       for (; i < count; ++i) step(i);
     };
+    if (pattern.pixels > 0) {
+      for (int64_t p = pixels.begin; p < pixels.end; p += pattern.pixels) {
+        run(values + p * channels, indices + p * channels,
+            std::min(pattern.pixels, pixels.end - p) * channels,
+            [&](uint64_t pixel, int64_t i) { return pixel * pitch + pattern.offsets[i]; });
+      }
+      return;
+    }
     if (channels == 1) {
       return run(values + pixels.begin, indices + pixels.begin, pixels.size(),
                  [](uint64_t pixel, int64_t) { return pixel; });
@@ -99,19 +140,39 @@ struct Pooled {
     }
   }
 
-  // Writes the values whose indices are `owned`, which `band` holds. Any other index must be one
-  // that is `expected` elsewhere, or else be bad. Returns whether that held.
-  [[gnu::noinline]] bool scatter(Range pixels, T* band, Range owned, Range expected, NextBand next,
-                                 const Checker& checker) const {
+  // Writes the values whose indices are `owned`, which `band` holds. Any other index must be bad.
+  // Returns whether that held.
+  [[gnu::noinline]] bool scatter(const Pattern& pattern, Range pixels, T* band, Range owned,
+                                 NextBand next, const Checker& checker) const {
     const uint64_t first = owned.begin * channels;
     bool held = true;
-    for_each(pixels, channels, next, [=, &held, &checker](T value, int64_t index, uint64_t offset) {
-      if (owned.contains(index)) [[likely]] {
-        band[offset - first] = value;
-      } else if (!expected.contains(index) && checker.accepts(index)) {
-        held = false;
-      }
-    });
+    for_each(pattern, pixels, channels, next,
+             [=, &held, &checker](T value, int64_t index, uint64_t offset) {
+               if (owned.contains(index)) [[likely]] {
+                 band[offset - first] = value;
+               } else if (checker.accepts(index)) {
+                 held = false;
+               }
+             });
+    return held;
+  }
+
+  // The same for windows that two bands share, so that an index may be anywhere in `expected`.
+  // Which band it names is a toss-up, and takes no branch.
+  [[gnu::noinline]] bool scatter_shared(const Pattern& pattern, Range pixels, T* band, Range owned,
+                                        Range expected, const Checker& checker) const {
+    const uint64_t first = owned.begin * channels;
+    bool held = true;
+    T elsewhere;
+    const auto spare = reinterpret_cast<std::uintptr_t>(&elsewhere);
+    const auto start = reinterpret_cast<std::uintptr_t>(band);
+    for_each(pattern, pixels, channels, {},
+             [=, &held, &checker](T value, int64_t index, uint64_t offset) {
+               const std::uintptr_t own = -std::uintptr_t{owned.contains(index)};
+               *reinterpret_cast<T*>(((start + (offset - first) * sizeof(T)) & own) |
+                                     (spare & ~own)) = value;
+               if (!expected.contains(index) && checker.accepts(index)) held = false;
+             });
     return held;
   }
 };
