@@ -48,4 +48,26 @@ Locator::Locator(const Sampler& sampler, const Image& image, bool slopes)
   }
 }
 
+template <class Real>
+void Locator::move_to_slices(Located<Real>& tile, Group<Real>* groups, int64_t first_slice) const {
+  const int64_t points = sampler.size[0] * sampler.size[1], stride = footprint.stride[2];
+  int64_t starts[kLargestTile];
+  int64_t start = (tile.first / points - first_slice) * stride, left = points - tile.first % points;
+  for (int p = 0; p < tile.count; ++p) {
+    starts[p] = start;
+    const bool ends = left == 1;
+    start += ends ? stride : 0, left = ends ? points : left - 1;
+  }
+  const int64_t last = starts[tile.count - 1];
+  std::fill(starts + tile.count, starts + round_up(tile.count, kLanes<Real>), last);
+  for (Group<Real>& group : std::span(groups, tile.groups.size())) {
+    const int64_t* own = starts + group.first;
+    for (int p = 0; p < kLanes<Real>; ++p) group.origin[p] += own[p];
+  }
+  tile.origins.begin += std::min(starts[0], last), tile.origins.end += std::max(starts[0], last);
+}
+
+template void Locator::move_to_slices(Located<float>&, Group<float>*, int64_t) const;
+template void Locator::move_to_slices(Located<double>&, Group<double>*, int64_t) const;
+
 }  // namespace pyops::cpu::sampling

@@ -80,10 +80,17 @@ struct Locator {
            (sampler.padding == Padding::wrap ? vectors << sampler.dims : 1);
   }
 
+  // In a stack, origins count from `first_slice`.
   template <class Real>
-  Located<Real> locate(const Tile& tile, Group<Real>* groups) const {
-    return sampler.source.locate(*this, tile, groups);
+  Located<Real> locate(const Tile& tile, Group<Real>* groups, int64_t first_slice = 0) const {
+    Located<Real> located = sampler.source.locate(*this, tile, groups);
+    if (sampler.is_stack()) move_to_slices(located, groups, first_slice);
+    return located;
   }
+
+ private:
+  template <class Real>
+  void move_to_slices(Located<Real>& tile, Group<Real>* groups, int64_t first_slice) const;
 };
 
 }  // namespace pyops::cpu::sampling

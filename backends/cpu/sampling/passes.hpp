@@ -48,4 +48,10 @@ void find_slopes(const Context& context, const Sampler& sampler, const Image& up
 void scatter(const Context& context, const Sampler& sampler, const Image& upstream,
              const Image& result, Reaches& reaches);
 
+// The same for images with few points, of so many taps. The sampler may be a stack, but these
+// images are not.
+bool suits_scatter_in_place(const Image& upstream, const Image& result, int taps);
+void scatter_in_place(const Context& context, const Sampler& sampler, const Image& upstream,
+                      const Image& result);
+
 }  // namespace pyops::cpu::sampling

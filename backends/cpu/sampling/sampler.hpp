@@ -13,12 +13,22 @@ namespace pyops::cpu::sampling {
 
 class CoordinateSource;
 
+// A batch of 2-D images as the slices of one. An image that the batch shares stays one slice.
+inline Image stacked(Image image) {
+  if (image.pixels() == 1) image.stride[0] = image.stride[1] = image.batch_stride;
+  if (image.batch_stride) image.size[2] = image.batch, image.stride[2] = image.batch_stride;
+  image.batch = 1;
+  return image;
+}
+
 // `coordinate` is f32 only if the sums are.
 struct Sampler : ImageSampler {
   const CoordinateSource& source;
   Coords coords;
 
   bool displaced() const { return coords == Coords::displacement; }
+  // Whether a 2-D call has slices. The points of each then read that slice of the input.
+  bool is_stack() const { return dims == 2 && size[2] > 1; }
 
   template <class Real>
   Axis<Real> axis(int a) const {

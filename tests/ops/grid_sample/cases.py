@@ -400,6 +400,39 @@ ROWS = {
             dtype=("float32", "float16"), layout=PACKINGS
         )
     ),
+    # On the CPU, images with few points share their tiles.
+    "tiny-images": _mixed(
+        GridSample(batch=131).vary(
+            size=((1, 1), (1, 3), (4, 1), (5, 6)),
+            out=((1, 1), (3, 5)),
+            channels=(1, 3, 21),
+            layout=PACKINGS,
+        ),
+        mode=MODES,
+        dtype=("float32", "float32", *FLOATS),
+        hostile=(False, False, True),
+    ),
+    "tiny-images-tails": _mixed(
+        GridSample(channels=2, size=(3, 4), out=(1, 1)).vary(batch=TAILS[7:]),
+        mode=MODES,
+        layout=PACKINGS,
+    ),
+    "tiny-images-layouts": _mixed(
+        GridSample(batch=70, size=(4, 5), out=(2, 4)).vary(
+            layout=LAYOUTS, shared=(None, "input", "grid")
+        ),
+        grid_layout=LAYOUTS,
+        mode=MODES,
+        channels=(1, 4, 9),
+        fills=(False, False, True),
+        needs=(None, *subsets("input", "grid")),
+    ),
+    "tiny-images-integers": _mixed(
+        GridSample(batch=70, size=(4, 5)).vary(
+            dtype=NARROW_INTEGERS, out=((1, 1), (2, 3)), layout=PACKINGS
+        ),
+        mode=MODES,
+    ),
     "few-points-of-a-large-image": _mixed(
         [
             *GridSample(batch=1, size=(301, 403), out=(1, 19)).vary(mode=MODES),

@@ -76,11 +76,17 @@ VOLUME = Resize(input_size=(7, 5, 13), size=(3, 8, 30))
 PHOTO = Resize(batch=1, input_size=(120, 700), layout="channels_last", dtype="uint8")
 TYPES = ("float32", "float32", "float32", *FLOATS[1:], *SHORT_INTEGERS)
 
+TWO_TAPS = Resize(mode="bilinear", antialias=False)
+
 
 def _mixed(cases, **choices):
     """Deal out the options that the row is not about."""
     options = {"mode": (*KERNELS, *MODES), "dtype": TYPES, "antialias": (True, *BOTH)}
     return rotate(cases, align_corners=(False, *BOTH), **{**options, **choices})
+
+
+def _two_taps(cases, **choices):
+    return rotate(cases, align_corners=BOTH, dtype=("float32", *FLOATS), **choices)
 
 
 ROWS = {
@@ -152,6 +158,39 @@ ROWS = {
             input_size=((700, 2), (301, 4)), size=((90, 2), (1500, 4), (301, 7)), layout=PACKINGS
         ),
         channels=(1, 2, 3),
+    ),
+    # The CPU takes these outputs one by one, from a list of their taps.
+    "two-taps-shrunk-far": _two_taps(
+        [
+            *(TWO_TAPS.but(batch=1, channels=1, input_size=(9, 4 * n), size=(1, n)) for n in TAILS),
+            *TWO_TAPS.but(input_size=(70, 90), size=(9, 20)).vary(layout=LAYOUTS, channels=(3, 9)),
+            *TWO_TAPS.but(input_size=(20, 17, 30)).vary(
+                size=((1, 1, 1), (5, 4, 9), (20, 2, 7), (3, 17, 5), (2, 3, 31)), layout=PACKINGS
+            ),
+        ]
+    ),
+    "two-taps-tiny-planes": _two_taps(
+        TWO_TAPS.but(batch=67, channels=5).vary(
+            input_size=((1, 2), (3, 3), (7, 8)), size=((1, 1), (2, 1), (2, 3)), layout=LAYOUTS[:4]
+        )
+    ),
+    "two-taps-long-axes": _two_taps(
+        [
+            *TWO_TAPS.but(batch=1, input_size=(1, 1401)).vary(size=((1, 1270), (1, 2900))),
+            *TWO_TAPS.but(batch=1, input_size=(1103, 4)).vary(
+                size=((990, 4), (1210, 3), (150, 1)), channels=(1, 2)
+            ),
+            TWO_TAPS.but(channels=9, input_size=(1001, 1), size=(120, 1), layout="channels_last"),
+        ],
+        layout=("channels_last", *PACKINGS),
+    ),
+    "two-taps-wide-pixels": _two_taps(
+        TWO_TAPS.but(layout="channels_last").vary(
+            channels=CHANNELS[5:], size=((2, 5), (6, 15), (17, 31))
+        )
+        + TWO_TAPS.but(input_size=(6, 7, 9), layout="channels_last", channels=21).vary(
+            size=((1, 1, 1), (3, 4, 5), (6, 2, 9))
+        )
     ),
     # Large enough for several threads, blocks and tiles.
     "photos": rotate(

@@ -1,4 +1,5 @@
 // grid_sample: the shared sampling passes, with coordinates from a grid.
+#include "cpu/ops/grid_sample/stack.hpp"
 #include "cpu/runtime/operators.hpp"
 #include "cpu/sampling/grid_source.hpp"
 #include "cpu/sampling/passes.hpp"
@@ -26,26 +27,64 @@ SlopeSink grid_writer(const GridSampleBackward& request) {
   };
 }
 
-}  // namespace
-
-void run(const Context& context, const GridSample& request) {
+void sample(const Context& context, const GridSampler& request, const Image& output,
+            FillBits bits) {
   const GridSource source(request.grid, request.grid_batch_stride);
   const Sampler sampler = sampler_of(request, source);
   if (request.mode == Mode::nearest) {
-    copy_nearest(context, sampler, request.output, {request.fill_bits, request.nan_bits});
+    copy_nearest(context, sampler, output, bits);
   } else {
-    interpolate(context, sampler, request.output);
+    interpolate(context, sampler, output);
   }
 }
 
+bool scatters_in_place(const GridSampleBackward& request) {
+  const int side = taps_of(request.mode), taps = side * side * (request.dims == 3 ? side : 1);
+  return request.grad_input &&
+         suits_scatter_in_place(request.grad_output, request.grad_input, taps);
+}
+
+// A band must lie in one image, so scatter() takes a stack only if its image is shared.
+void differentiate_stack(const Context& context, const GridSampleBackward& request) {
+  Stack stack(context, request);
+  const GridSource source(stack.sampler().grid, 0);
+  const Sampler sampler = sampler_of(stack.sampler(), source);
+  const bool shared = request.grad_input && request.grad_input.batch == 1;
+  const Image upstream =
+      request.grad_grid || shared ? stack.upstream(request.grad_output) : Image{};
+  Reaches reaches = shared ? Reaches(context, sampler) : Reaches();
+  if (request.grad_grid) find_slopes(context, sampler, upstream, grid_writer(request), reaches);
+  if (shared) {
+    scatter(context, sampler, upstream, request.grad_input, reaches);
+  } else if (request.grad_input) {
+    scatter_in_place(context, sampler, request.grad_output, request.grad_input);
+  }
+}
+
+}  // namespace
+
+void run(const Context& context, const GridSample& request) {
+  const FillBits bits{request.fill_bits, request.nan_bits};
+  if (!Stack::suits(request)) return sample(context, request, request.output, bits);
+  Stack stack(context, request);
+  sample(context, stack.sampler(), stack.output(request.output), bits);
+  stack.deliver(request.output);
+}
+
 void run(const Context& context, const GridSampleBackward& request) {
+  const bool in_place = scatters_in_place(request);
+  if (Stack::suits(request) && (in_place || !request.grad_input || request.grad_input.batch == 1)) {
+    return differentiate_stack(context, request);
+  }
   const GridSource source(request.grid, request.grid_batch_stride);
   const Sampler sampler = sampler_of(request, source);
-  Reaches reaches = request.grad_input ? Reaches(context, sampler) : Reaches();
+  Reaches reaches = request.grad_input && !in_place ? Reaches(context, sampler) : Reaches();
   if (request.grad_grid) {
     find_slopes(context, sampler, request.grad_output, grid_writer(request), reaches);
   }
-  if (request.grad_input) {
+  if (in_place) {
+    scatter_in_place(context, sampler, request.grad_output, request.grad_input);
+  } else if (request.grad_input) {
     scatter(context, sampler, request.grad_output, request.grad_input, reaches);
   }
 }

@@ -89,6 +89,8 @@ class PerThread {
 
 // The methods besides that of resize.cpp.
 void copy_nearest(const Context& context, const Problem& problem);
+bool suits_direct(const Problem& problem);
+void resize_directly(const Context& context, const Problem& problem);
 bool has_short_rows(const Problem& problem);
 void resize_short_rows(const Context& context, const Problem& problem);
 

@@ -276,6 +276,7 @@ void resize_rows(const Context& context, const Problem& problem) {
 }
 
 void gather(const Context& context, Problem problem) {
+  if (suits_direct(problem)) return resize_directly(context, problem);
   Workspace<double> totals[3];
   for (int a = 0; a < 3; ++a) {
     if (!problem.table[a].needs_totals()) continue;
