@@ -71,7 +71,7 @@ class DeviceArray:
 
     def numpy(self) -> np.ndarray[Any, Any]:
         """Copy the array to the host."""
-        host = self._view.like()._replace(device=HOST)
+        host = self._view.copied_to(HOST)
         array, pointer = with_room(NumPy().maker(host))
         _copy("numpy", self._view, self._pointer, host, pointer)
         return np.asarray(array)
@@ -136,7 +136,7 @@ def copy_to(caller: str, view: View, pointer: Any, device: Device) -> DeviceArra
     if HOST not in (view.device, device) and view.device != device:
         staged = copy_to(caller, view, pointer, HOST)
         return copy_to(caller, staged._view, staged._pointer, device)
-    target = view.like()._replace(device=device)
+    target = view.copied_to(device)
     result, memory = with_room(DeviceArrays().maker(target))
     _copy(caller, view, pointer, target, memory)
     return result

@@ -46,20 +46,16 @@ class View(NamedTuple):
             stride *= max(shape[axis], 1)
         return View(shape, tuple(strides), dtype, device)
 
-    def like(self, shape: Shape | None = None, channel_axis: int = 1) -> "View":
-        """Describe a dense result that is channels-last if this array is."""
-        shape = self.shape if shape is None else shape
+    def copied_to(self, device: Device) -> "View":
+        """Describe a dense copy, which is channels-last if this array is."""
+        shape = self.shape
         last = (
-            len(self.shape) - channel_axis in (3, 4)
-            and channel_axis >= 0
-            and self.strides[channel_axis] == 1
-            and self.shape[channel_axis] > 1
-            and math.prod(self.shape[channel_axis + 1 :]) > 1
+            len(shape) in (4, 5)
+            and self.strides[1] == 1
+            and shape[1] > 1
+            and math.prod(shape[2:]) > 1
         )
-        return View.dense(shape, self.dtype, self.device, channel_axis if last else None)
-
-    def contiguous(self) -> "View":
-        return View.dense(self.shape, self.dtype, self.device)
+        return View.dense(shape, self.dtype, device, 1 if last else None)
 
     @property
     def itemsize(self) -> int:
