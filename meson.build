@@ -100,15 +100,17 @@ endif
 
 subdir('native/bridges')
 if for_python and get_option('bridges')
-  shared_module(
-    'pyops_torch',
-    torch_bridge_sources,
-    include_directories: native_includes,
-    dependencies: [dependency('dl'), declare_dependency(link_with: libpyops)],
-    install_rpath: '$ORIGIN',
-    override_options: light_optimization,
-    kwargs: common,
-  )
+  foreach name, sources : bridges
+    shared_module(
+      'pyops_' + name,
+      sources,
+      include_directories: native_includes,
+      dependencies: [dependency('dl'), declare_dependency(link_with: libpyops)],
+      install_rpath: '$ORIGIN',
+      override_options: light_optimization,
+      kwargs: common,
+    )
+  endforeach
 endif
 
 if for_python
@@ -116,11 +118,11 @@ if for_python
   install_subdir(
     'pyops',
     install_dir: python.get_install_dir(),
-    exclude_directories: ['__pycache__', '_arrays/__pycache__', '_core/__pycache__', '_ops/__pycache__', 'dask/__pycache__', 'torch/__pycache__'],
+    exclude_directories: ['__pycache__', '_arrays/__pycache__', '_core/__pycache__', '_ops/__pycache__', 'dask/__pycache__', 'jax/__pycache__', 'paddle/__pycache__', 'torch/__pycache__'],
     install_tag: 'python-runtime',
   )
   custom_target(
-    input: ['native/make_ffi.py', 'native/include/pyops.h', torch_bridge_header],
+    input: ['native/make_ffi.py', 'native/include/pyops.h', bridge_headers],
     output: '__init__.py',
     command: [python, '@INPUT@', '@OUTPUT@'],
     install: true,

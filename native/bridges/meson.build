@@ -1,9 +1,12 @@
-torch_bridge_header = files('torch/pyops_torch.h')
-torch_bridge_sources = files(
-  'torch/abi.cpp',
-  'torch/operators.cpp',
-  'torch/passes.cpp',
-  'torch/replacement.cpp',
-  'torch/run.cpp',
-  'torch/tensors.cpp',
-)
+bridge_headers = files('jax/pyops_jax.h', 'torch/pyops_torch.h')
+bridges = {
+  'jax': files('jax/handler.cpp'),
+  'torch': files(
+    'torch/abi.cpp',
+    'torch/operators.cpp',
+    'torch/passes.cpp',
+    'torch/replacement.cpp',
+    'torch/run.cpp',
+    'torch/tensors.cpp',
+  ),
+}

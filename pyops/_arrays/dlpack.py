@@ -73,7 +73,8 @@ def _device(code: int, index: int) -> Device:
 
 def device_of(array: Array) -> Device:
     try:
-        code, index = map(operator.index, array.__dlpack_device__())
+        code, index = array.__dlpack_device__()  # Paddle numbers the host None.
+        code, index = operator.index(code), 0 if index is None else operator.index(index)
     except AttributeError:
         raise RefusedError(
             TypeError,

@@ -2,7 +2,7 @@
 
 libpyops describes each pass: the names of its tensors and options, their checks, and the layouts of
 its results. A record adds what only a framework needs: the shape of the result for sizes that may
-be symbolic, and the derivatives, as calls of other passes.
+be symbolic, the derivatives, as calls of other passes, and the axes along which it can be mapped.
 
 A backward pass is the gradient of the number <grad_output, output>, and that number's second
 derivatives are symmetric. So one rule, the backward pass's own vector-Jacobian product, also gives
@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from pyops._arrays.view import Array, Shape
+from pyops._core.batching import Batching
 from pyops._core.options import OptionError, Parameter, checked
 from pyops._library import check, lib, new_sized, text
 
@@ -186,6 +187,8 @@ class Operator:
     second : Derivative, optional
         The derivative of the backward pass, if pyops' own passes can express it. It gives all other
         tangents.
+    batching : Batching, optional
+        Its rule for `vmap`, which every operator with differentiable functions needs.
     functions : mapping, optional
         The public function for each value of the option `dims`, if there are several.
     floating : callable, optional
@@ -201,6 +204,7 @@ class Operator:
         linear: tuple[str, ...] = (),
         first: Derivative | None = None,
         second: Derivative | None = None,
+        batching: Batching | None = None,
         functions: Mapping[int, str] | None = None,
         floating: Callable[[str, Options], bool] = lambda name, options: False,
     ) -> None:
@@ -208,7 +212,7 @@ class Operator:
         self.input_shape, self.linear = input_shape, linear
         self.forward, self.backward = Pass(self, ""), Pass(self, "_backward")
         self.first = first or Derivative(self.backward.arguments[1:], self._by_backward_pass)
-        self.second = second
+        self.second, self.batching = second, batching
 
     def backward_options(self, made: Made) -> Options:
         # Indices are the forward pass's own, or it has checked them if that was wanted.

@@ -1,11 +1,12 @@
 """The cross product."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from pyops._arrays.view import Array, Shape
+from pyops._core.batching import Batching, Fold, Shapes
 from pyops._core.call import Needs, gradients, single
-from pyops._core.record import Apply, Arrays, Derivative, Made, Operator
+from pyops._core.record import Apply, Arrays, Derivative, Made, Operator, Options
 
 
 class CrossGrads(NamedTuple):
@@ -44,11 +45,17 @@ def _second_derivative(apply: Apply, made: Made, upstream: Arrays) -> Arrays:
     return grads
 
 
+def _unbatched(shapes: Shapes, options: Options) -> tuple[Collection[str], Options]:
+    """The operands, whose ranks are equal in every framework, broadcast along one more axis."""
+    return shapes.keys(), {**options, "axis": options["axis"] + (options["axis"] >= 0)}
+
+
 CROSS = Operator(
     "cross",
     _shape,
     linear=("x", "y"),
     second=Derivative(("grad_output", "x", "y"), _second_derivative),
+    batching=Batching((Fold(shared=("x", "y")),), _unbatched),
 )
 
 

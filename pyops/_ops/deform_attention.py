@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from pyops._arrays.view import Array, Shape
+from pyops._core.batching import Batching, Fold
 from pyops._core.call import Needs, gradients, single
 from pyops._core.record import Operator
 from pyops._to_device import to_device
@@ -23,7 +24,12 @@ def _shape(value: Shape, locations: Shape, **_: Any) -> Shape:
     return (value[0], locations[1], value[2] * value[3])
 
 
-DEFORM_ATTENTION = Operator("deform_attention", _shape, floating=lambda name, options: True)
+DEFORM_ATTENTION = Operator(
+    "deform_attention",
+    _shape,
+    batching=Batching((Fold(), Fold({"locations": 1, "weights": 1, "output": 1}))),
+    floating=lambda name, options: True,
+)
 
 
 def flat_shapes(caller: str, shapes: Any) -> tuple[Any, ...]:

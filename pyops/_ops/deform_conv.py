@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pyops._arrays.view import Array, Shape
+from pyops._core.batching import Batching, Fold
 from pyops._core.call import Needs, gradients, single
 from pyops._core.options import Ints
 from pyops._core.record import Operator
@@ -23,9 +24,14 @@ def _shape(input: Shape, offset: Shape, weight: Shape, **_: Any) -> Shape:
     return (input[0], weight[0], *offset[2:])
 
 
+_IMAGES = ("input", "offset", "mask", "output")
+_INTO_BATCH = Fold(dict.fromkeys(_IMAGES, 0))
+_INTO_GROUPS = Fold(dict.fromkeys(_IMAGES, 1) | {"weight": 0, "bias": 0})
+
 DEFORM_CONV = Operator(
     "deform_conv",
     _shape,
+    batching=Batching((_INTO_BATCH, _INTO_GROUPS)),
     functions={2: "deform_conv2d", 3: "deform_conv3d"},
     floating=lambda name, options: True,
 )

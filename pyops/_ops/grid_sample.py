@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pyops._arrays.view import Array, Shape
+from pyops._core.batching import Batching, Fold
 from pyops._core.call import Needs, gradients, single
 from pyops._core.options import Floats, fill_options
 from pyops._core.record import Operator, Options
@@ -25,7 +26,16 @@ def _floating(name: str, options: Options) -> bool:
     return name != "input" or options["mode"] != "nearest" or "deterministic" in options
 
 
-GRID_SAMPLE = Operator("grid_sample", _shape, floating=_floating)
+_BATCHING = Batching(
+    (
+        Fold(shared=("input", "grid")),
+        Fold({"grid": 1, "output": 2}, fits=lambda options: options["coords"] != "displacement"),
+        Fold({"input": 1, "output": 1}, fits=lambda options: options["fill_values"] is None),
+    ),
+    alike={"direction": "grid"},
+)
+
+GRID_SAMPLE = Operator("grid_sample", _shape, batching=_BATCHING, floating=_floating)
 
 
 def grid_sample(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pyops._arrays.view import Array, Shape
+from pyops._core.batching import Batching
 from pyops._core.call import NEW, call, single
 from pyops._core.options import Ints, checked, flag
 from pyops._core.record import Apply, Arrays, Derivative, Made, Operator, Options
@@ -39,6 +40,7 @@ MAX_POOL = Operator(
     "max_pool",
     _shape,
     second=Derivative(("indices",), _second_derivative),
+    batching=Batching(),
     functions={2: "max_pool2d", 3: "max_pool3d"},
 )
 

@@ -1,12 +1,13 @@
 """Putting pooled values back where they came from."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from pyops._arrays.view import Array, Shape
+from pyops._core.batching import Batching, Shapes
 from pyops._core.call import single
 from pyops._core.options import Ints
-from pyops._core.record import Operator
+from pyops._core.record import Operator, Options
 
 
 def _shape(
@@ -19,11 +20,18 @@ def _shape(
     return (*input[:-dims], *output_size[-dims:])
 
 
+def _spatial_size_alone(shapes: Shapes, options: Options) -> tuple[Collection[str], Options]:
+    """An `output_size` that is a whole shape would not fit a larger batch."""
+    size = options.get("output_size")
+    return (), {**options, "output_size": size and size[-options["dims"] :]}
+
+
 MAX_UNPOOL = Operator(
     "max_unpool",
     _shape,
     input_shape=lambda indices, **_: indices,
     linear=("input",),
+    batching=Batching(unbatched=_spatial_size_alone),
     functions={2: "max_unpool2d", 3: "max_unpool3d"},
 )
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pyops._arrays.view import Array, Shape
+from pyops._core.batching import Batching
 from pyops._core.call import single
 from pyops._core.layout import spatial_size, with_size
 from pyops._core.options import Floats, Ints
@@ -36,6 +37,7 @@ RESIZE = Operator(
     _shape,
     linear=("input",),
     second=Derivative((), _second_derivative),
+    batching=Batching(),
     floating=_floating,
 )
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pyops._arrays.view import Array, Shape
+from pyops._core.batching import Batching
 from pyops._core.call import single
 from pyops._core.options import Floats, Ints
 from pyops._core.record import Apply, Arrays, Derivative, Made, Operator
@@ -34,6 +35,7 @@ UPSAMPLE = Operator(
     _shape,
     linear=("input",),
     second=Derivative((), _second_derivative),
+    batching=Batching(),
     functions={2: "upsample_bilinear", 3: "upsample_trilinear"},
     floating=lambda name, options: True,
 )

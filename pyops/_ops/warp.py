@@ -1,13 +1,14 @@
 """Warping images and volumes by a matrix."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from pyops._arrays.view import Array, Shape
+from pyops._core.batching import Batching, Fold, Shapes, by_layout
 from pyops._core.call import Needs, gradients, single
 from pyops._core.layout import with_size
 from pyops._core.options import Floats, Ints, fill_options
-from pyops._core.record import Operator
+from pyops._core.record import Operator, Options
 from pyops._ops.grid_sample import GRID_SAMPLE
 
 
@@ -24,7 +25,15 @@ def _shape(input: Shape, matrix: Shape, size: Any, layout: str | None, **_: Any)
     return (matrix[0], *shape[1:]) if batched and shape[0] == 1 else shape
 
 
-WARP = Operator("warp", _shape, floating=GRID_SAMPLE.floating)
+def _unbatched(shapes: Shapes, options: Options) -> tuple[Collection[str], Options]:
+    """Only its rank tells whether a matrix has a batch axis."""
+    names, options = by_layout(shapes, options)
+    return {*names, "matrix"} if len(shapes["matrix"]) == 2 else {*names} - {"matrix"}, options
+
+
+_BATCHING = Batching((Fold(shared=("input", "matrix")),), _unbatched, {"direction": "matrix"})
+
+WARP = Operator("warp", _shape, batching=_BATCHING, floating=GRID_SAMPLE.floating)
 
 
 def warp(

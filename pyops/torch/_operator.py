@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 
 from pyops._core.record import Arrays, Options, Pass
 from pyops.torch._autograd import Gradient, recorder
+from pyops.torch._batching import batching_rule
 from pyops.torch._bridge import untraced
 from pyops.torch._eager import is_eager
 from pyops.torch._kernel import Call, Kernel
@@ -39,6 +40,7 @@ class CustomOperator:
         _LIBRARY.impl(step.name, untraced(self._on_device), "CompositeExplicitAutograd")
         _LIBRARY.impl(step.name, untraced(self._on_autograd), "Autograd", with_keyset=True)
         torch.library.register_fake(self._overload, self._on_fake, lib=_LIBRARY)
+        torch.library.register_vmap(self._overload, self._on_vmap, lib=_LIBRARY)
         _OPERATORS[step] = self
 
     def __call__(
@@ -102,6 +104,14 @@ class CustomOperator:
             return torch.empty(shape, dtype=dtype, device=like.device, memory_format=layout)
 
         return self._for_dispatcher(args[0], [result(name) for name in self._results])
+
+    def _on_vmap(self, info: Any, in_dims: Sequence[int | None], *args: Any) -> Any:
+        tensors, options, needs = self._schema.unpack(args)
+        axes = dict(zip(self._arguments, in_dims, strict=False))
+        found = batching_rule(self._step, self, tensors, axes, options, needs)
+        outputs = self._for_dispatcher(args[0], [found.get(name) for name in self._results])
+        out_dims = tuple(0 if name in found else None for name in self._results)
+        return outputs, out_dims if len(out_dims) > 1 else 0
 
     def _on_autograd(self, keys: Any, *args: Any) -> Any:
         """Record every call, since only PyTorch knows whether a tensor has a tangent.

@@ -16,13 +16,15 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("name", ["pyops", "pyops.xpu", "pyops.torch", "pyops.dask"])
+@pytest.mark.parametrize(
+    "name", ["pyops", "pyops.xpu", "pyops.torch", "pyops.jax", "pyops.paddle", "pyops.dask"]
+)
 def test_docstrings(name):
     names = {"np": np, "pyops": pyops}
-    if (needed := name.partition(".")[2]) in ("torch", "dask"):
+    if (needed := name.partition(".")[2]) in ("torch", "jax", "paddle", "dask"):
         names[needed] = peer(needed)
     module = importlib.import_module(name)
-    examples = 0
+    examples = run(module.__doc__, dict(names), name)
     for public in module.__all__:
         docstring = getattr(module, public).__doc__
         assert docstring, public

@@ -1,17 +1,23 @@
-"""PyTorch and Dask are optional."""
+"""The frameworks and Dask are optional."""
 
 import pytest
 
 from tests.support.processes import run_python
 
 
-def test_importing_pyops_imports_neither():
-    script = "import sys, pyops; print({'torch', 'dask'} & sys.modules.keys())"
+def test_importing_pyops_imports_none():
+    script = "import sys, pyops; print({'torch', 'jax', 'paddle', 'dask'} & sys.modules.keys())"
     assert run_python("-c", script).stdout == "set()\n"
 
 
 @pytest.mark.parametrize(
-    ("name", "advice"), [("torch", "pip install torch"), ("dask", "dask[array]")]
+    ("name", "advice"),
+    [
+        ("torch", "pip install torch"),
+        ("jax", "pip install jax"),
+        ("paddle", "pip install paddlepaddle"),
+        ("dask", "dask[array]"),
+    ],
 )
 def test_a_missing_one_says_what_to_install(name, advice):
     result = run_python("-c", f"import sys; sys.modules['{name}'] = None; import pyops.{name}")

@@ -3,6 +3,7 @@
 tests/c/test_abi.c pins the structs.
 """
 
+import importlib
 import inspect
 import subprocess
 from pathlib import Path
@@ -11,6 +12,9 @@ import _pyops
 import pytest
 
 import pyops
+from pyops._core.functions import Functions
+from tests.integrations.cases import CASES
+from tests.support.backends import peer
 
 COMMON = "out=None, backend=None"
 BACKWARD = f"needs=None, deterministic=False, {COMMON}"
@@ -100,8 +104,8 @@ SYMBOLS = {
     *(f"pyops_{name}" for name in RUNTIME.split()),
 }
 LIBRARIES = Path(_pyops.__spec__.origin).parent
-BRIDGE = LIBRARIES / "libpyops_torch.so"
-MODULES = sorted(set(LIBRARIES.glob("libpyops_*.so")) - {BRIDGE})
+BRIDGES = {LIBRARIES / f"libpyops_{name}.so" for name in ("jax", "torch")}
+MODULES = sorted(set(LIBRARIES.glob("libpyops_*.so")) - BRIDGES)
 
 
 def exported(library):
@@ -121,10 +125,26 @@ def test_signature(name):
     assert str(bare) == f"({SIGNATURES[name]})"
 
 
+@pytest.mark.parametrize("framework", ["torch", "jax", "paddle"])
+def test_every_framework_has_every_differentiable_function(framework):
+    peer(framework)
+    module = importlib.import_module(f"pyops.{framework}")
+    functions = {name for name in vars(Functions) if not name.startswith("_")}
+    assert functions <= set(module.__all__)
+    assert functions == {case.function for case in CASES.values()}
+    for name in functions:
+        ours, plain = (inspect.signature(getattr(m, name)).parameters for m in (module, pyops))
+        expected = [p for p in plain.values() if p.name not in ("out", "deterministic")]
+        assert [(p.name, p.kind, p.default) for p in ours.values()] == [
+            (p.name, p.kind, p.default) for p in expected
+        ]
+
+
 def test_the_library_exports_just_what_the_header_declares():
     assert exported(LIBRARIES / "libpyops.so") == SYMBOLS
     declared = {name for name in dir(pyops._library.lib) if name.islower()}
-    assert declared - SYMBOLS == exported(BRIDGE) and declared >= SYMBOLS
+    assert declared - SYMBOLS == set().union(*map(exported, BRIDGES))
+    assert declared >= SYMBOLS
 
 
 @pytest.mark.parametrize("module", MODULES, ids=lambda p: p.stem)

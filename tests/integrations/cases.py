@@ -1,8 +1,29 @@
 """Small calls of the differentiable functions, which the tests of every framework share."""
 
+import math
 from typing import Any, NamedTuple
 
+import numpy as np
 import pytest
+
+import pyops
+
+
+class DrawArrays:
+    """Draws seeded NumPy arrays."""
+
+    def __init__(self, seed=0, dtype="float64"):
+        self.rng, self.dtype = np.random.default_rng(seed), dtype
+
+    def uniform(self, *shape, scale=1.2):
+        return self.rng.uniform(-scale, scale, shape).astype(self.dtype)
+
+    image = uniform
+
+    def indices(self, *shape, dims=2, among):
+        """Distinct indices within each plane."""
+        order = self.rng.random((*shape[:-dims], among)).argsort(-1)
+        return order[..., : math.prod(shape[-dims:])].reshape(shape)
 
 
 class Case(NamedTuple):
@@ -19,6 +40,15 @@ class Case(NamedTuple):
 
         return call, tuple(arrays.values())
 
+    def expected(self, arrays):
+        """Return what the plain function gives."""
+        call, values = self.on(pyops, arrays)
+        return call(*values)
+
+    @property
+    def is_deformable(self):
+        return self.function.startswith("deform")
+
 
 def sampling(image, grid, **options):
     def draw(d):
@@ -34,16 +64,16 @@ def warping(image, matrix, **options):
     return Case("warp", draw, options)
 
 
-def deforming(dims, extras, **options):
+def deforming(dims, extras, batch=1, **options):
     def draw(d):
         points, taps = (2,) * dims, 2**dims
         arrays = {
-            "input": d.image(1, 2, *(3,) * dims),
-            "offset": d.uniform(1, dims * taps, *points),
+            "input": d.image(batch, 2, *(3,) * dims),
+            "offset": d.uniform(batch, dims * taps, *points),
             "weight": d.uniform(2, 2, *points),
         }
         return arrays | (
-            {"bias": d.uniform(2), "mask": d.uniform(1, taps, *points)} if extras else {}
+            {"bias": d.uniform(2), "mask": d.uniform(batch, taps, *points)} if extras else {}
         )
 
     return Case(f"deform_conv{dims}d", draw, options)
@@ -85,8 +115,9 @@ CASES = {
     "sample_fills": sampling(IMAGE, GRID, padding_mode="constant", fill_value=(1, -0.5), ties="up"),
     "warp": warping(IMAGE, (2, 2, 3), size=(2, 3), coords="normalized", fill_value=[0.5, 2]),
     "warp_shared_volume": warping(VOLUME, (2, 4, 4), mode="cubic", padding_mode="border"),
+    "warp_bare": warping((3, 4), (1, 2, 3), layout="HW"),
     "warp_frames": warping((2, 3, 4, 2), (3, 3), size=2, layout="NHWC"),
-    "deform": deforming(2, extras=True, im2col_step=1),
+    "deform": deforming(2, extras=True, batch=2, im2col_step=1),
     "deform_v1_strided": deforming(2, extras=False, stride=2, padding=1, dilation=(2, 1)),
     "deform_volume": deforming(3, extras=True),
     "attend": attending(softmax=True),
@@ -102,7 +133,7 @@ CASES = {
     "pool_overlapping": on_image("max_pool2d", (2, 4, 5), kernel_size=2, stride=1, dilation=(1, 2)),
     "pool_volume": on_image("max_pool3d", VOLUME, kernel_size=2, ceil_mode=True),
     "unpool": unpooling(2, IMAGE, 48, kernel_size=2),
-    "unpool_sized": unpooling(2, (2, 2, 2), 15, kernel_size=2, output_size=(3, 5)),
+    "unpool_sized": unpooling(2, (2, 2, 2), 15, kernel_size=2, output_size=(2, 3, 5)),
     "unpool_volume": unpooling(3, (1, 2, 1, 2, 2), 32, kernel_size=2, check_indices=False),
     "cross": crossing((4, 3), (4, 3)),
     "cross_broadcast": crossing((2, 3, 1), (1, 3, 4), axis=None),
@@ -115,3 +146,27 @@ on_each_function = pytest.mark.parametrize(
     {case.function: case for case in reversed(CASES.values())}.values(),
     ids=lambda case: case.function,
 )
+
+
+def ways_to_map(count):
+    """Flag the arguments that are mapped: each alone, and all together."""
+    alone = [tuple(index == one for index in range(count)) for one in range(count)]
+    return sorted({*alone, (True,) * count})
+
+
+def upstream_like(result):
+    return np.cos(np.arange(result.size)).reshape(result.shape).astype(result.dtype)
+
+
+def assert_gradients(case, arrays, grads):
+    """Compare the gradients for `upstream_like` with central differences of the plain function."""
+    rng, step, upstream = np.random.default_rng(1), 1e-7, upstream_like(case.expected(arrays))
+    assert list(grads) == [name for name, array in arrays.items() if array.dtype.kind == "f"]
+    for name, grad in grads.items():
+        direction = rng.standard_normal(arrays[name].shape)
+        ahead, behind = (
+            case.expected(arrays | {name: arrays[name] + h * direction}) for h in (step, -step)
+        )
+        assert grad.shape == direction.shape, name
+        slope = np.vdot(ahead - behind, upstream) / (2 * step)
+        assert np.vdot(grad, direction) == pytest.approx(slope, rel=1e-6, abs=1e-6), name

@@ -1,5 +1,6 @@
 """What the tests run on, and what they compare with."""
 
+import contextlib
 import functools
 import importlib
 import os
@@ -62,6 +63,7 @@ def team_of(threads):
 
 def peer(module):
     """Import another library. Without it the test skips, or fails if peers are required."""
-    if os.environ.get("PYOPS_TEST_REQUIRE_PEERS") == "1":
-        return importlib.import_module(module)
-    return pytest.importorskip(module)
+    required = os.environ.get("PYOPS_TEST_REQUIRE_PEERS") == "1"
+    # Paddle sets OMP_NUM_THREADS, which the other tests' processes would inherit.
+    with mock.patch.dict(os.environ) if module == "paddle" else contextlib.nullcontext():
+        return importlib.import_module(module) if required else pytest.importorskip(module)

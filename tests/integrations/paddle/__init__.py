@@ -1,0 +1,1 @@
+"""pyops.paddle."""
