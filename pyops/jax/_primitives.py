@@ -34,15 +34,22 @@ def apply(step: Pass, arrays: Arrays, options: Options, needs: Collection[str]) 
 
 
 def _bind(primitive: Primitive, call: Call, arrays: Arrays) -> dict[str, Any]:
-    # Under shard_map, an array that all devices share must be marked as each one's own, which makes
-    # JAX sum its gradients.
-    axes = [jax.typeof(array).manual_axis_type.varying for array in arrays.values()]
-    every = frozenset().union(*axes)
-    operands = [
-        array if own == every else jax.lax.pcast(array, tuple(every - own), to="varying")
-        for array, own in zip(arrays.values(), axes, strict=True)
-    ]
+    types = [jax.typeof(array) for array in arrays.values()]
+    varying = frozenset().union(*[aval.manual_axis_type.varying for aval in types])
+    operands = [_placed(*pair, varying) for pair in zip(arrays.values(), types, strict=True)]
     return dict(zip(call.needs, primitive.bind(*operands, call=call), strict=True))
+
+
+def _placed(array: Any, aval: Any, varying: frozenset[Any]) -> Any:
+    """Give each device a whole operand, by steps that JAX can transpose.
+
+    An array that is sharded by its type is gathered. Under `shard_map`, one that the devices share
+    becomes each one's own, and JAX then sums its gradients.
+    """
+    if any(aval.sharding.spec.partitions):
+        array = jax.reshard(array, jax.NamedSharding(aval.sharding.mesh, jax.P()))
+    shared = tuple(varying - aval.manual_axis_type.varying)
+    return jax.lax.pcast(array, shared, to="varying") if shared else array
 
 
 def _arguments(call: Call, operands: Sequence[Any]) -> dict[str, Any]:

@@ -174,6 +174,10 @@ def shard_over_two_devices():
     )
     assert_close(actual, expected, 1e-5)
 
+    with jax.set_mesh(jax.make_mesh((2,), ("batch",), (jax.sharding.AxisType.Explicit,))):
+        images = jax.device_put(images, spec("batch"))
+        assert_close(jax.jit(jax.grad(loss_of(call), (0, 1)))(images, matrix), expected, 1e-5)
 
-def test_shard_map_sums_the_gradient_of_a_shared_matrix():
+
+def test_sharded_images_with_a_shared_matrix():
     run_silently(shard_over_two_devices, JAX_PLATFORMS="cpu")
