@@ -118,7 +118,7 @@ if for_python
   install_subdir(
     'pyops',
     install_dir: python.get_install_dir(),
-    exclude_directories: ['__pycache__', '_arrays/__pycache__', '_core/__pycache__', '_ops/__pycache__', 'dask/__pycache__', 'jax/__pycache__', 'paddle/__pycache__', 'torch/__pycache__'],
+    exclude_directories: ['__pycache__', '_arrays/__pycache__', '_core/__pycache__', '_ops/__pycache__', 'dask/__pycache__', 'jax/__pycache__', 'ndimage/__pycache__', 'paddle/__pycache__', 'torch/__pycache__'],
     install_tag: 'python-runtime',
   )
   custom_target(

@@ -31,6 +31,7 @@ from pyops._ops.max_unpool import (
     max_unpool3d_backward,
 )
 from pyops._ops.resize import resize, resize_backward
+from pyops._ops.spline_filter import spline_filter, spline_filter_backward
 from pyops._ops.upsample import (
     upsample_bilinear,
     upsample_bilinear_backward,
@@ -75,6 +76,8 @@ __all__ = [
     "release_memory",
     "resize",
     "resize_backward",
+    "spline_filter",
+    "spline_filter_backward",
     "to_device",
     "upsample_bilinear",
     "upsample_bilinear_backward",

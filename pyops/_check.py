@@ -62,9 +62,12 @@ def _cases(dims: int, rng: np.random.Generator) -> Iterator[Case]:
     up, down = pair(name, scale_factor=1.5)
     yield Case(name, [image], up, partial(_only_gradient, down))
 
-    for mode in ("bicubic", "nearest"):
+    for mode in ("bicubic", "spline", "nearest"):
         shrink, grow = pair("resize", scale_factor=0.4, mode=mode)
         yield Case(f"resize {dims}-D {mode}", [image], shrink, partial(_only_gradient, grow))
+
+    prefilter, adjoint = pair("spline_filter", order=dims + 1, align_corners=True)
+    yield Case(f"spline_filter {dims}-D", [image], prefilter, lambda grad, x: [adjoint(grad)])
 
     pool, spread = pair(f"max_pool{dims}d", kernel_size=2)
     yield Case(

@@ -19,6 +19,7 @@ cpu_sources = files(
   'ops/resize/nearest.cpp',
   'ops/resize/resize.cpp',
   'ops/resize/short_rows.cpp',
+  'ops/spline_filter/spline_filter.cpp',
   'ops/warp/frames.cpp',
   'ops/warp/matrix_source.cpp',
   'ops/warp/warp.cpp',

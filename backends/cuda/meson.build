@@ -58,6 +58,7 @@ cuda_sources = files(
   'ops/resize/tiles.cu',
   'ops/resize/two_taps/backward.cu',
   'ops/resize/two_taps/forward.cu',
+  'ops/spline_filter/spline_filter.cu',
   'ops/warp/dispatch.cu',
   'ops/warp/forward.cu',
   'ops/warp/frames.cu',

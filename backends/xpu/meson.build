@@ -18,6 +18,7 @@ modules += {
       'ops/max_unpool.cpp',
       'ops/resize.cpp',
       'ops/sampler.cpp',
+      'ops/spline_filter.cpp',
       'ops/warp.cpp',
     ),
     'cpp_pch': 'backends/xpu/pch.hpp',

@@ -23,6 +23,7 @@ void run(Card& card, const MaxUnpool& request);
 void run(Card& card, const MaxUnpoolBackward& request);
 void run(Card& card, const Resize& request);
 void run(Card& card, const ResizeBackward& request);
+void run(Card& card, const SplineFilter& request);
 void run(Card& card, const Warp& request);
 void run(Card& card, const WarpBackward& request);
 

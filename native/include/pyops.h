@@ -149,7 +149,8 @@ enum {
   PYOPS_MODE_CUBIC = 2,
   PYOPS_MODE_NEAREST_EXACT = 3, /* this and the next two are for pyops_resize alone */
   PYOPS_MODE_AREA = 4,
-  PYOPS_MODE_LANCZOS = 5
+  PYOPS_MODE_LANCZOS = 5,
+  PYOPS_MODE_SPLINE = 6
 };
 enum {
   PYOPS_PADDING_ZEROS = 0,
@@ -300,6 +301,8 @@ typedef struct pyops_resize_options {
   int32_t antialias;
   int64_t output_size[3]; /* backward reads it from grad_output */
   double scale[3];
+  int32_t order;       /* of PYOPS_MODE_SPLINE: 2 to 5, or 0 for 3 */
+  int32_t prefiltered; /* whether input holds the spline's coefficients already */
 } pyops_resize_options;
 
 /* input is (N,C,W), (N,C,H,W) or (N,C,D,H,W). */
@@ -329,6 +332,27 @@ pyops_status pyops_upsample_backward(const pyops_context* context,
                                      const pyops_upsample_options* options,
                                      const pyops_tensor* grad_output,
                                      const pyops_tensor* grad_input);
+
+/* ---- spline_filter --------------------------------------------------------------------------- */
+
+typedef struct pyops_spline_filter_options {
+  uint32_t size;
+  int32_t order;        /* 2 to 5, or 0 for 3 */
+  int32_t padding_mode; /* PYOPS_PADDING_REFLECTION or PYOPS_PADDING_WRAP */
+  int32_t align_corners;
+  uint32_t axes; /* bit i filters axis i; 0 means every axis after (N,C) */
+} pyops_spline_filter_options;
+
+/* The coefficients of the B-spline through input's values. Those of integers are float32. */
+pyops_status pyops_spline_filter_layout(const pyops_spline_filter_options* options,
+                                        const pyops_tensor* input, pyops_layout* output);
+pyops_status pyops_spline_filter(const pyops_context* context,
+                                 const pyops_spline_filter_options* options,
+                                 const pyops_tensor* input, const pyops_tensor* output);
+pyops_status pyops_spline_filter_backward(const pyops_context* context,
+                                          const pyops_spline_filter_options* options,
+                                          const pyops_tensor* grad_output,
+                                          const pyops_tensor* grad_input);
 
 /* ---- max_pool and max_unpool ----------------------------------------------------------------- */
 

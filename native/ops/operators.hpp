@@ -6,10 +6,10 @@
 namespace pyops {
 
 extern const Operator kCross, kDeformAttention, kDeformConv, kGridSample, kMaxPool, kMaxUnpool,
-    kResize, kUpsample, kWarp;
+    kResize, kSplineFilter, kUpsample, kWarp, kZoom;
 
-inline constexpr const Operator* kOperators[] = {&kCross,      &kDeformAttention, &kDeformConv,
-                                                 &kGridSample, &kMaxPool,         &kMaxUnpool,
-                                                 &kResize,     &kUpsample,        &kWarp};
+inline constexpr const Operator* kOperators[] = {
+    &kCross,  &kDeformAttention, &kDeformConv, &kGridSample, &kMaxPool, &kMaxUnpool,
+    &kResize, &kSplineFilter,    &kUpsample,   &kWarp,       &kZoom};
 
 }  // namespace pyops

@@ -5,6 +5,7 @@
 #include "ops/checks.hpp"
 #include "ops/named_axes.hpp"
 #include "ops/operators.hpp"
+#include "ops/spline_resize.hpp"
 
 using namespace pyops;
 
@@ -18,6 +19,7 @@ constexpr pyops_choice kModes[] = {{"bilinear", PYOPS_MODE_LINEAR},
                                    {"area", PYOPS_MODE_AREA},
                                    {"bicubic", PYOPS_MODE_CUBIC},
                                    {"lanczos", PYOPS_MODE_LANCZOS},
+                                   {"spline", PYOPS_MODE_SPLINE},
                                    {"linear", PYOPS_MODE_LINEAR},
                                    {"trilinear", PYOPS_MODE_LINEAR},
                                    {"cubic", PYOPS_MODE_CUBIC}};
@@ -39,6 +41,8 @@ Filter filter_of(int32_t mode) {
       return Filter::cubic;
     case PYOPS_MODE_LANCZOS:
       return Filter::lanczos;
+    case PYOPS_MODE_SPLINE:
+      return Filter::spline;
   }
   fail(PYOPS_ERROR_VALUE, "mode must be a PYOPS_MODE_* value, got ", mode);
 }
@@ -79,6 +83,9 @@ ResizeAxis make_axis(const Rule& rule, int64_t input, int64_t output, double sca
                        (filter == Filter::nearest && output == 2 * input);
   double step = by_size ? in / out : 1 / scale;
   if (rule.align_corners) step = out > 1 ? (in - 1) / (out - 1) : 0;
+  if (filter == Filter::spline) {
+    return {input, output, step, rule.align_corners ? 0 : (step - 1) / 2, filter};
+  }
 
   const bool keeps_its_step = filter == Filter::cubic && !antialias && input > 1;
   if (input == output && (step == 1 || !keeps_its_step)) return {input, output};
@@ -86,6 +93,19 @@ ResizeAxis make_axis(const Rule& rule, int64_t input, int64_t output, double sca
   // A triangle that is not widened, cut at the edges and renormalised, is the two taps.
   const bool two_taps = filter == Filter::linear && step <= 1;
   return {input, output, step, from_corner ? 0 : (step - 1) / 2, filter, antialias && !two_taps};
+}
+
+// `from` and `to` are the request's images, in the direction of the pass.
+template <class Request>
+void run_request(Call& call, const ResizeAxis (&axis)[3], const Tensor& source,
+                 const Tensor& target, Image Request::* from, Image Request::* to) {
+  if (target.empty() || std::ranges::all_of(axis, &ResizeAxis::copies)) {
+    return call.run_copy(source, target);
+  }
+  Request request{{axis[0], axis[1], axis[2]}};
+  const ResizedImages images = images_to_resize(call, request.axis, source, target);
+  request.*from = images.source, request.*to = images.target;
+  call.run(request);
 }
 
 // What all the passes share.
@@ -119,21 +139,9 @@ struct Resizing : Pass {
     }
   }
 
-  // `from` and `to` are the request's images, in the direction of the pass.
-  template <class Request>
-  void resize(Call& call, Tensor source, Tensor target, Image Request::* from,
-              Image Request::* to) {
-    for (Tensor* tensor : {&source, &target}) {
-      *tensor = axes.batched(*tensor);
-      if (rule.dims == 1) *tensor = tensor->with_axis(2);
-    }
-    if (target.empty() || std::ranges::all_of(axis, &ResizeAxis::copies)) {
-      return call.run_copy(source, target);
-    }
-    Request request{{axis[0], axis[1], axis[2]}};
-    const ResizedImages images = images_to_resize(call, request.axis, source, target);
-    request.*from = images.source, request.*to = images.target;
-    call.run(request);
+  SplineResize spline() const {
+    return {std::span(axis, rule.dims), rule.order ? rule.order : 3, !rule.prefiltered,
+            rule.align_corners ? Extension::mirror : Extension::reflect};
   }
 };
 
@@ -153,7 +161,11 @@ struct AsResize : Resizing {
     require(options.dims >= 1 && options.dims <= 3, named.length("size") ? "size" : "scale_factor",
             " must be one number, or one for each of 1 to 3 spatial axes, got a list of ",
             options.dims);
+    const int64_t order = named.optional_integer("order").value_or(3);
+    options.prefiltered = !named.optional_flag("prefilter").value_or(true);
     read_size(named, options, options.dims, 2, forward);
+    expect_spline_order(order);
+    options.order = static_cast<int32_t>(order);
   }
 
   // Sets `rule`.
@@ -164,8 +176,12 @@ struct AsResize : Resizing {
             " spatial axes, but ", image.name, " of shape ", image.shape, " has ", rule.dims,
             "; name its axes with a layout such as 'HWC' if they are not (N, C, ...)");
     const Filter filter = filter_of(rule.mode);
-    require(!rule.align_corners || filter == Filter::linear || filter == Filter::cubic,
-            "align_corners is for the linear and cubic modes alone");
+    const bool spline = filter == Filter::spline;
+    require(!rule.align_corners || filter == Filter::linear || filter == Filter::cubic || spline,
+            "align_corners is for the linear, cubic and spline modes alone");
+    if (rule.order) expect_spline_order(rule.order);
+    require(spline || !rule.order || rule.order == 3, "order is for mode='spline' alone, got ",
+            rule.order);
   }
 
   void check_dtype(const Tensor& input) const {
@@ -220,7 +236,9 @@ struct Forward : Face {
   Use use() const override { return is_nearest(rule) ? Use::moves : Use::computes; }
 
   void compute(Call& call) override {
-    this->resize(call, input, output, &Resize::input, &Resize::output);
+    const Tensor from = as_image(axes.batched(input)), to = as_image(axes.batched(output));
+    if (rule.mode != PYOPS_MODE_SPLINE) return run_resize(call, this->axis, from, to);
+    this->spline().forward(call, from, to, input.dtype == DType::f64 ? DType::f64 : DType::f32);
   }
 };
 
@@ -254,12 +272,25 @@ struct Backward : Face {
   }
 
   void compute(Call& call) override {
-    this->resize(call, grad_output, grad_input, &ResizeBackward::grad_output,
-                 &ResizeBackward::grad_input);
+    const Tensor from = as_image(axes.batched(grad_output)),
+                 to = as_image(axes.batched(grad_input));
+    if (rule.mode != PYOPS_MODE_SPLINE) return run_resize_backward(call, this->axis, from, to);
+    this->spline().backward(call, from, to);
   }
 };
 
 }  // namespace
+
+void pyops::run_resize(Call& call, const ResizeAxis (&axis)[3], const Tensor& input,
+                       const Tensor& output) {
+  run_request(call, axis, input, output, &Resize::input, &Resize::output);
+}
+
+void pyops::run_resize_backward(Call& call, const ResizeAxis (&axis)[3], const Tensor& grad_output,
+                                const Tensor& grad_input) {
+  run_request(call, axis, grad_output, grad_input, &ResizeBackward::grad_output,
+              &ResizeBackward::grad_input);
+}
 
 constinit const Operator pyops::kResize =
     make_operator<Forward<AsResize>, Backward<AsResize>>("resize");

@@ -6,7 +6,16 @@
 
 namespace pyops {
 
-enum class Filter : std::uint8_t { linear, cubic, lanczos, area, nearest, nearest_exact };
+enum class Filter : std::uint8_t {
+  linear,
+  cubic,
+  lanczos,
+  area,
+  nearest,
+  nearest_exact,
+  rounded,  // the input nearest to the position, or to the right of a tie
+  spline    // the B-spline of `order` 1 to 5, whose coefficients the inputs are
+};
 
 // output = weight[0] * input[index[0]] + weight[1] * input[index[1]]
 template <class Real>
@@ -20,10 +29,13 @@ struct ResizeAxis {
   double step = 1, start = 0;  // output o lies at input position start + o * step
   Filter filter = Filter::linear;
   bool antialias = false;
+  std::uint8_t order = 0;
+  double lead = 0;  // `rounded` adds this to o before the product, which decides ties as in SciPy
 
-  PYOPS_INLINE bool copies() const { return input == output && step == 1; }
+  PYOPS_INLINE bool copies() const { return input == output && step == 1 && start == 0; }
   PYOPS_INLINE bool is_nearest() const {
-    return filter == Filter::nearest || filter == Filter::nearest_exact;
+    return filter == Filter::nearest || filter == Filter::nearest_exact ||
+           filter == Filter::rounded;
   }
   PYOPS_INLINE bool has_two_taps() const { return filter == Filter::linear && !antialias; }
 

@@ -9,6 +9,7 @@
 #include <cmath>
 
 #include "ops/resize.hpp"
+#include "ops/sampling.hpp"
 
 namespace pyops {
 
@@ -33,6 +34,7 @@ class ResizeRow {
       inputs = {bin_edge(output, false), bin_edge(output + 1, true)};
     } else {
       position_ = axis.start + static_cast<double>(output) * axis.step;
+      if (axis.filter == Filter::spline) position_ = within(axis, position_);
       per_pixel_ = 1 / stretch(axis);
       const double reach = radius(axis);
       inputs = {clip(std::floor(position_ - reach) + 1),
@@ -45,6 +47,7 @@ class ResizeRow {
     if (axis_.has_two_taps()) return input == inputs.begin ? 1 - fraction_ : fraction_;
     if (axis_.is_nearest()) return 1;
     if (axis_.filter == Filter::area) return 1 / static_cast<double>(inputs.size());
+    if (axis_.filter == Filter::spline) return bspline(axis_.order, input - position_);
     double sum = kernel(input);
     if (axis_.antialias) return sum;
     // Taps outside read the pixel at the edge.
@@ -68,6 +71,7 @@ class ResizeRow {
   // No input further than this from an output's position is in its span.
   static PYOPS_INLINE double radius(const ResizeAxis& axis) {
     if (axis.filter == Filter::area) return (axis.step + 1) / 2;
+    if (axis.filter == Filter::spline) return (axis.order + 1) / 2.0;
     const int lobes = axis.filter == Filter::lanczos ? 3 : axis.filter == Filter::cubic ? 2 : 1;
     return lobes * stretch(axis);
   }
@@ -75,6 +79,10 @@ class ResizeRow {
   // The product is float32, as PyTorch's is, on every axis short enough for that to hold.
   static PYOPS_INLINE int64_t nearest_input(const ResizeAxis& axis, int64_t output) {
     if (axis.copies()) return output;
+    if (axis.filter == Filter::rounded) {
+      const double position = unfused_product(output + axis.lead, axis.step) + axis.start;
+      return static_cast<int64_t>(within(axis, position) + 0.5);
+    }
     constexpr int64_t kLongest = 1 << 22;
     const float half = axis.filter == Filter::nearest_exact ? 0.5f : 0;
     const int64_t input =
@@ -92,6 +100,11 @@ class ResizeRow {
 
   static PYOPS_INLINE double stretch(const ResizeAxis& axis) {
     return axis.antialias && axis.step > 1 ? axis.step : 1;
+  }
+
+  // Past its ends, an axis repeats its edge. Splines above order 1 are given inputs for every tap.
+  static PYOPS_INLINE double within(const ResizeAxis& axis, double position) {
+    return pyops::clip<double>(position, 0, axis.input - 1);
   }
 
   PYOPS_INLINE int64_t clip(double input) const {
@@ -120,6 +133,19 @@ class ResizeRow {
   static PYOPS_INLINE double keys(double x, double a) {
     if (x < 1) return (x - 1) * (((a + 2) * x - 1) * x - 1);
     return x < 2 ? a * (x - 1) * (x - 2) * (x - 2) : 0;
+  }
+
+  // As a sum of truncated powers, from the nearer end of its support.
+  static PYOPS_INLINE double bspline(int order, double x) {
+    double sum = 0, factor = 1, inside = (order + 1) / 2.0 - std::fabs(x);
+    for (int k = 0; inside > 0; ++k, inside -= 1) {
+      double term = factor;
+      for (int power = 1; power <= order; ++power) term *= inside;
+      sum += term, factor = -factor * (order + 1 - k) / (k + 1);
+    }
+    int factorial = 1;
+    for (int k = 2; k <= order; ++k) factorial *= k;
+    return sum / factorial;
   }
 
   // sinc(x) sinc(x / 3), with one sine: sin 3t = (3 - 4 sin^2 t) sin t.

@@ -58,6 +58,13 @@ struct Boundary {
   bool begins;
 };
 
+// These are in ops/, where a change of one recompiles little.
+struct GridSampleSecond;
+struct GridSampleTangent;
+struct SplineFilter;
+struct WarpSecond;
+struct WarpTangent;
+
 struct Backend;
 
 struct Context {
@@ -102,7 +109,8 @@ struct Backend : Table<Describe, Allocate, Release, Transfer, Synchronize, Trim,
                        OpenCard, CloseCard, ReadCard, Copy, Sum, Clear, GridSample,
                        GridSampleBackward, DeformConv, DeformConvBackward, Resize, ResizeBackward,
                        MaxPool, MaxPoolBackward, MaxUnpool, MaxUnpoolBackward, Cross, CrossBackward,
-                       DeformAttention, DeformAttentionBackward, Warp, WarpBackward> {};
+                       DeformAttention, DeformAttentionBackward, Warp, WarpBackward, SplineFilter,
+                       GridSampleTangent, GridSampleSecond, WarpTangent, WarpSecond> {};
 
 // Has the context's backend serve a request.
 template <class Request>
@@ -115,7 +123,7 @@ void submit(const Context& context, const Request& request) {
 }
 
 // Raise this when a request changes, so that a stale module is refused.
-inline constexpr int kBackendVersion = 7;
+inline constexpr int kBackendVersion = 8;
 
 // The body of a module's pyops_backend().
 template <class Run>

@@ -43,6 +43,12 @@ const pyops_option& scalar(const pyops_option& option) {
   return option;
 }
 
+bool truth(const pyops_option& option) {
+  const int64_t value = integer_at(scalar(option), 0);
+  require(value == 0 || value == 1, option.name, " must be 0 or 1, got ", value);
+  return value;
+}
+
 std::vector<int64_t> long_list(const pyops_option& option) {
   require(option.count != PYOPS_SCALAR, option.name, " must be a list of integers");
   std::vector<int64_t> list(option.count);
@@ -107,9 +113,12 @@ const pyops_option* NamedOptions::ask(const pyops_parameter& parameter) {
 
 bool NamedOptions::flag(const char* name, bool otherwise) {
   const pyops_option* option = ask({name, PYOPS_KIND_FLAG});
-  const int64_t value = option ? integer_at(scalar(*option), 0) : otherwise;
-  require(value == 0 || value == 1, name, " must be 0 or 1, got ", value);
-  return value;
+  return option ? truth(*option) : otherwise;
+}
+
+std::optional<bool> NamedOptions::optional_flag(const char* name) {
+  const pyops_option* option = ask({name, PYOPS_KIND_FLAG, true});
+  return option ? std::optional(truth(*option)) : std::nullopt;
 }
 
 NamedOptions::Number NamedOptions::number(const char* name) {

@@ -30,6 +30,7 @@ class NamedOptions {
   std::vector<int64_t> list(const char* name);  // of any length
 
   // These may be missing.
+  std::optional<bool> optional_flag(const char* name);
   std::optional<int64_t> optional_integer(const char* name);
   std::optional<int32_t> optional_choice(const char* name, std::span<const pyops_choice> choices);
   std::optional<Dims> optional_integers(const char* name);

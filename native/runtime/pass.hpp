@@ -103,6 +103,12 @@ constexpr Operator make_operator(const char* name) {
           []() -> std::unique_ptr<Pass> { return std::unique_ptr<Pass>(new Backward); }};
 }
 
+// One that has no gradient.
+template <class Forward>
+constexpr Operator make_operator(const char* name) {
+  return {name, []() -> std::unique_ptr<Pass> { return std::unique_ptr<Pass>(new Forward); }};
+}
+
 // ---- The bodies of an operator's own functions in pyops.h ----
 
 using Descriptors = std::initializer_list<const pyops_tensor*>;

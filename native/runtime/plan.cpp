@@ -20,7 +20,8 @@ std::unique_ptr<Pass> make_pass(const char* name) {
   const bool backward = stem.ends_with(kBackward);
   if (backward) stem.remove_suffix(kBackward.size());
   for (const Operator* known : kOperators) {
-    if (stem == known->name) return backward ? known->backward() : known->forward();
+    const auto make = backward ? known->backward : known->forward;
+    if (stem == known->name && make) return make();
   }
   fail(PYOPS_ERROR_VALUE, "there is no pass '", name, "'");
 }

@@ -6,7 +6,7 @@ type of array, and exports the methods of one instance. `torch.compile` traces a
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from pyops._core.options import Floats, Ints, checked, fill_options, flag, integer
 from pyops._core.record import Operator, Options
@@ -17,6 +17,7 @@ from pyops._ops.grid_sample import GRID_SAMPLE
 from pyops._ops.max_pool import MAX_POOL
 from pyops._ops.max_unpool import MAX_UNPOOL
 from pyops._ops.resize import RESIZE
+from pyops._ops.spline_filter import SPLINE_FILTER
 from pyops._ops.upsample import UPSAMPLE
 from pyops._ops.warp import WARP
 
@@ -221,6 +222,8 @@ class Functions(ABC, Generic[T]):
         *,
         antialias: bool = True,
         layout: str | None = None,
+        order: int = 3,
+        prefilter: bool = True,
         backend: str | None = None,
     ) -> T:
         """Resize signals, images or volumes, differentiably.
@@ -235,8 +238,35 @@ class Functions(ABC, Generic[T]):
             "align_corners": align_corners,
             "antialias": antialias,
             "layout": layout,
+            "order": order,
+            "prefilter": prefilter,
         }
         return self._output(RESIZE, {"input": input}, options, backend)
+
+    def spline_filter(
+        self,
+        input: T,
+        order: int = 3,
+        padding_mode: str = "reflection",
+        align_corners: bool = False,
+        *,
+        axes: Sequence[int] | None = None,
+        backend: str | None = None,
+    ) -> T:
+        """Compute the coefficients of an image's B-spline, differentiably.
+
+        Parameters and result are those of `pyops.spline_filter`.
+        """
+        # A framework expects a result of its argument's type, so integers become floats here.
+        if "int" in str(getattr(input, "dtype", None)):
+            input = cast(Any, input) * 1.0
+        options = {
+            "order": order,
+            "padding_mode": padding_mode,
+            "align_corners": align_corners,
+            "axes": axes,
+        }
+        return self._output(SPLINE_FILTER, {"input": input}, options, backend)
 
     def upsample_bilinear(
         self,

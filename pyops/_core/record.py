@@ -10,6 +10,7 @@ the forward mode of both passes.
 """
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from pyops._arrays.view import Array, Shape
@@ -210,9 +211,17 @@ class Operator:
     ) -> None:
         self.name, self.shape, self.functions, self.floating = name, shape, functions, floating
         self.input_shape, self.linear = input_shape, linear
-        self.forward, self.backward = Pass(self, ""), Pass(self, "_backward")
-        self.first = first or Derivative(self.backward.arguments[1:], self._by_backward_pass)
+        self.forward, self._first = Pass(self, ""), first
         self.second, self.batching = second, batching
+
+    @cached_property
+    def backward(self) -> Pass:
+        """An operator that no framework offers may have none."""
+        return Pass(self, "_backward")
+
+    @cached_property
+    def first(self) -> Derivative:
+        return self._first or Derivative(self.backward.arguments[1:], self._by_backward_pass)
 
     def backward_options(self, made: Made) -> Options:
         # Indices are the forward pass's own, or it has checked them if that was wanted.

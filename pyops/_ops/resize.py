@@ -40,6 +40,8 @@ RESIZE = Operator(
     batching=Batching(),
     floating=_floating,
 )
+ZOOM = Operator("zoom", lambda input, size, layout, **_: with_size(input, layout, size))
+"""The resize behind `pyops.ndimage`. It has no gradient."""
 
 
 def resize(
@@ -51,6 +53,8 @@ def resize(
     *,
     antialias: bool = True,
     layout: str | None = None,
+    order: int = 3,
+    prefilter: bool = True,
     out: Array = None,
     backend: str | None = None,
 ) -> Array:
@@ -67,18 +71,24 @@ def resize(
     size : int or sequence of int, optional
     scale_factor : float or sequence of float, optional
         Gives ``floor(n * scale_factor)``, and a step of ``1 / scale_factor``.
-    mode : {"bilinear", "bicubic", "lanczos", "area", "nearest", "nearest-exact"}
+    mode : {"bilinear", "bicubic", "lanczos", "spline", "area", "nearest", "nearest-exact"}
         For every rank. ``"linear"``, ``"trilinear"`` and ``"cubic"`` are other spellings.
         ``"nearest"`` is OpenCV's, which shifts the image, and ``"nearest-exact"`` is Pillow's.
+        ``"spline"`` is SciPy's B-spline, with the image reflected at its edges.
     align_corners : bool
-        Whether the centres of the outermost pixels line up, rather than their edges. For the linear
-        and cubic modes. As in PyTorch, they line up exactly only with ``antialias=False``.
+        Whether the centres of the outermost pixels line up, rather than their edges. For the
+        linear, cubic and spline modes. As in PyTorch, the first two line them up exactly only with
+        ``antialias=False``.
     antialias : bool
         Whether the linear, cubic and Lanczos kernels widen when they shrink an axis, so that every
         input counts. PyTorch's ``interpolate`` has the opposite default.
     layout : str, optional
         The axes of `input` and of the result, such as ``"HWC"``, ``"HW"`` or ``"NDHWC"``: ``W``,
         ``HW`` or ``DHW``, with or without an ``N`` in front and a ``C`` before or after.
+    order : {3, 2, 4, 5}
+        The degree of the spline.
+    prefilter : bool
+        If false, `input` holds the spline's coefficients already, as `spline_filter` gives them.
     out : array, optional
         Receives the result.
     backend : str, optional
@@ -107,6 +117,8 @@ def resize(
         "align_corners": align_corners,
         "antialias": antialias,
         "layout": layout,
+        "order": order,
+        "prefilter": prefilter,
     }
     return single(RESIZE.forward, (input,), options, out, backend)
 
@@ -120,6 +132,8 @@ def resize_backward(
     align_corners: bool = False,
     antialias: bool = True,
     layout: str | None = None,
+    order: int = 3,
+    prefilter: bool = True,
     out: Array = None,
     backend: str | None = None,
 ) -> Array:
@@ -131,7 +145,7 @@ def resize_backward(
         The gradient of the result. Floating.
     input_shape : sequence of int
         The whole shape of the input.
-    scale_factor, mode, align_corners, antialias, layout, out, backend
+    scale_factor, mode, align_corners, antialias, layout, order, prefilter, out, backend
         As in `resize`. Leave `scale_factor` out if that call was given a size.
 
     Returns
@@ -151,5 +165,7 @@ def resize_backward(
         "align_corners": align_corners,
         "antialias": antialias,
         "layout": layout,
+        "order": order,
+        "prefilter": prefilter,
     }
     return single(RESIZE.backward, (grad_output,), options, out, backend)

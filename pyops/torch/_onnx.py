@@ -260,8 +260,10 @@ def _filter(mode: str, align_corners: bool, antialias: bool) -> dict[str, Any]:
     if mode in ("nearest", "nearest-exact"):
         rounding = "floor" if mode == "nearest" else "round_prefer_ceil"
         return {"mode": "nearest", "nearest_mode": rounding, **common}
-    if mode in ("area", "lanczos") or (antialias and align_corners):
-        _lacks("resize", "antialiasing with align_corners" if align_corners else f"{mode=}")
+    if mode in ("area", "lanczos", "spline"):
+        _lacks("resize", f"{mode=}")
+    if antialias and align_corners:
+        _lacks("resize", "antialiasing with align_corners")
     smooth = {"antialias": 1, "exclude_outside": 1, "cubic_coeff_a": -0.5} if antialias else {}
     return {"mode": "cubic" if mode.endswith("cubic") else "linear", **common, **smooth}
 

@@ -202,6 +202,8 @@ def resize(
         mode=mode,
         antialias=antialias,
         layout=None,
+        order=None,
+        prefilter=None,
         channels_last=is_channels_last(input) and (mode, dims) != ("area", 3),
         **options,
     )

@@ -13,6 +13,7 @@ from pyops._ops import (
     max_pool,
     max_unpool,
     resize,
+    spline_filter,
     upsample,
     warp,
 )
@@ -48,5 +49,8 @@ MAX_UNPOOL = Adapter(
     second=Derivative(("indices",), _rules.max_unpool_second),
 )
 RESIZE = Adapter(resize.RESIZE, autocast={"cuda": in_float32}, follows_upstream=True)
+SPLINE_FILTER = Adapter(
+    spline_filter.SPLINE_FILTER, autocast={"cuda": in_float32}, follows_upstream=True
+)
 UPSAMPLE = Adapter(upsample.UPSAMPLE, autocast={"cuda": in_float32}, follows_upstream=True)
 WARP = Adapter(warp.WARP)

@@ -30,6 +30,7 @@ CONV = (
     "bias=None, stride=1, padding=0, dilation=1, mask=None, *, im2col_step=None, allow_tf32=False"
 )
 ATTENTION = "value, shapes, locations, weights, *, points=None, mode='bilinear', softmax=False"
+FILTER = "order=3, padding_mode='reflection', align_corners=False, *, axes=None"
 WINDOW = "kernel_size, stride=None, padding=0"
 POOL = f"{WINDOW}, dilation=1, ceil_mode=False"
 
@@ -63,12 +64,14 @@ SIGNATURES = {
     "deform_attention_backward": f"grad_output, {ATTENTION}, {BACKWARD}",
     "resize": (
         "input, size=None, scale_factor=None, mode='bilinear', align_corners=False, *, "
-        f"antialias=True, layout=None, {COMMON}"
+        f"antialias=True, layout=None, order=3, prefilter=True, {COMMON}"
     ),
     "resize_backward": (
         "grad_output, input_shape, *, scale_factor=None, mode='bilinear', align_corners=False, "
-        f"antialias=True, layout=None, {COMMON}"
+        f"antialias=True, layout=None, order=3, prefilter=True, {COMMON}"
     ),
+    "spline_filter": f"input, {FILTER}, {COMMON}",
+    "spline_filter_backward": f"grad_output, {FILTER}, {COMMON}",
     "cross": f"x, y, axis=-1, *, {COMMON}",
     "cross_backward": f"grad_output, x, y, axis=-1, *, needs=None, {COMMON}",
     "available_backends": "",
@@ -93,6 +96,7 @@ OPERATORS = (
     "max_pool",
     "max_unpool",
     "resize",
+    "spline_filter",
     "upsample",
     "warp",
 )

@@ -6,6 +6,7 @@ operators = [
   'deform_conv',
   'resize',
   'upsample',
+  'spline_filter',
   'max_pool',
   'max_unpool',
   'cross',

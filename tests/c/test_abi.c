@@ -117,7 +117,7 @@ FIELD(deform_conv_options, im2col_step, 80, 8);
 FIELD(deform_conv_options, allow_tf32, 88, 4);
 FIELD(deform_conv_options, deterministic, 92, 4);
 
-PIN(sizeof(pyops_resize_options) == 72);
+PIN(sizeof(pyops_resize_options) == 80);
 FIELD(resize_options, size, 0, 4);
 FIELD(resize_options, dims, 4, 4);
 FIELD(resize_options, resize, 8, 4);
@@ -126,6 +126,15 @@ FIELD(resize_options, align_corners, 16, 4);
 FIELD(resize_options, antialias, 20, 4);
 FIELD(resize_options, output_size, 24, 24);
 FIELD(resize_options, scale, 48, 24);
+FIELD(resize_options, order, 72, 4);
+FIELD(resize_options, prefiltered, 76, 4);
+
+PIN(sizeof(pyops_spline_filter_options) == 20);
+FIELD(spline_filter_options, size, 0, 4);
+FIELD(spline_filter_options, order, 4, 4);
+FIELD(spline_filter_options, padding_mode, 8, 4);
+FIELD(spline_filter_options, align_corners, 12, 4);
+FIELD(spline_filter_options, axes, 16, 4);
 
 PIN(sizeof(pyops_upsample_options) == 64);
 FIELD(upsample_options, size, 0, 4);

@@ -7,6 +7,7 @@ NAMES = (
     "deform_conv",
     "resize",
     "upsample",
+    "spline_filter",
     "max_pool",
     "max_unpool",
     "cross",

@@ -28,6 +28,7 @@ void run(const Context&, const CrossBackward&);
 
 void run(const Context&, const Resize&);
 void run(const Context&, const ResizeBackward&);
+void run(const Context&, const SplineFilter&);
 
 void run(const Context&, const MaxPool&);
 void run(const Context&, const MaxPoolBackward&);

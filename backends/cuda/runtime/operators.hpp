@@ -25,6 +25,7 @@ void run(const Context&, const DeformConv&);
 void run(const Context&, const DeformConvBackward&);
 void run(const Context&, const Resize&);
 void run(const Context&, const ResizeBackward&);
+void run(const Context&, const SplineFilter&);
 void run(const Context&, const MaxPool&);
 void run(const Context&, const MaxPoolBackward&);
 void run(const Context&, const MaxUnpool&);

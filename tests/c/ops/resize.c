@@ -4,8 +4,10 @@ static void draw(draft* d) {
   pyops_resize_options o = {.size = sizeof o};
   o.dims = d->dims;
   o.resize = pick(d, 0, 2);
-  o.mode = pick(d, PYOPS_MODE_LINEAR, PYOPS_MODE_LANCZOS);
-  o.align_corners = pick(d, 0, o.mode == PYOPS_MODE_LINEAR || o.mode == PYOPS_MODE_CUBIC);
+  o.mode = pick(d, PYOPS_MODE_LINEAR, PYOPS_MODE_SPLINE);
+  const bool spline = o.mode == PYOPS_MODE_SPLINE;
+  o.align_corners = pick(d, 0, spline || o.mode == PYOPS_MODE_LINEAR || o.mode == PYOPS_MODE_CUBIC);
+  if (spline) o.order = pick(d, 2, 5), o.prefiltered = pick(d, 0, 1);
   o.antialias = pick(d, 0, 1);
   for (int axis = 0; axis < d->dims; ++axis) {
     o.output_size[axis] = pick(d, 1, 2 * d->shape[axis + 2]);

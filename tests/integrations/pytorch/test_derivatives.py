@@ -69,7 +69,7 @@ def test_missing_second_derivative_raises(name):
         sum(grad.sum() for grad in first).backward()
 
 
-LINEAR = ("resize", "upsample", "max_unpool", "cross")
+LINEAR = ("resize", "spline_filter", "upsample", "max_unpool", "cross")
 
 
 def forward_mode(function, primal, tangent):

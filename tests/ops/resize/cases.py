@@ -29,6 +29,9 @@ class Resize(Case):
     mode: str = "bicubic"
     align_corners: bool = False
     antialias: bool = True
+    # For splines.
+    order: int = 3
+    prefilter: bool = True
     dtype: str = "float32"
     layout: str = "contiguous"
 
@@ -38,9 +41,11 @@ class Resize(Case):
         options = {
             "scale_factor": self.scale_factor,
             "mode": self.mode,
-            "align_corners": self.align_corners and self.mode in KERNELS[:2],
+            "align_corners": self.align_corners and self.mode in (*KERNELS[:2], "spline"),
             "antialias": self.antialias,
         }
+        if self.mode == "spline":
+            options |= {"order": self.order, "prefilter": self.prefilter}
         value = reference.resize(input, size, **options)
         copies = self.mode in NEAREST
         on_xpu = self.dtype == "float32" or (copies and is_integer(self.dtype))
@@ -49,7 +54,9 @@ class Resize(Case):
             "unsupported": () if on_xpu else XPU,
         }
         growth = [m / n for m, n in zip(value.shape[2:], self.input_size, strict=True)]
-        expected = Expected(value, self.dtype, 0 if copies else relative_error(self.dtype))
+        # The coefficients of noise are larger than the noise, and their rounding errors with them.
+        gain = 4 if self.mode == "spline" and self.prefilter else 1
+        expected = Expected(value, self.dtype, 0 if copies else gain * relative_error(self.dtype))
         forward = Call(
             "resize", {"input": input}, {"size": size, **options}, {"output": expected}, **common
         )
@@ -59,7 +66,7 @@ class Resize(Case):
         upstream = noise(rng, value.shape, self.dtype)
         grad = reference.resize_backward(upstream, input.shape, **options)
         crowd = math.prod(max(ratio, 1) for ratio in growth)
-        error = relative_error(self.dtype, terms=4 * crowd)
+        error = gain * relative_error(self.dtype, terms=4 * crowd)
         backward = Call(
             "resize_backward",
             {"grad_output": upstream},
@@ -89,6 +96,11 @@ def _two_taps(cases, **choices):
     return rotate(cases, align_corners=BOTH, dtype=("float32", *FLOATS), **choices)
 
 
+def _splines(cases, **choices):
+    options = {"order": (2, 3, 4, 5), "prefilter": (True, *BOTH), "dtype": TYPES}
+    return rotate(cases, mode=("spline",), align_corners=BOTH, **{**options, **choices})
+
+
 ROWS = {
     "options": rotate(
         PLANE.vary(
@@ -101,6 +113,17 @@ ROWS = {
         PLANE.vary(dtype=(*FLOATS, *SHORT_INTEGERS), mode=(*KERNELS, "area")),
         layout=PACKINGS,
         size=((4, 9), (25, 61), (30, 10), (5, 40)),
+    ),
+    "splines": _splines(
+        [
+            *PLANE.vary(size=((4, 9), (25, 61), (1, 29), (11, 29)), layout=PACKINGS * 2),
+            *PLANE.vary(scale_factor=(0.25, 0.7, 1.02, (1, 2.3)), layout=PACKINGS),
+            *SIGNAL.vary(size=(1, 5, 100), layout=PACKINGS),
+            *VOLUME.vary(layout=LAYOUTS),
+            *PLANE.vary(input_size=((1, 1), (1, 2), (2, 3)), size=((1, 1), (5, 6))),
+            *PHOTO.vary(size=((17, 90), (130, 1500)), layout=PACKINGS),
+            PLANE.but(batch=0),
+        ]
     ),
     "labels": rotate(
         PLANE.vary(dtype=LABELS, layout=PACKINGS, size=((25, 64), (4, 9), (11, 3))),

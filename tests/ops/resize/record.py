@@ -14,7 +14,7 @@ RESIZES = rotate(
     [
         case
         for base in (SIGNAL, PLANE, VOLUME)
-        for case in base.vary(mode=MODES, scale_factor=(0.3, 1.7))
+        for case in base.vary(mode=(*MODES, "spline"), scale_factor=(0.3, 1.7))
     ],
     antialias=BOTH,
     align_corners=BOTH,
@@ -24,7 +24,7 @@ RESIZES = rotate(
 
 @st.composite
 def drawn_cases(draw):
-    rank, mode = draw(one_of(2, 1, 3)), draw(one_of(*MODES))
+    rank, mode = draw(one_of(2, 1, 3)), draw(one_of(*MODES, "spline"))
     input_size = draw(sizes(rank, 90))
     factors = st.tuples(*(st.floats(1.01 / n, 4) | one_of(1, 2) for n in input_size))
     return Case(
@@ -36,6 +36,8 @@ def drawn_cases(draw):
         mode=mode,
         align_corners=draw(st.booleans()),
         antialias=draw(st.booleans()),
+        order=draw(st.integers(2, 5)),
+        prefilter=draw(st.booleans()),
         dtype=draw(floats | one_of(*(LABELS if mode in NEAREST else SHORT_INTEGERS))),
         layout=draw(layouts),
     )
@@ -48,6 +50,8 @@ def _antialiases(case):
 def torch_has(case):
     """Leave out what PyTorch lacks, and where its own kernels disagree with each other."""
     rank, output = len(case.input_size), case.calls()[0].expected["output"].value
+    if case.mode == "spline":
+        return False
     if output.size == 0 or max(*case.input_size, *output.shape[2:]) > 2000:
         return False  # It rounds positions to float32 before it floors them.
     if case.scale_factor is not None and any(

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from tests.ops.spline_filter import reference as splines
 from tests.support.reference import is_integer, per_axis, widen
 
 NEAREST = ("nearest", "nearest-exact")
@@ -39,7 +40,17 @@ def nearest_indices(n, m, scale, mode):
     return np.minimum((centres * step).astype(int), n - 1)
 
 
-def matrix(n, m, scale, mode, align_corners, antialias):
+def spline_matrix(n, m, scale, align_corners, order, prefilter):
+    step = n / m if scale is None else 1 / scale
+    positions = np.linspace(0, n - 1, m) if align_corners else (np.arange(m) + 0.5) * step - 0.5
+    rules = order, "reflection", align_corners
+    weights = splines.sampling_matrix(positions, n, *rules)
+    return weights @ splines.matrix(n, *rules) if prefilter else weights
+
+
+def matrix(n, m, scale, mode, align_corners, antialias, order=3, prefilter=True):
+    if mode == "spline":
+        return spline_matrix(n, m, scale, align_corners, order, prefilter)
     o, i = np.arange(m)[:, None], np.arange(n)
     if mode in NEAREST:
         return (nearest_indices(n, m, scale, mode)[:, None] == i).astype(float)
@@ -80,7 +91,14 @@ def along_each_axis(matrices, array):
 
 
 def resize(
-    input, size=None, scale_factor=None, mode="bilinear", align_corners=False, *, antialias=True
+    input,
+    size=None,
+    scale_factor=None,
+    mode="bilinear",
+    align_corners=False,
+    *,
+    antialias=True,
+    **spline,
 ):
     """Integers come back saturated, but not rounded."""
     rank = input.ndim - 2
@@ -91,7 +109,7 @@ def resize(
     if mode in NEAREST:
         return input[(..., *np.ix_(*(nearest_indices(*axis, mode) for axis in axes)))]
     result = along_each_axis(
-        [matrix(*axis, mode, align_corners, antialias) for axis in axes], widen(input)
+        [matrix(*axis, mode, align_corners, antialias, **spline) for axis in axes], widen(input)
     )
     if is_integer(input.dtype):
         return result.clip(np.iinfo(input.dtype).min, np.iinfo(input.dtype).max)
@@ -106,7 +124,8 @@ def resize_backward(
     mode="bilinear",
     align_corners=False,
     antialias=True,
+    **spline,
 ):
     axes = _axes(input_shape[2:], grad_output.shape[2:], scale_factor)
-    matrices = [matrix(*axis, mode, align_corners, antialias).T for axis in axes]
+    matrices = [matrix(*axis, mode, align_corners, antialias, **spline).T for axis in axes]
     return along_each_axis(matrices, widen(grad_output))
