@@ -32,11 +32,11 @@ void read_windows(std::span<Window, 3> windows, int dims, const int64_t* kernel,
 }
 
 DType coordinate_dtype(const Image& input, DType coordinates, int64_t longest) {
-  // A tap's offset may be worked out before it is found to lie up to 5 pixels outside.
+  // A tap's offset may be worked out before it is found to lie up to 7 pixels outside.
   int64_t reach = std::max(input.reach(), input.channels * input.pixels());
   for (int a = 0; a < 3; ++a) {
     longest = std::max(longest, input.size[a]);
-    if (input.size[a] > 1) reach += 5 * std::abs(input.stride[a]);
+    if (input.size[a] > 1) reach += 7 * std::abs(input.stride[a]);
   }
   const bool wide = input.dtype == DType::f64 || coordinates == DType::f64 ||
                     longest > kLongestFloatAxis || reach > INT32_MAX;

@@ -82,11 +82,13 @@ struct Sampling : Pass {
 // backend, which may copy the input and its gradient into padded floats, unless they are float64.
 int64_t images_at_once(const Call& call, const GridSampleBackward& request) {
   constexpr int64_t kPaddedFloatBytes = 6;
+  constexpr int64_t kLeastBytes = 1 << 20;  // not worth cutting up, however little is spare
   const Image& input = request.input;
   const int64_t copies = input.dtype == DType::f64 ? 0 : 1 + bool(request.grad_input);
   const int64_t room = call.spare_bytes() - copies * input.elements() * kPaddedFloatBytes;
   const int64_t share = request.points() * request.dims * size_of(request.coordinate);
-  return items_at_once(input.batch, share, room / 4);
+  const int64_t most = std::max<int64_t>(std::max(room / 4, kLeastBytes) / share, 1);
+  return divide_up(input.batch, divide_up(input.batch, most));  // so that rounds are about equal
 }
 
 // The gradient so far joins each group's shares as one more.

@@ -12,14 +12,16 @@ struct GridSampler : ImageSampler {
   // (batch, points, dims) in the order x, y, z. Its dtype is the input's, or `coordinate`.
   Array grid;
   int64_t grid_batch_stride;  // 0 if the batch shares one grid
+  // Unless 0, the grid is (batch, dims, points) instead, with this step from x to y to z. That is
+  // only for the samples of a spline, and for a grid whose dtype is `coordinate`.
+  int64_t grid_plane_stride;
   bool normalized;
   bool displacement;  // a point's origin is its own position in the output, and otherwise 0
 
   template <class Real>
   PYOPS_INLINE Axis<Real> axis(int a) const {
     const Coords in_pixels = displacement ? Coords::displacement : Coords::pixel;
-    return make_axis<Real>(input.size[a], padding, normalized ? Coords::normalized : in_pixels,
-                           align_corners, ties_up);
+    return axis_in<Real>(normalized ? Coords::normalized : in_pixels, a);
   }
 
   void keep_images(int64_t first, int64_t count) {

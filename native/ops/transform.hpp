@@ -5,6 +5,8 @@
 // float holds to well under 1e-6 of a pixel, wherever in the image they are.
 #pragma once
 
+#include <array>
+
 #include "ops/warp.hpp"
 
 namespace pyops {
@@ -17,7 +19,7 @@ struct Units {
   Real centre[3], radius[3];
   Real step[3];  // 1 / radius. Where corners are aligned, a lone pixel has the coordinate 0.
 
-  Units(const Warper& call, const int64_t (&size)[3]) {
+  Units(const Warper& call, const std::array<int64_t, 3>& size) {
     for (int a = 0; a < 3; ++a) {
       centre[a] = call.normalized ? Real(size[a] - 1) / 2 : 0;
       radius[a] = call.normalized ? Real(size[a] - call.align_corners) / 2 : 1;
@@ -38,8 +40,8 @@ struct Geometry {
       : dims(call.dims),
         projective(call.projective),
         normalized(call.normalized),
-        input(call, call.input.size),
-        output(call, call.size) {}
+        input(call, {call.length(0), call.length(1), call.length(2)}),
+        output(call, std::to_array(call.size)) {}
 
   // Makes a matrix take pixels to pixels. Its divisor keeps its value at every point. The identity,
   // flips and quarter turns come out exact.
@@ -90,9 +92,14 @@ PYOPS_INLINE V row_product(const Number* row, const V (&pixel)[3]) {
   return sum;
 }
 
-// Beyond this many pixels, a Real has no fraction.
-template <class Real>
-inline constexpr Real kFarPosition = sizeof(Real) == 4 ? 0x1p24 : 0x1p52;
+// The same in SciPy's order, with x last. The last bit decides whether a point on an edge is
+// inside.
+template <int kDims, class V, class Number>
+PYOPS_INLINE V scipy_row_product(const Number* row, const V (&pixel)[3]) {
+  V sum = V(row[kDims]);
+  for (int b = kDims - 1; b >= 0; --b) sum = sum + unfused_product(V(row[b]), pixel[b]);
+  return sum;
+}
 
 // A divisor of 0 gives a position that is far away, on the numerator's side.
 template <class V>

@@ -18,7 +18,7 @@ struct Warper : ImageSampler {
   // A position reaches the sampler as a whole pixel and a displacement from it.
   template <class Real>
   PYOPS_INLINE Axis<Real> axis(int a) const {
-    return make_axis<Real>(input.size[a], padding, Coords::displacement, align_corners, ties_up);
+    return axis_in<Real>(Coords::displacement, a);
   }
 };
 

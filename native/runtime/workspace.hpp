@@ -66,14 +66,4 @@ class Workspace {
   int64_t bytes_ = 0;
 };
 
-// Workspace that is not worth cutting up, however little is spare.
-inline constexpr int64_t kSmallWorkspace = 1 << 20;
-
-// How many of `count` items to take at a time, if each needs `item_bytes` out of `spare_bytes`. The
-// rounds are about equal.
-inline int64_t items_at_once(int64_t count, int64_t item_bytes, int64_t spare_bytes) {
-  const int64_t most = std::max<int64_t>(std::max(spare_bytes, kSmallWorkspace) / item_bytes, 1);
-  return divide_up(count, divide_up(count, most));
-}
-
 }  // namespace pyops

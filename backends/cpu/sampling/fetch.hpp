@@ -96,13 +96,20 @@ inline bool has_adjacent_slots(const Footprint& footprint) {
   return footprint.stride[0] == 1 && footprint.slot[0][footprint.side - 1] == footprint.side - 1;
 }
 
-// Fetches the row of adjacent slots that starts with `tap`, and the next row.
+// Fetches two rows of adjacent slots.
 template <int kSide, class T, class Real>
-PYOPS_INLINE void fetch_rows(const T* plane, const Footprint::Tap* tap, const Group<Real>& group,
+PYOPS_INLINE void fetch_rows(Pair<const T*> rows, const Group<Real>& group,
                              Vec<Real> (&values)[2][kSide]) {
-  const Pair rows{plane + tap[0].offset, plane + tap[kSide].offset};
   const int64_t* origin = origins_of(group);
-  if constexpr (sizeof(T) >= 4) {
+  if constexpr (kSide == 6) {  // in two parts, since loads come in powers of two
+    Vec<Real> left[2][4], right[2][2];
+    fetch_rows(rows, group, left);
+    fetch_rows(Pair{rows.upper + 4, rows.lower + 4}, group, right);
+    unroll<2 * kSide>([&](int i) __attribute__((always_inline)) {
+      const int r = i / kSide, x = i % kSide;
+      values[r][x] = x < 4 ? left[r][x] : right[r][x - 4];
+    });
+  } else if constexpr (sizeof(T) >= 4) {
     load_words<kSide * sizeof(T)>(rows, origin, values);
   } else {
     constexpr int kPerWord = 4 / sizeof(T);
@@ -113,6 +120,13 @@ PYOPS_INLINE void fetch_rows(const T* plane, const Footprint::Tap* tap, const Gr
       values[r][x] = unpack<T>(words[r][x / kPerWord], x % kPerWord);
     });
   }
+}
+
+// The row that starts with `tap`, and the next one.
+template <int kSide, class T, class Real>
+PYOPS_INLINE void fetch_rows(const T* plane, const Footprint::Tap* tap, const Group<Real>& group,
+                             Vec<Real> (&values)[2][kSide]) {
+  fetch_rows(Pair{plane + tap[0].offset, plane + tap[kSide].offset}, group, values);
 }
 
 // Fetches a tap and the next one, whatever the strides.

@@ -23,7 +23,22 @@ PYOPS_INLINE void load_points(const Coord* grid, Vec<Coord> (&coordinates)[3]) {
   unroll<kDims>([&](int a) { coordinates[a] = values[a]; });
 }
 
-// Reads the grid in place, unless it has to be widened.
+// Writes whole vectors.
+template <int kDims, class Coord>
+void join_planes(const Coord* planes, int64_t stride, int count, Coord* points) {
+  using V = Vec<Coord>;
+  for_each_vector<V::kSize>(count, [&](int64_t point, auto... tail) {
+    V values[kDims];
+    unroll<kDims>([&](int a) {
+      prefetch<2>(planes + a * stride + point, count);
+      values[a] = V::load(planes + a * stride + point, tail...);
+    });
+    interleave(values);
+    unroll<kDims>([&](int a) { values[a].store(points + point * kDims + a * V::kSize); });
+  });
+}
+
+// Reads the grid in place, unless it has to be widened or interleaved.
 template <class Real, class Coord>
 class GridReader {
   static constexpr int kPoints = kLanes<Real>;
@@ -49,7 +64,11 @@ class GridReader {
       : sampler_(sampler), tile_(tile), grid_(widened_) {
     const int dims = sampler.dims, count = tile.count;
     const int64_t offset = tile.batch * source.batch_stride + tile.first * dims;
-    if (source.grid.dtype == dtype_of<Coord>()) {
+    if (source.plane_stride) {
+      const Coord* planes = source.grid.as<Coord>() + tile.batch * source.batch_stride + tile.first;
+      const auto join = dims == 2 ? join_planes<2, Coord> : join_planes<3, Coord>;
+      join(planes, source.plane_stride, count, widened_);
+    } else if (source.grid.dtype == dtype_of<Coord>()) {
       grid_ = source.grid.as<Coord>() + offset;
     } else {
       read_pixels(Strip{source.grid, 1, 1}.from(offset),

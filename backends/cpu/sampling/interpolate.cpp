@@ -247,7 +247,8 @@ auto choose_kernel(const Job& job) {
   const auto choose = [&]<class T>(T) {
     kernel = image.channels_last()     ? sample_pixels<T>
              : job.footprint.side == 2 ? sample_planes<2, T>
-                                       : sample_planes<4, T>;
+             : job.footprint.side == 4 ? sample_planes<4, T>
+                                       : sample_planes<6, T>;
   };
   if constexpr (std::is_same_v<Real, double>) {
     choose(double{});

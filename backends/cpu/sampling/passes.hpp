@@ -10,8 +10,8 @@
 
 namespace pyops::cpu::sampling {
 
-// Both images have one dtype: floating, or an 8- or 16-bit integer, which is summed in float,
-// rounded to even and saturated. The output is channels-last if the input is and there are several
+// Each image is floating, or an 8- or 16-bit integer, which is summed in float, rounded to even and
+// saturated. The output is channels-last if the input is and there are several
 // points.
 void interpolate(const Context& context, const Sampler& sampler, const Image& output);
 

@@ -32,7 +32,7 @@ struct Sampler : ImageSampler {
 
   template <class Real>
   Axis<Real> axis(int a) const {
-    return make_axis<Real>(input.size[a], padding, coords, align_corners, ties_up);
+    return axis_in<Real>(coords, a);
   }
 };
 

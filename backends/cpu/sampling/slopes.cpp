@@ -276,7 +276,8 @@ Kernel<Real> choose_sums(const Job& job) {
     kernel = job.sampled.image().channels_last()  ? sum_pixels<T>
              : !has_adjacent_slots(job.footprint) ? sum_planes<1, T>
              : job.footprint.side == 2            ? sum_planes<2, T>
-                                                  : sum_planes<4, T>;
+             : job.footprint.side == 4            ? sum_planes<4, T>
+                                                  : sum_planes<1, T>;
   };
   if constexpr (std::is_same_v<Real, double>) {
     choose(double{});
@@ -288,9 +289,10 @@ Kernel<Real> choose_sums(const Job& job) {
 
 template <class Real>
 Kernel<Real> choose_writer(const Footprint& footprint) {
-  const bool linear = footprint.side == 2;
-  if (footprint.dims == 2) return linear ? write_gradient<2, 2, Real> : write_gradient<2, 4, Real>;
-  return linear ? write_gradient<3, 2, Real> : write_gradient<3, 4, Real>;
+  const bool flat = footprint.dims == 2;
+  if (footprint.side == 2) return flat ? write_gradient<2, 2, Real> : write_gradient<3, 2, Real>;
+  if (footprint.side == 4) return flat ? write_gradient<2, 4, Real> : write_gradient<3, 4, Real>;
+  return flat ? write_gradient<2, 6, Real> : write_gradient<3, 6, Real>;
 }
 
 // Whether an offset is a pixel's number times stride[0].

@@ -1,6 +1,6 @@
 // Located points: the pixels that they touch, and with which weights.
 //
-// A point becomes a block of 1, 2 or 4 slots a side that lies wholly inside the image, with one
+// A point becomes a block of 1, 2, 4 or 6 slots a side that lies wholly inside the image, with one
 // weight for each slot of each axis. Near an edge the block stays inside and the weights move to
 // the slots that the padding names. So kernels know nothing of paddings, coordinate types or edges:
 // they take one offset a point, and may read its whole block.
@@ -11,8 +11,8 @@
 
 namespace pyops::cpu::sampling {
 
-// The longest side of a block, which is a cubic's.
-inline constexpr int kLongestSide = 4;
+// The longest side of a block, which is a quintic's.
+inline constexpr int kLongestSide = 6;
 
 // A point's flags. One says that it leaves a slot untouched, so most points have none.
 constexpr int untouched(int axis, int slot) { return 1 << (kLongestSide * axis + slot); }

@@ -45,6 +45,7 @@ class VectorLocator {
     const Padding padding = sampler_.padding;
     // Exactly on the first pixel, the paddings that clip have no slope.
     lowest_ = slopes_ && (padding == Padding::border || padding == Padding::reflection);
+    if (axes_[0].rounds_last) lowest_ = std::numeric_limits<Offset>::max();  // has no interior
     for (int a = 0; a < 3; ++a) {
       highest_[a] = static_cast<Offset>(sampler_.input.size[a] - kSide);
       strides_[a] = static_cast<Offset>(locator.footprint.stride[a]);
@@ -71,7 +72,7 @@ class VectorLocator {
       if (kUsual && plain.scale == 0) __builtin_unreachable();
       plain.displaced = kKnown == Known::displacements;
       if (plain.displaced) plain.scale = 1;
-      plain.padding = Padding::constant;
+      plain.padding = Padding::constant, plain.rounds_last = false;
       AxisTaps taps;
       taps.locate(plain, input.coordinate[a], input.origin[a]);
       // An undefined point has been clipped to beyond the low edge.
@@ -100,7 +101,7 @@ class VectorLocator {
       if (axes_[a].padding == Padding::wrap) __builtin_unreachable();
       AxisTaps taps;
       taps.locate(axes_[a], input.coordinate[a], input.origin[a]);
-      if constexpr (kMode == Mode::cubic) {
+      if constexpr (AxisTaps::kWide) {
         const Index start = start_near(least_of(taps), a);
         placed.add(taps, start * strides_[a],
                    fill_slots(taps, a, start, start + kSide, group, lane));
@@ -172,7 +173,8 @@ class VectorLocator {
   PYOPS_INLINE void store_no_fill(const Placed& placed, G& group, int lane) const {
     store(select(placed.undefined, V(Coord(sampler_.nan)), V(0)), group.background, lane);
     for (int a = 0; a < 3 && slopes_; ++a) {
-      store(select(placed.undefined, V(Coord(NAN)), V(0)), group.background_slope[a], lane);
+      store(select(placed.undefined, V(Coord(sampler_.nan - sampler_.nan)), V(0)),
+            group.background_slope[a], lane);
     }
   }
 
@@ -226,12 +228,12 @@ class VectorLocator {
       taps.undefined = V::first(0);
       for (int k = 0; k < kSide; ++k) taps.inside[k] = !taps.undefined, taps.weight[k] = 0;
     }
-    const Coord fill = static_cast<Coord>(sampler_.fill);
-    store(point.background(fill, static_cast<Coord>(sampler_.nan)), group.background, lane);
+    const Coord fill = static_cast<Coord>(sampler_.fill), nan = static_cast<Coord>(sampler_.nan);
+    store(point.background(fill, nan), group.background, lane);
     const int sloped = slopes_ ? dims_ : 0;
 #pragma GCC unroll 1
     for (int a = 0; a < sloped; ++a) {
-      store(point.background_slope(a, fill), group.background_slope[a], lane);
+      store(point.background_slope(a, fill, nan), group.background_slope[a], lane);
     }
   }
 

@@ -59,6 +59,9 @@ struct Walk {
   using Vector = VectorLocator<Real, Coord, kMode>;
   enum class Place { interior, edge, anywhere };
   static constexpr int kPoints = kLanes<Real>;
+  // Beside reading 36 taps or more, locating them is too cheap to need every loop.
+  static constexpr bool kTuned = kMode != Mode::quintic;
+  static constexpr Place kPlainEdge = kTuned ? Place::edge : Place::anywhere;
   // A shorter run of interior points does not pay for the change of loops. After each such run, the
   // next try is kBackoff times as far away.
   static constexpr int kShortRun = 4 * kPoints, kBackoff = 4;
@@ -77,16 +80,18 @@ struct Walk {
       if (edge == stop) break;
       length = edge - point < kShortRun ? kBackoff * length : kPoints;
       point = std::min(edge + length, stop);
-      vector.has_plain_edges() ? take<Place::edge>(edge, point)
-                               : take<Place::anywhere>(edge, point);
+      vector.has_plain_edges() ? take<kPlainEdge>(edge, point) : take<Place::anywhere>(edge, point);
     }
   }
 
   PYOPS_INLINE int take_interior(int point, int stop) {
     if constexpr (!Reader::kOnlyDisplacements) {
       const Known known = vector.known();
-      if (known == Known::usual) return take<Place::interior, Known::usual>(point, stop);
-      if (known == Known::positions) return take<Place::interior, Known::positions>(point, stop);
+      if constexpr (kTuned) {
+        if (known == Known::usual) return take<Place::interior, Known::usual>(point, stop);
+      }
+      if (known != Known::displacements)
+        return take<Place::interior, Known::positions>(point, stop);
     }
     return take<Place::interior, Known::displacements>(point, stop);
   }
@@ -147,9 +152,10 @@ template <template <class, class> class Reader, class Real, class Source>
 Located<Real> locate_from(const Source& source, const Locator& locator, const Tile& tile,
                           Group<Real>* groups) {
   const auto choose = [mode = locator.sampler.mode]<class Coord>(Coord) {
-    return mode == Mode::linear  ? locate_as<Reader, Real, Coord, Mode::linear, Source>
-           : mode == Mode::cubic ? locate_as<Reader, Real, Coord, Mode::cubic, Source>
-                                 : locate_as<Reader, Real, Coord, Mode::nearest, Source>;
+    return mode == Mode::linear    ? locate_as<Reader, Real, Coord, Mode::linear, Source>
+           : mode == Mode::cubic   ? locate_as<Reader, Real, Coord, Mode::cubic, Source>
+           : mode == Mode::quintic ? locate_as<Reader, Real, Coord, Mode::quintic, Source>
+                                   : locate_as<Reader, Real, Coord, Mode::nearest, Source>;
   };
   const auto locate = locator.sampler.coordinate == DType::f64 ? choose(double{}) : choose(Real{});
   return locate(source, locator, tile, groups);

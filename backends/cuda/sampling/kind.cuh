@@ -8,6 +8,7 @@
 //   stencil.cuh   from a stencil and picture.cuh's pixels to a sample, or to its slopes
 //   slopes.cuh    from those and an upstream gradient to the coordinates' gradient
 //   window.cuh    from a stencil and an upstream gradient to the image's gradient
+//   tap_sums.cuh  the same for any stencil, tap by tap
 //
 // "Warp" means 32 threads here. Points that move an image without tearing it are called smooth.
 #pragma once
@@ -40,6 +41,7 @@ struct Kind {
   static constexpr int kTaps = kSide * kSide * kSlices;
   // 64 unrolled taps would cost more in registers and compile time than they gain.
   static constexpr int kUnrolledSlices = kTaps > 16 ? 1 : kSlices;
+  static constexpr int kUnrolledRows = kSide > 4 ? 1 : kSide;
   // The pixels that a tile reads grow with its longest side, and faster in a volume.
   static constexpr int kTileWidth = kDims == 2 ? kWarp : kWarp / 2;
 };

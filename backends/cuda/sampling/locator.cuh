@@ -17,10 +17,11 @@ class Domain {
  public:
   // The axes have one padding and one kind of coordinates. `fill` and `nan` are as in Point.
   PYOPS_INLINE Domain(const Axis<Real> (&axes)[3], Mode mode, Real fill, Real nan)
-      : fill(fill), nan(nan) {
+      : fill(fill), nan(nan), margin_(int(axes[0].margin)) {
     for (int a = 0; a < 3; ++a) {
       axis_[a] = axes[a];
       inner_places_[a] = std::max<Index>(to_index(axes[a].size) - taps_of(mode), 0);
+      if (axes[a].rounds_last) inner_places_[a] = 0;
     }
   }
 
@@ -40,8 +41,8 @@ class Domain {
     Stencil<Real, K> stencil{};
     bool inner = true;
     for (int a = 0; a < K::kDims; ++a) {
-      const Index pixel =
-          locate_inside<kDisplaced>(point.axis[a], axis_[a], coordinates[a], spot.origin[a]);
+      const Index pixel = locate_inside<kDisplaced>(point.axis[a], axis_[a], coordinates[a],
+                                                    spot.origin[a], margin_);
       inner &= OffsetOf<Real>(pixel) - K::kBefore - 1 < inner_places_[a];
       for (int k = 0; k < K::kSide; ++k) {
         stencil.index[a][k] = (spot.live ? pixel : -K::kSide) + (k - K::kBefore);
@@ -66,18 +67,19 @@ class Domain {
   template <bool kDisplaced, Mode kMode>
   static __device__ __forceinline__ Index locate_inside(Taps<kMode, Real>& taps,
                                                         const Axis<Real>& axis, Real coordinate,
-                                                        Real origin) {
+                                                        Real origin, int margin) {
     if constexpr (kDisplaced) {
       const Displacement<Real> split(coordinate);
-      taps.weigh(split.t, split.u, 1);
+      taps.weigh(split.t, split.u, 1, axis.order);
       return whole<kMode>(kMode == Mode::nearest ? taps.untied(axis, split.coarse_position(origin))
-                                                 : split.whole + origin);
+                                                 : taps.with_margin(axis, split.whole + origin));
     } else {
       const Real position = taps.position_of(axis, coordinate);
       const Index pixel = whole<kMode>(taps.untied(axis, position));
       const Real t = position - Real(pixel);
-      taps.weigh(t, 1 - t, axis.scale);
-      return pixel;
+      taps.weigh(t, 1 - t, axis.scale, axis.order);
+      // Far positions wrap around, but not into the image.
+      return taps.kWide ? Index(OffsetOf<Real>(pixel) + margin) : pixel;
     }
   }
 
@@ -105,11 +107,12 @@ class Domain {
       }
       stencil.background = point.background(fill, nan);
       for (int a = 0; a < K::kDims; ++a)
-        stencil.background_slope[a] = point.background_slope(a, fill);
+        stencil.background_slope[a] = point.background_slope(a, fill, nan);
     };
     // The two common paddings are short enough to be inlined.
     const Padding padding = axis_[0].padding;
-    if (sizeof(Real) == 4 && (padding == Padding::constant || padding == Padding::border)) {
+    if (sizeof(Real) == 4 && K::kSide <= 4 &&
+        (padding == Padding::constant || padding == Padding::border)) {
       pad_by([&](Axis<Real> axis, Real at, Real origin) {
         axis.padding = padding == Padding::border ? Padding::border : Padding::constant;
         axis.displaced = kDisplaced;
@@ -133,6 +136,7 @@ class Domain {
     return taps;
   }
 
+  int margin_;
   Axis<Real> axis_[3];
   // The first tap can be at this many pixels from pixel 1 on. At 0, a clipped slope differs.
   OffsetOf<Real> inner_places_[3];
@@ -148,7 +152,7 @@ struct Locator {
 
   template <class T, class K>
   __device__ __forceinline__ auto load(const Spot<Real>& spot) const {
-    return source.template load<T, K::kDims>(spot);
+    return source.template load<T, K>(spot);
   }
 
   // The whole warp calls these.

@@ -56,12 +56,9 @@ class Picture {
   using Index = IndexOf<Real>;
   using Offset = OffsetOf<Real>;
 
-  __device__ __forceinline__ Picture(const Image& image, Index number) : array_(image) {
-    if constexpr (std::is_same_v<T, Any>) {
-      start_ = number * image.batch_stride;
-    } else {
-      array_.data = image.as<T>() + number * image.batch_stride;
-    }
+  __device__ __forceinline__ Picture(const Image& image, Index number)
+      : array_(image), base_(image.data), start_(number * image.batch_stride) {
+    if constexpr (!std::is_same_v<T, Any>) array_.data = image.as<T>() + start_;
   }
 
   // `beside` is a small constant, which becomes part of the instruction.
@@ -95,6 +92,16 @@ class Picture {
     }
   }
 
+  // The same for the samples of a kind K. Those of a spline may be narrower than its coefficients.
+  template <class K>
+  __device__ __forceinline__ void write_sample(Offset offset, Real sample) const {
+    if constexpr (K::kSide > 2 && std::is_same_v<T, float>) {
+      if (array_.dtype != DType::f32)
+        return write_any({base_, array_.dtype}, start_ + Index(offset), sample);
+    }
+    write(offset, sample);
+  }
+
  private:
   static __device__ __noinline__ Real read_any(Array array, int64_t offset) {
     Real value;
@@ -109,7 +116,8 @@ class Picture {
   }
 
   Array array_;
-  int64_t start_;
+  void* base_;
+  int64_t start_;  // from `base_`
 };
 
 }  // namespace pyops::cuda::sampling

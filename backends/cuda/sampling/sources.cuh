@@ -3,7 +3,7 @@
 // A source is a kernel argument with
 //
 //   Real                        the type of its coordinates
-//   load<T, kDims>(spot)        starts to read what a point needs, and does not wait for it
+//   load<T, K>(spot)            starts to read what a point needs, and does not wait for it
 //   coordinates<T>(spot, data)  gives x, y and z from that
 //
 // where T is the image's type. The two steps let a kernel have the next point on its way.
@@ -29,17 +29,22 @@ class GridSource {
     std::conditional_t<sizeof(Real) == 4, unsigned, double> at[kDims];
   };
 
-  // `batch_stride` counts points, and is 0 if all images share the grid.
-  GridSource(const Array& grid, int64_t batch_stride) : grid_(grid), batch_stride_(batch_stride) {}
+  // `batch_stride` counts points, and is 0 if all images share the grid. `plane_stride` is
+  // GridSampler's.
+  GridSource(const Array& grid, int64_t batch_stride, int64_t plane_stride)
+      : grid_(grid), batch_stride_(batch_stride), plane_stride_(plane_stride) {}
 
-  template <class T, int kDims>
-  __device__ __forceinline__ Loaded<kDims> load(const Spot<Real>& spot) const {
+  template <class T, class K>
+  __device__ __forceinline__ Loaded<K::kDims> load(const Spot<Real>& spot) const {
+    constexpr int kDims = K::kDims;
     Loaded<kDims> loaded{};
     const auto read = [&]<class G>(G, auto keep) {
       const auto* points = reinterpret_cast<const std::array<G, kDims>*>(grid_.data);
       const G* source = shifted(points, spot.image * batch_stride_ + spot.point)->data();
-      for (int a = 0; a < kDims; ++a) {
-        if (spot.live) loaded.at[a] = keep(fetch_once(source + a));
+      const bool planes = K::kSide > 2 && plane_stride_ != 0;
+      if (planes) source -= int64_t{spot.point} * (kDims - 1);
+      for (int a = 0; a < kDims; ++a, source += planes ? plane_stride_ : 1) {
+        if (spot.live) loaded.at[a] = keep(fetch_once(source));
       }
     };
     if constexpr (sizeof(Real) == 8) {
@@ -80,6 +85,7 @@ class GridSource {
 
   Array grid_;
   OffsetOf<Real> batch_stride_;
+  int64_t plane_stride_;
 };
 
 }  // namespace pyops::cuda::sampling

@@ -21,11 +21,11 @@ struct Stencil {
   };
 
   // Calls visit(y, z) for each row of taps.
-  template <class Visit>
+  template <int kUnrolledSlices = K::kUnrolledSlices, class Visit>
   static __device__ __forceinline__ void each_row(const Visit& visit) {
-#pragma unroll K::kUnrolledSlices
+#pragma unroll kUnrolledSlices
     for (int z = 0; z < K::kSlices; ++z) {
-#pragma unroll
+#pragma unroll K::kUnrolledRows
       for (int y = 0; y < kSide; ++y) visit(y, z);
     }
   }
@@ -105,11 +105,12 @@ struct Stencil {
     });
   }
 
-  // value(Tap) is 0 for a tap outside, here and below.
-  template <class Value>
+  // value(Tap) is 0 for a tap outside, here and below. Inner taps take so few instructions that
+  // all are unrolled.
+  template <bool kInner = false, class Value>
   __device__ __forceinline__ Real sample(const Value& value) const {
     Real sum = background;
-    each_row([&](int y, int z) {
+    each_row<kInner ? K::kSlices : K::kUnrolledSlices>([&](int y, int z) {
       Real row = weight[0][0] * value(Tap{0, y, z});
 #pragma unroll
       for (int x = 1; x < kSide; ++x) row = fma(weight[0][x], value(Tap{x, y, z}), row);
@@ -161,13 +162,18 @@ struct Stencil {
   }
 };
 
+// For with_access, in a kernel that only samples.
+inline constexpr int kMostSampledTaps = 64;
+
 // Calls action(stencil, kInner), with a std::bool_constant for Stencil::read. An inner action may
 // use plain products. It returns whether one of its results is NaN, which 0 times a hole in the
-// image gives too, and the other action then does the point again.
-template <class T, class Real, class K, class Action>
+// image gives too, and the other action then does the point again. Stencils of more than kMostTaps
+// have only that other action.
+template <class T, int kMostTaps = 16, class Real, class K, class Action>
 __device__ __forceinline__ void with_access(Stencil<Real, K> stencil, const Image& input,
                                             const Action& action) {
-  if constexpr (sizeof(Real) == 4 && !std::is_same_v<T, Any> && K::kTaps <= 16) {
+  if constexpr (sizeof(Real) == 4 && !std::is_same_v<T, Any> && K::kTaps <= kMostTaps &&
+                K::kSide <= 4) {
     if (stencil.inner && int(input.stride[0]) == 1) {
       if (!action(stencil, std::true_type{})) return;
       // Worked out again, these take no registers in the meantime.

@@ -142,7 +142,7 @@ inline int64_t channel_chunk(const Output& output, int64_t threads, int unit) {
 // place.
 inline int rounds_for(const Context& context, const Output& output, Mode mode) {
   constexpr int64_t kMostRounds = 4, kEnoughChannels = 12;
-  if (mode == Mode::cubic) return 1;
+  if (taps_of(mode) > 2) return 1;
   const int64_t waves =
       divide_up(output.batch * output.points(), device_of(context).resident_threads);
   return std::clamp<int64_t>(std::min(waves, kEnoughChannels / output.channels), 1, kMostRounds);

@@ -11,13 +11,21 @@ struct Grid : Points {
   class Reader {
    public:
     Reader(Core& core, const Grid& grid)
-        : core_(core), grid_(grid), tile_(core.local<float>(3 * kPoints)) {}
+        : core_(core),
+          grid_(grid),
+          tile_(core.local<float>(3 * kPoints)),
+          plane_(core.local<float>(grid.call.grid_plane_stride ? kPoints : 0)) {}
 
     void load(int64_t image, int64_t first, int64_t count) {
       const GridSampler& call = grid_.call;
-      core_.read(tile_, grid_.start + image * call.grid_batch_stride + first * call.dims,
-                 count * call.dims);
+      const auto start = grid_.start + image * call.grid_batch_stride;
       first_ = first;
+      if (!call.grid_plane_stride)
+        return core_.read(tile_, start + first * call.dims, count * call.dims);
+      for (int a = 0; a < call.dims; ++a) {
+        core_.read(plane_, start + a * call.grid_plane_stride + first, count);
+        for (int64_t p = 0; p < count; ++p) tile_[p * call.dims + a] = plane_[p];
+      }
     }
 
     void move(Sampler& sampler, int64_t point) const {
@@ -30,7 +38,7 @@ struct Grid : Points {
    private:
     Core& core_;
     const Grid& grid_;
-    Local<float> tile_;
+    Local<float> tile_, plane_;
     int64_t first_ = 0;
   };
 

@@ -87,7 +87,7 @@ void copy_nearest(Launch& launch, const Source& source, const Request& request) 
     Cursor cursor(core, source);
     const auto values = core.local<Bits>(kTile);
     cursor.walk_share([&](const Run& run, int64_t point) {
-      if (const Pixel* pixel = cursor.nearest()) {
+      if (const auto pixel = cursor.nearest()) {
         core.read(values, input.at(run.image, run.first, *pixel), run.count, input.channel_stride);
       } else {
         values.fill(run.count, cursor.undefined() ? request.nan_bits : request.fill_bits);

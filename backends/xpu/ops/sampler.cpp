@@ -5,10 +5,6 @@
 namespace pyops::xpu {
 namespace {
 
-constexpr int power(int base, int exponent) {
-  return exponent ? base * power(base, exponent - 1) : 1;
-}
-
 Image moved_to(void* address, Image image) {
   image.data = address;
   return image;
@@ -42,7 +38,7 @@ void expect_float32_reach(DType coordinate) {
 Sampler::Sampler(Core& core, const SamplerOptions& options)
     : core_(core),
       options_(options),
-      taps_(core.local<Tap>(power(taps_of(options.mode), options.dims))),
+      taps_(core.local<AxisTap>(taps_of(options.mode) * options.dims)),
       pixels_(core.local<float>(kTile)),
       rests_(core.local<float>(kTile)) {}
 
@@ -55,22 +51,29 @@ void Sampler::locate_as(const float (&coordinate)[3], const Pixel& origin) {
   }
   undefined_ = point.undefined();
   background_.value = point.background(options_.fill, options_.nan);
-  for (int a = 0; a < kDims; ++a) background_.slope[a] = point.background_slope(a, options_.fill);
+  for (int a = 0; a < kDims; ++a)
+    background_.slope[a] = point.background_slope(a, options_.fill, options_.nan);
 
-  count_ = 0;
-  for (int corner = 0; corner < power(kSide, kDims); ++corner) {
-    Tap tap{{}, 1, {1, 1, 1}};
-    bool inside = true;
-    for (int a = 0, rest = corner; a < kDims; ++a, rest /= kSide) {
-      const auto& axis = point.axis[a];
-      const int k = rest % kSide;
-      inside &= axis.inside[k];
-      tap.pixel.at[a] = axis.index[k];
-      tap.weight *= axis.weight[k];
-      for (int b = 0; b < kDims; ++b) tap.slope[b] *= a == b ? axis.slope[k] : axis.weight[k];
+  for (int a = 0; a < kDims; ++a) {
+    const auto& axis = point.axis[a];
+    counts_[a] = 0;
+    for (int k = 0; k < kSide; ++k) {
+      if (axis.inside[k])
+        taps_[a * kSide + counts_[a]++] = {axis.index[k], axis.weight[k], axis.slope[k]};
     }
-    if (inside) taps_[count_++] = tap;
   }
+  count_ = counts_[0] * counts_[1] * counts_[2];
+}
+
+Sampler::Tap Sampler::tap_at(int number) const {
+  Tap tap{{}, 1, {1, 1, 1}};
+  for (int a = 0; a < options_.dims; number /= counts_[a++]) {
+    const AxisTap along = taps_[a * taps_of(options_.mode) + number % counts_[a]];
+    tap.pixel.at[a] = along.index;
+    tap.weight *= along.weight;
+    for (int b = 0; b < options_.dims; ++b) tap.slope[b] *= a == b ? along.slope : along.weight;
+  }
+  return tap;
 }
 
 void Sampler::locate(const float (&coordinate)[3], const Pixel& origin) {
@@ -85,13 +88,15 @@ void Sampler::locate(const float (&coordinate)[3], const Pixel& origin) {
       return in_mode.operator()<Mode::nearest>();
     case Mode::cubic:
       return in_mode.operator()<Mode::cubic>();
+    case Mode::quintic:
+      return in_mode.operator()<Mode::quintic>();
   }
 }
 
 void Sampler::sample(const Planes<float>& input, const Run& run, Local<float> result) {
   result.fill(run.count, background_.value);
   for (int t = 0; t < count_; ++t) {
-    const Tap tap = taps_[t];
+    const Tap tap = tap_at(t);
     if (tap.weight == 0) continue;
     core_.read(pixels_, input.at(run.image, run.first, tap.pixel), run.count, input.channel_stride);
     for (int64_t c = 0; c < run.count; ++c) result[c] += tap.weight * pixels_[c];
@@ -110,7 +115,7 @@ void Sampler::pull_back(const Planes<float>& input, const Run& run, Local<float>
     add(total, background_.value, background_.slope);
   }
   for (int t = 0; t < count_; ++t) {
-    const Tap tap = taps_[t];
+    const Tap tap = tap_at(t);
     core_.read(pixels_, input.at(run.image, run.first, tap.pixel), run.count, input.channel_stride);
     float product = 0;
     for (int64_t c = 0; c < run.count; ++c) product += upstream[c] * pixels_[c];
@@ -120,7 +125,7 @@ void Sampler::pull_back(const Planes<float>& input, const Run& run, Local<float>
 
 void Sampler::scatter(const ScatterTarget& grad, const Run& run, Local<float> upstream) {
   for (int t = 0; t < count_; ++t) {
-    const Tap tap = taps_[t];
+    const Tap tap = tap_at(t);
     if (tap.weight == 0) continue;
     const auto sums = grad.sums.at(run.image, run.first, tap.pixel);
     const auto rests = grad.rests.at(run.image, run.first, tap.pixel);

@@ -1,8 +1,11 @@
 // What grid_sample and deformable convolution do at one point, for a run of channels.
 //
-// The point's taps are worked out once, into local memory. Each then moves a run of at most kTile
-// channels by DMA, so neither a row, a plane nor a pixel has to fit in the core.
+// The taps of each axis are worked out once, into local memory. Each of the point's then moves a
+// run of at most kTile channels by DMA, so neither a row, a plane nor a pixel has to fit in the
+// core.
 #pragma once
+
+#include <optional>
 
 #include "ops/sampling.hpp"
 #include "xpu/operators.hpp"
@@ -63,7 +66,9 @@ class Sampler {
   void locate(const float (&coordinate)[3], const Pixel& origin);
   bool undefined() const { return undefined_; }
   // The only tap under `nearest`, unless it lies outside.
-  const Pixel* nearest() const { return count_ ? &taps_[0].pixel : nullptr; }
+  std::optional<Pixel> nearest() const {
+    return count_ ? std::optional(tap_at(0).pixel) : std::nullopt;
+  }
 
   void sample(const Planes<float>& input, const Run& run, Local<float> result);
   void pull_back(const Planes<float>& input, const Run& run, Local<float> upstream, Pullback& sum);
@@ -71,6 +76,10 @@ class Sampler {
   void scatter(const ScatterTarget& grad, const Run& run, Local<float> upstream);
 
  private:
+  struct AxisTap {
+    int32_t index;
+    float weight, slope;
+  };
   struct Tap {
     Pixel pixel;
     float weight, slope[3];
@@ -78,12 +87,13 @@ class Sampler {
 
   template <int kDims, Mode kMode>
   void locate_as(const float (&coordinate)[3], const Pixel& origin);
+  Tap tap_at(int number) const;  // x runs fastest
 
   Core& core_;
   const SamplerOptions& options_;
-  Local<Tap> taps_;  // those inside
+  Local<AxisTap> taps_;  // by axis, those inside
   Local<float> pixels_, rests_;
-  int count_ = 0;
+  int counts_[3] = {1, 1, 1}, count_ = 0;
   bool undefined_ = false;
   Pullback background_;
 };

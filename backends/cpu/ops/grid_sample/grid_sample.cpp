@@ -29,7 +29,7 @@ SlopeSink grid_writer(const GridSampleBackward& request) {
 
 void sample(const Context& context, const GridSampler& request, const Image& output,
             FillBits bits) {
-  const GridSource source(request.grid, request.grid_batch_stride);
+  const GridSource source(request.grid, request.grid_batch_stride, request.grid_plane_stride);
   const Sampler sampler = sampler_of(request, source);
   if (request.mode == Mode::nearest) {
     copy_nearest(context, sampler, output, bits);

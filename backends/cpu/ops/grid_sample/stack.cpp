@@ -19,7 +19,7 @@ bool have_same_layout(const Image& a, const Image& b) {
 }  // namespace
 
 bool Stack::suits(const GridSampler& request) {
-  return request.dims == 2 && request.input.batch >= kFewestImages &&
+  return request.dims == 2 && !request.grid_plane_stride && request.input.batch >= kFewestImages &&
          request.points() <= kMostPoints &&
          request.points() * request.input.channels <= kMostValues;
 }

@@ -9,11 +9,13 @@ template <int kDims, class Coord>
 void place_rows(const Warper& call, const PixelMatrix matrix, const Tile& tile,
                 Positions<Coord>& positions) {
   using V = Vec<double>;
-  const bool projective = call.projective;
+  const bool projective = call.projective, as_scipy = call.as_scipy;
   for_each_row(call, tile, [&](const int64_t (&start)[3], int first, int count) {
     V pixel[3] = {V(double(start[0])) + V::iota(), double(start[1]), double(start[2])};
     const auto product = [&](int row) __attribute__((always_inline)) {
-      return row_product<kDims>(matrix.entries + row * (kDims + 1), pixel);
+      const double* entries = matrix.entries + row * (kDims + 1);
+      return as_scipy ? scipy_row_product<kDims>(entries, pixel)
+                      : row_product<kDims>(entries, pixel);
     };
     for (int point = first; point < first + count; point += V::kSize, pixel[0] += V::kSize) {
       unroll<kDims>([&](int a) __attribute__((always_inline)) {

@@ -40,7 +40,8 @@ bool is_picture(const GridSampler& call) {
 bool suits_teams(const GridSampler& call) {
   const Image& input = call.input;
   return call.coordinate == DType::f32 && is_floating(input.dtype) && call.mode != Mode::nearest &&
-         input.channels >= kManyChannels && input.channels * input.pixels() < kNarrowLimit;
+         call.mode != Mode::quintic && input.channels >= kManyChannels &&
+         input.channels * input.pixels() < kNarrowLimit;
 }
 
 // Two more passes over the image pay if it is read many times over. A scattered tap wastes most of
@@ -191,6 +192,12 @@ void differentiate_exactly(const Context& context, GridSampleBackward call) {
   sum_tiles(context, call);
 }
 
+void differentiate_quintic(const Context& context, GridSampleBackward call) {
+  sum_quintic(context, call);
+  call.grad_input = {};
+  if (call.grad_grid) differentiate(context, call);
+}
+
 }  // namespace
 
 void run(const Context& context, const GridSample& request) {
@@ -198,7 +205,8 @@ void run(const Context& context, const GridSample& request) {
   GridSample call = countable(request);
   if (call.mode == Mode::nearest) return copy_nearest(context, call);
   const int pack = kPackBytes / size_of(call.input.dtype);
-  if (!by_teams(call, pack)) return sample_points(context, call);
+  if (!by_teams(call, pack) || call.output.dtype != call.input.dtype)
+    return sample_points(context, call);
   Scratch input;
   if (!is_in_packs(call.input, pack))
     call.input = input = Scratch::repacked(context, call.input, pack);
@@ -210,6 +218,7 @@ void run(const Context& context, const GridSampleBackward& request) {
   if (!shared && ran_in_halves(context, request)) return;
   const GridSampleBackward call = countable(request);
   if (!call.grad_input) return differentiate(context, call);
+  if (call.mode == Mode::quintic) return differentiate_quintic(context, call);
   const bool single = call.coordinate == DType::f32;
   const bool few_points = single && !shared && call.points() * taps_per_point(call) <= kFewTaps;
   // Float sums for a half image cost five times its own traffic, even where no tap lands.

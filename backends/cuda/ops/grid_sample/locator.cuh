@@ -15,7 +15,7 @@ using GridLocator = Locator<GridSource<Real>>;
 template <class Real>
 GridLocator<Real> locator_of(const GridSampler& call) {
   const Axis<Real> axes[] = {call.axis<Real>(0), call.axis<Real>(1), call.axis<Real>(2)};
-  return {{call.grid, call.grid_batch_stride / call.dims},
+  return {{call.grid, call.grid_batch_stride / call.dims, call.grid_plane_stride},
           {axes, call.mode, Real(call.fill), Real(call.nan)}};
 }
 

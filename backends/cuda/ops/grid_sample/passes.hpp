@@ -30,7 +30,8 @@ void add_corners(const Context&, const CornerSums&, const Image& sums);
 // A thread for each point. Any layout and type.
 void copy_nearest(const Context&, const GridSample&);
 void sample_points(const Context&, const GridSample&);
-// The input's gradient needs f32 coordinates. Its sums are floats or doubles.
+// The input's gradient needs f32 coordinates and at most four taps a side. Its sums are floats or
+// doubles.
 void differentiate_points(const Context&, const GridSampleBackward&, const CornerSums&);
 
 // Several threads for each point, and f32 coordinates. In the input and the float sums, a pixel's
@@ -41,8 +42,11 @@ void differentiate_teams(const Context&, const GridSampleBackward&, const Corner
                          const Image& transposed);
 
 // These overwrite the input's gradient, in its own type and with the same bits on every run. The
-// first two leave the grid's gradient alone.
+// first three leave the grid's gradient alone.
 void sum_tiles(const Context&, const GridSampleBackward&);
+// For Mode::quintic, which the others do not serve. Doubles keep their bits only if
+// `deterministic`.
+void sum_quintic(const Context&, const GridSampleBackward&);
 // For nearest sampling with f32 coordinates, and gradients whose elements 32 bits can count.
 void sum_nearest(const Context&, const GridSampleBackward&);
 inline constexpr int kNearestSumBytes = 12;  // of its workspace, for each element

@@ -1,13 +1,15 @@
 // The gradients with a thread for each point, both in one pass if both are wanted.
 //
 // The grid's gradient gathers as the forward pass does. The input's goes through a Window, unless
-// the block finds that its points are scattered, and then straight to global memory.
+// the block finds that its points are scattered, and then straight to global memory. So do the
+// taps of splines of orders 4 and 5, which outgrow a window.
 #include "cuda/accumulate/runs.cuh"
 #include "cuda/ops/grid_sample/corners.cuh"
 #include "cuda/ops/grid_sample/grid_gradient.cuh"
 #include "cuda/ops/grid_sample/locator.cuh"
 #include "cuda/ops/grid_sample/passes.hpp"
 #include "cuda/runtime/dependent_launch.cuh"
+#include "cuda/sampling/tap_sums.cuh"
 #include "cuda/sampling/window.cuh"
 
 namespace pyops::cuda::grid {
@@ -105,7 +107,7 @@ void launch_points(const Context& context, const GridSampleBackward& call,
   const int64_t chunk = channel_chunk(output_of(call), threads, kFewestChannels);
   const auto locator = locator_of<Real>(call);
   with_grid_gradient<Real>(context, call, chunk, [&](const GridGradient& grad_grid) {
-    if constexpr (sizeof(Real) == 4) {
+    if constexpr (sizeof(Real) == 4 && K::kMode != Mode::quintic) {
       if (call.grad_input) {
         const Tiling<float> tiling(output_of(call), kPointThreads, K::kTileWidth);
         Grid grid = tiling.grid(channels, chunk);
@@ -137,7 +139,30 @@ __global__ void add_corner_sums(CornerSums corners, Image sums) {
   *sum += total;
 }
 
+template <class Real, class K>
+struct GridStencils {
+  GridLocator<Real> locator;
+
+  __device__ __forceinline__ Stencil<Real, K> operator()(const Spot<Real>& spot) const {
+    return locator.template locate<Any, K>(spot);
+  }
+};
+
+template <class Real, class K>
+void sum_by_taps(const Context& context, const GridSampleBackward& call) {
+  const Tiling<Real> tiling(output_of(call), kPointThreads, K::kTileWidth);
+  sum_taps<Real, K>(context, call, output_of(call), tiling,
+                    GridStencils<Real, K>{locator_of<Real>(call)});
+}
+
 }  // namespace
+
+void sum_quintic(const Context& context, const GridSampleBackward& call) {
+  with_kind<Mode::quintic>(call.dims, call.mode, [&]<class K>(K) {
+    call.coordinate == DType::f32 ? sum_by_taps<float, K>(context, call)
+                                  : sum_by_taps<double, K>(context, call);
+  });
+}
 
 void add_corners(const Context& context, const CornerSums& corners, const Image& sums) {
   launch_as_dependent(context, add_corner_sums,
@@ -146,11 +171,13 @@ void add_corners(const Context& context, const CornerSums& corners, const Image&
 
 void differentiate_points(const Context& context, const GridSampleBackward& call,
                           const CornerSums& corners) {
-  with_kind<Mode::nearest, Mode::linear, Mode::cubic>(call.dims, call.mode, [&]<class K>(K) {
-    with_floating_kernel<K>(call.input.dtype, call.coordinate, [&]<class T, class Real>(T, Real) {
-      launch_points<T, Real, K>(context, call, corners);
-    });
-  });
+  with_kind<Mode::nearest, Mode::linear, Mode::cubic, Mode::quintic>(
+      call.dims, call.mode, [&]<class K>(K) {
+        with_floating_kernel<K>(call.input.dtype, call.coordinate,
+                                [&]<class T, class Real>(T, Real) {
+                                  launch_points<T, Real, K>(context, call, corners);
+                                });
+      });
 }
 
 }  // namespace pyops::cuda::grid

@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kPointThreads, kLone ? kMostResidentBlocks
   locator.template each_point<T, K>(tiling, start, [&](const auto& spot, const auto& located) {
     const Index image = kLone ? spot.image : start.image;
     const Picture<T, Real> source(input, image), destination(output, image);
-    with_access<T>(located, input, [&](auto stencil, auto inner) {
+    with_access<T, kMostSampledTaps>(located, input, [&](auto stencil, auto inner) {
       constexpr bool kMayHaveHoles = !std::is_integral_v<T>;
       if constexpr (kMayHaveHoles && !inner) stencil = stencil.pruned();
       Offset plane = first * Offset(input.channel_stride);
@@ -52,13 +52,13 @@ __global__ void __launch_bounds__(kPointThreads, kLone ? kMostResidentBlocks
         Real samples[count];
 #pragma unroll
         for (Real& sample : samples) {
-          sample = stencil.sample([&](auto tap) {
+          sample = stencil.template sample<inner>([&](auto tap) {
             return stencil.template read<inner>(tap, source, plane, input.stride);
           });
           plane += Offset(input.channel_stride);
         }
         for (const Real sample : samples) {
-          destination.write(place, sample);
+          destination.template write_sample<K>(place, sample);
           place += Offset(output.channel_stride);
           total += sample;
         }
@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(kPointThreads, kLone ? kMostResidentBlocks
 }  // namespace
 
 void sample_points(const Context& context, const GridSample& call) {
-  with_kind<Mode::linear, Mode::cubic>(call.dims, call.mode, [&]<class K>(K) {
+  with_kind<Mode::linear, Mode::cubic, Mode::quintic>(call.dims, call.mode, [&]<class K>(K) {
     const auto queue = [&]<class T, class Real>(T, Real) {
       const int64_t chunk = channel_chunk(output_of(call), 2 * device_of(context).resident_threads,
                                           kTogether<T, Real, K>);

@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kPointThreads, kResidentBlocks<Real, K>)
   using Offset = OffsetOf<Real>;
   const auto start = tiling.template first<K::kDims>();
   Column<Real, K>(locator, start).each_point(tiling, start, [&](const auto& spot, const auto& at) {
-    with_access<T>(at.stencil, input, [&](auto stencil, auto inner) {
+    with_access<T, kMostSampledTaps>(at.stencil, input, [&](auto stencil, auto inner) {
       if constexpr (!inner) stencil = stencil.pruned();
       Real total = 0;
       with_element<T, Real, K, true>(input.dtype, [&]<class S>(S) {
@@ -44,14 +44,14 @@ __global__ void __launch_bounds__(kPointThreads, kResidentBlocks<Real, K>)
           Real samples[count];
 #pragma unroll
           for (Real& sample : samples) {
-            sample = stencil.sample([&](auto tap) {
+            sample = stencil.template sample<decltype(inner)::value>([&](auto tap) {
               return stencil.template read<decltype(inner)::value>(tap, source, channels.plane,
                                                                    input.stride);
             });
             channels.plane += Offset(input.channel_stride);
           }
           for (const Real sample : samples) {
-            destination.write(channels.place, sample);
+            destination.template write_sample<K>(channels.place, sample);
             channels.place += Offset(output.channel_stride);
             total += sample;
           }

@@ -5,13 +5,12 @@
 #include "cuda/ops/warp/locator.cuh"
 #include "cuda/runtime/operators.hpp"
 #include "cuda/sampling/slopes.cuh"
+#include "cuda/sampling/tap_sums.cuh"
 #include "cuda/sampling/window.cuh"
-#include "runtime/loops.hpp"
 
 namespace pyops::cuda::warp {
 namespace {
 
-constexpr int kFewestChannels = 6;  // of a block: fewer would not pay for locating its points again
 // A float keeps five digits through this many additions. A matrix can send all points to one pixel,
 // to which each block then adds.
 constexpr int64_t kMostFloatTerms = 256;
@@ -52,50 +51,10 @@ __global__ void __launch_bounds__(kPointThreads, resident_blocks<float, K>(Work:
   });
 }
 
-template <class Real>
-__device__ __noinline__ void add_term(const Accumulator<Real>& sums, int64_t index, Real term) {
-  sums.add(index, term);
-}
-
-// `layout` gives the strides of the sums.
-template <class Real, class K>
-__global__ void __launch_bounds__(kPointThreads)
-    scatter_taps(const __grid_constant__ MatrixLocator<Real> locator,
-                 const __grid_constant__ Tiling<Real> tiling, Image grad_output, Image layout,
-                 const __grid_constant__ Accumulator<Real> sums, IndexOf<Real> chunk) {
-  const auto spot = tiling.template first<K::kDims>();
-  const auto stencil = Column<Real, K>(locator, spot).locate(spot).stencil;
-  if (!spot.live) return;
-  const Upstream<Any, Real> upstream(grad_output, spot, chunk);
-#pragma unroll 1
-  for (auto channel = upstream.first; channel < upstream.first + upstream.count; ++channel) {
-    const Real grad = upstream.read(channel);
-    const int64_t plane = spot.image * layout.batch_stride + channel * layout.channel_stride;
-    stencil.each_tap([&](auto tap, Real weight) {
-      add_term(sums, plane + stencil.offset(tap, layout.stride), weight * grad);
-    });
-  }
-}
-
-// Calls fill(sums) with an image of `dtype` that is laid out as `result` is, and becomes it.
-template <class Fill>
-void sum_as(const Context& context, const Image& result, DType dtype, const Fill& fill) {
-  if (result.dtype == dtype) return fill(result);
-  const Workspace<char> memory(context, result.elements() * size_of(dtype));
-  Image sums = result;
-  sums.data = memory.get(), sums.dtype = dtype;
-  fill(sums);
-  run(context, image_copy(sums, result));
-}
-
-int64_t chunk_of(const Context& context, const WarpBackward& call) {
-  return channel_chunk(output_of(call), 2 * device_of(context).resident_threads, kFewestChannels);
-}
-
 void sum_by_windows(const Context& context, const WarpBackward& call) {
   // A window is the box around a tile, and so is smallest for a square or a cube.
   const auto tiling = tiling_of<float>(context, call, 1, call.dims == 2 ? 16 : 8);
-  const int64_t chunk = chunk_of(context, call), owners = call.grad_input.batch;
+  const int64_t chunk = scatter_chunk(context, output_of(call)), owners = call.grad_input.batch;
   const Grid grid = tiling.grid(call.input.channels, chunk);
   const int64_t terms = tiling.images > 1 ? call.input.batch * call.points() : grid.blocks;
   const DType dtype = terms / owners > kMostFloatTerms ? DType::f64 : DType::f32;
@@ -108,29 +67,30 @@ void sum_by_windows(const Context& context, const WarpBackward& call) {
   });
 }
 
-// Floats are always summed in fixed point, which keeps their digits however many terms there are.
+template <class Real, class K>
+struct MatrixStencils {
+  MatrixLocator<Real> locator;
+
+  __device__ __forceinline__ Stencil<Real, K> operator()(const Spot<Real>& spot) const {
+    return Column<Real, K>(locator, spot).locate(spot).stencil;
+  }
+};
+
 template <class Real>
 void sum_by_taps(const Context& context, const WarpBackward& call) {
-  const auto tiling = tiling_of<Real>(context, call, 1);
-  const int64_t chunk = chunk_of(context, call);
-  const int64_t points = call.input.batch / call.grad_input.batch * call.points();
-  with_kind<Mode::nearest, Mode::linear, Mode::cubic>(call.dims, call.mode, [&]<class K>(K) {
-    sum_as(context, call.grad_input, dtype_of<Real>(), [&](const Image& sums) {
-      scatter(context, sums.as<Real>(), sums.elements(), call.deterministic || sizeof(Real) == 4,
-              points * K::kTaps, [&](const Accumulator<Real>& accumulator) {
-                launch(context, scatter_taps<Real, K>, tiling.grid(call.input.channels, chunk),
-                       MatrixLocator<Real>(call), tiling, call.grad_output, sums, accumulator,
-                       chunk);
-              });
-    });
-  });
+  with_kind<Mode::nearest, Mode::linear, Mode::cubic, Mode::quintic>(
+      call.dims, call.mode, [&]<class K>(K) {
+        sum_taps<Real, K>(context, call, output_of(call), tiling_of<Real>(context, call, 1),
+                          MatrixStencils<Real, K>{MatrixLocator<Real>(call)});
+      });
 }
 
 }  // namespace
 
 void find_input_gradient(const Context& context, const WarpBackward& call) {
   if (call.coordinate == DType::f64) return sum_by_taps<double>(context, call);
-  if (call.deterministic || call.mode == Mode::nearest) return sum_by_taps<float>(context, call);
+  if (call.deterministic || call.mode == Mode::nearest || call.mode == Mode::quintic)
+    return sum_by_taps<float>(context, call);
   sum_by_windows(context, call);
 }
 

@@ -15,12 +15,13 @@ using namespace sampling;
 struct Matrices {
   const double* entries;
   int stride;  // 0 if the batch shares one
-  bool projective;
+  bool projective, as_scipy;
 
   explicit Matrices(const Warper& call)
       : entries(call.matrix.as<double>()),
         stride(call.matrices > 1 ? call.entries() : 0),
-        projective(call.projective) {}
+        projective(call.projective),
+        as_scipy(call.as_scipy) {}
 
   __device__ __forceinline__ const double* of(int64_t image) const {
     return entries + image * stride;
@@ -67,6 +68,10 @@ class Column {
     Located<Real, K> point;
     double at[kDims];
     for (int a = 0; a < kDims; ++a) at[a] = start_[a] + unfused_product(step_[a], pixel[kLast]);
+    if (locator_.matrices.as_scipy) {
+      for (int a = 0; a < kDims; ++a)
+        at[a] = scipy_row_product<kDims>(matrix_ + a * (kDims + 1), pixel);
+    }
     point.divisor = 1;
     if (locator_.matrices.projective) {
       point.divisor = row_product<kDims>(matrix_ + kDims * (kDims + 1), pixel);
@@ -151,7 +156,7 @@ __device__ __forceinline__ void with_element(DType dtype, const Action& action) 
 // Calls action(T{}, Real{}, K{}) with the types of the kernel that interpolates for a request.
 template <class Action>
 void with_kernel(const Warper& call, const Action& action) {
-  with_kind<Mode::linear, Mode::cubic>(call.dims, call.mode, [&](auto kind) {
+  with_kind<Mode::linear, Mode::cubic, Mode::quintic>(call.dims, call.mode, [&](auto kind) {
     if (call.coordinate == DType::f64) return action(Any{}, double{}, kind);
     if (call.input.dtype == DType::f32) return action(float{}, float{}, kind);
     action(Any{}, float{}, kind);
