@@ -43,7 +43,7 @@ def _cases(dims: int, rng: np.random.Generator) -> Iterator[Case]:
 
     # Fractions stay clear of 0 and 1/2, where rounding could choose other pixels.
     flow = np.round(2 * normal(2, *size, dims)) + np.float32(0.3)
-    for mode in ("bilinear", "nearest", "bicubic"):
+    for mode in ("bilinear", "nearest", "bicubic", "spline"):
         passes = pair("grid_sample", mode=mode, coords="displacement")
         yield Case(f"grid_sample {dims}-D {mode}", [image, flow], *passes)
 
@@ -53,6 +53,8 @@ def _cases(dims: int, rng: np.random.Generator) -> Iterator[Case]:
     yield Case(f"warp {dims}-D affine", [image, matrix[:dims]], *pair("warp"))
     tilted = matrix + np.float32(0.002) * np.eye(dims + 1, k=-dims, dtype=np.float32)
     yield Case(f"warp {dims}-D projective", [image, tilted], *pair("warp", mode="bicubic"))
+    quintic = pair("warp", mode="spline", order=5, padding_mode="reflection")
+    yield Case(f"warp {dims}-D spline", [image[:1, :2], matrix[:dims]], *quintic)
 
     offset = np.round(normal(2, dims * 3**dims, *size)) + np.float32(0.3)
     name = f"deform_conv{dims}d"

@@ -176,6 +176,8 @@ typedef struct pyops_grid_sample_options {
   const double* fill_values;
   int32_t fill_count;
   int32_t ties;
+  int32_t order;       /* of PYOPS_MODE_SPLINE: 2 to 5, or 0 for 3 */
+  int32_t prefiltered; /* input holds the spline's coefficients, and not its samples */
 } pyops_grid_sample_options;
 
 /* input (N,C,H,W) with grid (N,Ho,Wo,2), or (N,C,D,H,W) with (N,Do,Ho,Wo,3). Either N may be 1. */
@@ -207,6 +209,8 @@ typedef struct pyops_warp_options {
   int32_t fill_count;
   int32_t ties;
   int64_t output_size[3]; /* all 0 for the input's; backward reads it from grad_output */
+  int32_t order;
+  int32_t prefiltered;
 } pyops_warp_options;
 
 /* input is (N,C,H,W) or (N,C,D,H,W), with d spatial axes. matrix takes a position in the output to

@@ -18,6 +18,17 @@ constexpr pyops_choice kCoords[] = {{"normalized", PYOPS_COORDS_NORMALIZED},
                                     {"displacement", PYOPS_COORDS_DISPLACEMENT}};
 constexpr pyops_choice kTies[] = {{"even", PYOPS_TIES_EVEN}, {"up", PYOPS_TIES_UP}};
 
+// Whether a grid is a dense (N, dims, ...) in memory, with x first or, as SciPy has it, last.
+bool lies_in_planes(const Tensor& grid) {
+  const int last = grid.rank() - 1;
+  int64_t step = 1;
+  for (int axis = last - 1; axis > 0; step *= grid.shape[axis--]) {
+    if (grid.shape[axis] > 1 && grid.strides[axis] != step) return false;
+  }
+  return std::abs(grid.strides[last]) == step &&
+         (grid.shape[0] == 1 || grid.strides[0] == step * grid.shape[last]);
+}
+
 // What the two passes share.
 struct Sampling : Pass {
   Tensor& input = argument("input");
@@ -25,16 +36,13 @@ struct Sampling : Pass {
   Options options{};
   ImageRules rules;
   Tensor expected;  // the forward pass's result
+  bool as_scipy = false;
 
-  const char* forward_name() const override { return "grid_sample"; }
+  const char* forward_name() const override { return as_scipy ? "map_coordinates" : "grid_sample"; }
 
   void read(NamedOptions& named) override {
-    options.mode = named.choice("mode", kSamplingModes);
-    options.padding_mode = named.choice("padding_mode", kPaddingModes);
-    options.align_corners = named.flag("align_corners");
-    options.coords = named.choice("coords", kCoords);
-    rules.read_fill(named, options);
-    options.ties = named.optional_choice("ties", kTies).value_or(PYOPS_TIES_EVEN);
+    as_scipy ? rules.read_as_scipy(named, options)
+             : rules.read(named, {kPaddingModes, kCoords, kTies}, options);
   }
 
   void check() override {
@@ -59,20 +67,23 @@ struct Sampling : Pass {
   int dims() const { return input.rank() - 2; }
   int64_t batch() const { return expected.shape[0]; }
 
-  // `dtype` is the one in which the kernels take the input.
-  GridSampler sampler(Call& call, DType dtype) const {
-    GridSampler sampler{rules.sampler(call, input, dtype, expected)};
+  // `source` is the input as the kernels take it. Some `take_planes` of coordinates as they lie.
+  GridSampler sampler(Call& call, const Image& source, bool take_planes = false) const {
+    const bool displacement = options.coords == PYOPS_COORDS_DISPLACEMENT;
+    const int64_t longest = displacement ? std::ranges::max(expected.shape.from(2)) : 0;
+    GridSampler sampler{rules.sampler(source, expected, grid.dtype, longest)};
     sampler.normalized = options.coords == PYOPS_COORDS_NORMALIZED;
-    sampler.displacement = options.coords == PYOPS_COORDS_DISPLACEMENT;
-    sampler.coordinate = coordinate_dtype(
-        sampler.input, grid.dtype, sampler.displacement ? std::ranges::max(sampler.size) : 0);
+    sampler.displacement = displacement;
 
-    const DType stored = storage_dtype(grid.dtype, dtype, sampler.coordinate);
-    const bool usable =
-        call.is_resident(grid) && grid.dtype == stored && grid.is_dense(Order::channels_first, 1);
+    const DType stored = storage_dtype(grid.dtype, source.dtype, sampler.coordinate);
+    const bool dense = grid.is_dense(Order::channels_first, 1);
+    const bool planes =
+        take_planes && !dense && grid.dtype == sampler.coordinate && lies_in_planes(grid);
+    const bool usable = call.is_resident(grid) && grid.dtype == stored && (dense || planes);
     const Tensor points = usable ? grid : call.copy(grid, stored, Order::channels_first);
     sampler.grid = {points.data, stored};
     sampler.grid_batch_stride = points.shape[0] == batch() ? points.strides[0] : 0;
+    sampler.grid_plane_stride = usable && planes ? grid.strides[dims() + 1] : 0;
     return sampler;
   }
 };
@@ -127,9 +138,9 @@ struct Forward : Sampling {
 
   void compute(Call& call) override {
     if (output.empty()) return;
-    const DType dtype = input.dtype;
-    rules.sample(call,
-                 GridSample{sampler(call, dtype), call.result_image(output, dtype, input.order())});
+    const Image source = rules.source(call, input, rules.kernel_dtype(input.dtype), expected);
+    rules.sample(call, GridSample{sampler(call, source, options.mode == PYOPS_MODE_SPLINE),
+                                  call.result_image(output, input.dtype, input.order())});
   }
 };
 
@@ -158,14 +169,17 @@ struct Backward : Sampling {
       if (!grad_input) return;
     }
 
-    const DType dtype = backward_dtype(input.dtype);
-    GridSampleBackward request{sampler(call, dtype)};
+    const DType dtype = rules.kernel_dtype(backward_dtype(input.dtype));
+    const Tensor sums = rules.source_gradient(call, input, grad_input, dtype);
+    GridSampleBackward request{
+        sampler(call, rules.backward_source(call, input, dtype, expected, sums, bool(grad_grid)))};
     request.deterministic = options.deterministic;
     request.grad_output = rules.upstream(call, grad_output, dtype, grad_grid);
-    request.grad_input = call.result_image(grad_input, dtype, input.order());
+    request.grad_input = sums ? sums.image() : Image{};
     if (request.grad_input.batch != batch()) request.grad_input.batch_stride = 0;
     rules.differentiate(call, request, grad_grid, request.coordinate,
                         [&](const auto& part, const Tensor& grad) { finish(call, part, grad); });
+    rules.carry_back(call, sums, grad_input);
   }
 
   void finish(Call& call, GridSampleBackward request, const Tensor& grad) const {
@@ -185,6 +199,8 @@ struct Backward : Sampling {
 }  // namespace
 
 constinit const Operator pyops::kGridSample = make_operator<Forward, Backward>("grid_sample");
+constinit const Operator pyops::kMapCoordinates =
+    make_operator<AsScipy<Forward>>("map_coordinates");
 
 pyops_status pyops_grid_sample_layout(const Options* options, const pyops_tensor* input,
                                       const pyops_tensor* grid, pyops_layout* output) {

@@ -1,6 +1,7 @@
 #include "ops/image_rules.hpp"
 
 #include "ops/axes.hpp"
+#include "ops/checks.hpp"
 #include "runtime/half.hpp"
 #include "runtime/loops.hpp"
 
@@ -10,14 +11,53 @@ namespace {
 using Options = ImageRules::Options;
 using Number = NamedOptions::Number;
 
-void check_options(const Options& options) {
-  require(options.mode >= 0 && options.mode <= PYOPS_MODE_CUBIC,
-          "mode must be PYOPS_MODE_LINEAR, PYOPS_MODE_NEAREST or PYOPS_MODE_CUBIC, got ",
-          options.mode);
-  require(options.padding_mode >= 0 && options.padding_mode <= PYOPS_PADDING_WRAP,
+constexpr int kDefaultOrder = 3;
+
+constexpr pyops_choice kModes[] = {
+    {"bilinear", PYOPS_MODE_LINEAR},  {"linear", PYOPS_MODE_LINEAR},
+    {"trilinear", PYOPS_MODE_LINEAR}, {"nearest", PYOPS_MODE_NEAREST},
+    {"bicubic", PYOPS_MODE_CUBIC},    {"cubic", PYOPS_MODE_CUBIC},
+    {"spline", PYOPS_MODE_SPLINE}};
+
+// These follow the paddings of pyops.h, and only SciPy's words reach them.
+enum { kStrict = PYOPS_PADDING_WRAP + 1, kOverlap, kMirror };
+
+constexpr pyops_choice kScipyModes[] = {{"constant", kStrict},
+                                        {"grid-constant", PYOPS_PADDING_CONSTANT},
+                                        {"nearest", PYOPS_PADDING_BORDER},
+                                        {"reflect", PYOPS_PADDING_REFLECTION},
+                                        {"grid-mirror", PYOPS_PADDING_REFLECTION},
+                                        {"mirror", kMirror},
+                                        {"wrap", kOverlap},
+                                        {"grid-wrap", PYOPS_PADDING_WRAP}};
+
+// By padding_mode.
+constexpr Padding kPaddings[] = {Padding::constant, Padding::border,    Padding::reflection,
+                                 Padding::constant, Padding::wrap,      Padding::strict,
+                                 Padding::overlap,  Padding::reflection};
+
+void check_options(const Options& options, bool as_scipy) {
+  require(
+      (options.mode >= 0 && options.mode <= PYOPS_MODE_CUBIC) || options.mode == PYOPS_MODE_SPLINE,
+      "mode must be PYOPS_MODE_LINEAR, PYOPS_MODE_NEAREST, PYOPS_MODE_CUBIC or PYOPS_MODE_SPLINE, "
+      "got ",
+      options.mode);
+  require(as_scipy || (options.padding_mode >= 0 && options.padding_mode <= PYOPS_PADDING_WRAP),
           "padding_mode must be a PYOPS_PADDING_* value, got ", options.padding_mode);
   require(options.ties == PYOPS_TIES_EVEN || options.ties == PYOPS_TIES_UP,
           "ties must be a PYOPS_TIES_* value, got ", options.ties);
+}
+
+Extension extension_of(Padding padding, bool align_corners) {
+  if (padding == Padding::constant) return Extension::fill;
+  if (padding == Padding::border) return Extension::edge;
+  if (padding == Padding::wrap) return Extension::wrap;
+  return align_corners ? Extension::mirror : Extension::reflect;
+}
+
+// SciPy takes a NaN coordinate for one outside, unless it goes on to weigh taps by it.
+bool scipy_fills_nan(int mode, Padding padding) {
+  return mode == PYOPS_MODE_NEAREST || (padding != Padding::constant && padding != Padding::border);
 }
 
 void check_input_dtype(const Options& options, DType dtype) {
@@ -57,11 +97,13 @@ uint64_t floating_bits(double value, DType dtype) {
   }
 }
 
-// Of no channels yet. Only `constant` reads the fill, and only integers have it stand for NaN.
-FillRun run_from(int64_t first, Number number, bool constant, DType dtype) {
+// Of no channels yet. Only a `constant` padding reads the fill. Integers always have it stand for
+// NaN, and floats if it `fills_nan`.
+FillRun run_from(int64_t first, Number number, bool constant, bool fills_nan, DType dtype) {
   const double fill = constant ? number.value : 0;
   if (is_floating(dtype)) {
-    return {first, 0, fill, NAN, floating_bits(fill, dtype), floating_bits(NAN, dtype)};
+    const double nan = fills_nan ? number.value : NAN;
+    return {first, 0, fill, nan, floating_bits(fill, dtype), floating_bits(nan, dtype)};
   }
   const uint64_t bits = integer_fill(number, dtype);
   return {first, 0, fill, number.value, constant ? bits : 0, bits};
@@ -74,8 +116,53 @@ bool fill_alike(const FillRun& a, const FillRun& b) {
 
 }  // namespace
 
+void ImageRules::read(NamedOptions& named, const SamplingWords& words, Options& options) {
+  options.mode = named.choice("mode", kModes);
+  options.padding_mode = named.choice("padding_mode", words.paddings);
+  options.align_corners = named.flag("align_corners");
+  options.coords = named.choice("coords", words.coords);
+  read_fill(named, options);
+  options.ties = named.optional_choice("ties", words.ties).value_or(words.ties[0].value);
+  read_spline(named, options);
+}
+
+void ImageRules::read_as_scipy(NamedOptions& named, Options& options) {
+  as_scipy_ = true;
+  options.mode = named.choice("mode", kModes);
+  options.padding_mode = named.choice("padding_mode", kScipyModes);
+  options.align_corners = options.padding_mode >= kStrict;
+  options.coords = PYOPS_COORDS_PIXEL;
+  read_fill(named, options);
+  read_spline(named, options);
+}
+
+void ImageRules::read_fill(NamedOptions& named, Options& options) {
+  const auto [value, remainder] = named.number("fill_value");
+  options.fill_value = value, options.fill_remainder = remainder;
+  listed_ = named.optional_numbers("fill_values");
+}
+
+void ImageRules::read_spline(NamedOptions& named, Options& options) {
+  named_order_ = named.optional_integer("order");
+  options.prefiltered = !named.optional_flag("prefilter").value_or(true);
+}
+
+void ImageRules::check_spline() {
+  const int64_t order = named_order_.value_or(options_.order ? options_.order : kDefaultOrder);
+  if (options_.mode != PYOPS_MODE_SPLINE) {
+    require(order == kDefaultOrder || as_scipy_, "order=", order, " needs mode='spline'");
+    return;
+  }
+  expect_spline_order(order);
+  order_ = static_cast<int>(order);
+  if (!options_.prefiltered)
+    prefilter_.emplace(order_, extension_of(padding_, options_.align_corners));
+}
+
 void ImageRules::check(const Options& options, const Tensor& input) {
-  check_options(options_ = options);
+  check_options(options_ = options, as_scipy_);
+  padding_ = kPaddings[options.padding_mode];
+  check_spline();
   check_input_dtype(options, input.dtype);
   const int64_t channels = input.shape[1];
   if (listed_ || options.fill_values) {
@@ -83,30 +170,65 @@ void ImageRules::check(const Options& options, const Tensor& input) {
     require(count == channels, "fill_value must be one number, or one for each of the ", channels,
             " channels, got a list of ", count);
   }
-  const bool constant = options.padding_mode == PYOPS_PADDING_CONSTANT;
+  const bool constant =
+      options.padding_mode == PYOPS_PADDING_CONSTANT || padding_ == Padding::strict;
+  const bool fills_nan = as_scipy_ && scipy_fills_nan(options.mode, padding_);
   if (!listed_ && !options.fill_values) {
-    runs_ = {run_from(0, {options.fill_value, options.fill_remainder}, constant, input.dtype)};
+    runs_ = {run_from(0, {options.fill_value, options.fill_remainder}, constant, fills_nan,
+                      input.dtype)};
     runs_[0].count = channels;
     return;
   }
   for (int64_t c = 0; c < channels; ++c) {
     const Number number = listed_ ? (*listed_)[c] : Number{options.fill_values[c], 0};
-    const FillRun run = run_from(c, number, constant, input.dtype);
+    const FillRun run = run_from(c, number, constant, fills_nan, input.dtype);
     if (c == 0 || !fill_alike(run, runs_.back())) runs_.push_back(run);
     ++runs_.back().count;
   }
 }
 
-ImageSampler ImageRules::sampler(Call& call, const Tensor& input, DType dtype,
-                                 const Tensor& output) const {
-  constexpr Padding kPaddings[] = {Padding::constant, Padding::border, Padding::reflection,
-                                   Padding::constant, Padding::wrap};
-  const int64_t batch = output.shape[0], points = batch * output.shape.from(2).product();
-  ImageSampler sampler{input.rank() - 2, image_to_sample(call, input, dtype, points)};
-  if (input.shape[0] != batch) sampler.input.batch = batch, sampler.input.batch_stride = 0;
+Image ImageRules::source(Call& call, const Tensor& input, DType dtype, const Tensor& output) const {
+  const int64_t points = output.shape[0] * output.shape.from(2).product();
+  if (!prefilter_) return image_to_sample(call, input, dtype, points);
+  std::vector<double> fills;
+  for (const FillRun& run : runs_) {
+    fills.insert(fills.end(), runs_.size() > 1 ? run.count : 1, run.fill);
+  }
+  return prefilter_->coefficients(call, input, dtype, fills).image();
+}
+
+Image ImageRules::tangent_source(Call& call, const Tensor& tangent, DType dtype) const {
+  return prefilter_ ? prefilter_->coefficients(call, tangent, dtype).image()
+                    : call.image(tangent, dtype, Form::any);
+}
+
+Tensor ImageRules::source_gradient(Call& call, const Tensor& input, const Tensor& grad_input,
+                                   DType dtype) const {
+  return prefilter_ && grad_input ? prefilter_->allocate(call, input, dtype)
+                                  : call.result(grad_input, dtype, input.order());
+}
+
+void ImageRules::carry_back(Call& call, const Tensor& gradient, const Tensor& grad_input) const {
+  if (!prefilter_ || !grad_input) return;
+  prefilter_->carry_back(call, gradient, grad_input);
+  call.deliver();
+}
+
+ImageSampler ImageRules::sampler(const Image& source, const Tensor& output, DType points,
+                                 int64_t longest) const {
+  ImageSampler sampler{output.rank() - 2, source};
+  const int64_t batch = output.shape[0];
+  if (source.batch != batch) sampler.input.batch = batch, sampler.input.batch_stride = 0;
   std::ranges::copy(output.image().size, sampler.size);
-  sampler.mode = static_cast<Mode>(options_.mode);
-  sampler.padding = kPaddings[options_.padding_mode];
+  sampler.mode = order_ == 0                ? static_cast<Mode>(options_.mode)
+                 : spline_taps(order_) == 4 ? Mode::cubic
+                                            : Mode::quintic;
+  sampler.coordinate = as_scipy_ && sampler.mode == Mode::nearest
+                           ? DType::f64
+                           : coordinate_dtype(source, points, longest);
+  sampler.padding = padding_;
+  sampler.order = order_, sampler.margin = prefilter_ ? prefilter_->margin() : 0;
+  sampler.as_scipy = as_scipy_;
   sampler.align_corners = options_.align_corners;
   sampler.ties_up = options_.ties == PYOPS_TIES_UP;
   sampler.fill = runs_[0].fill, sampler.nan = runs_[0].nan;

@@ -1,21 +1,23 @@
 // What the passes of grid_sample and warp share: the options by which they read an image.
 //
-// Kernels know one fill value. Channels with different ones are sampled in runs, a request each.
+// Kernels see a spline only as its coefficients, so the prefilter and its adjoint run from here.
+// They know one fill value. Channels with different ones are sampled in runs, a request each.
 #pragma once
 
 #include <functional>
 #include <vector>
 
 #include "ops/image_sampler.hpp"
+#include "ops/prefilter.hpp"
 #include "runtime/call.hpp"
 #include "runtime/options.hpp"
 
 namespace pyops {
 
-inline constexpr pyops_choice kSamplingModes[] = {
-    {"bilinear", PYOPS_MODE_LINEAR},  {"linear", PYOPS_MODE_LINEAR},
-    {"trilinear", PYOPS_MODE_LINEAR}, {"nearest", PYOPS_MODE_NEAREST},
-    {"bicubic", PYOPS_MODE_CUBIC},    {"cubic", PYOPS_MODE_CUBIC}};
+// The words of the options whose defaults, which come first, differ from one operator to the next.
+struct SamplingWords {
+  std::span<const pyops_choice> paddings, coords, ties;
+};
 
 // Consecutive channels with one fill value, in the forms that requests have.
 struct FillRun {
@@ -34,21 +36,43 @@ class ImageRules {
  public:
   using Options = pyops_grid_sample_options;
 
-  template <class AnyOptions>
-  void read_fill(NamedOptions& named, AnyOptions& options) {
-    const auto [value, remainder] = named.number("fill_value");
-    options.fill_value = value, options.fill_remainder = remainder;
-    listed_ = named.optional_numbers("fill_values");
-  }
+  // Either of these fills in `options`. The second has the modes of scipy.ndimage for paddings,
+  // and takes coordinates in pixels.
+  void read(NamedOptions& named, const SamplingWords& words, Options& options);
+  void read_as_scipy(NamedOptions& named, Options& options);
 
   // `input` is (N, C, ...). The options `coords` and `deterministic` are left to the pass.
   void check(const Options& options, const Tensor& input);
 
   std::span<const FillRun> runs() const { return runs_; }
 
-  // `dtype` is the one in which the kernels take the input, and `output` describes the samples.
-  // The caller sets `coordinate`.
-  ImageSampler sampler(Call& call, const Tensor& input, DType dtype, const Tensor& output) const;
+  // The dtype in which kernels take an input of `dtype`. A spline's coefficients are never narrow.
+  DType kernel_dtype(DType dtype) const {
+    return prefilter_ && dtype != DType::f64 ? DType::f32 : dtype;
+  }
+
+  // What kernels read for `input`: its pixels, or its spline's coefficients. `dtype` is theirs, and
+  // `output` describes the samples.
+  Image source(Call& call, const Tensor& input, DType dtype, const Tensor& output) const;
+  // The same for a tangent of the input, beyond whose edges no fill lies.
+  Image tangent_source(Call& call, const Tensor& tangent, DType dtype) const;
+
+  // The gradient of source(), for kernels to overwrite. It is absent if grad_input is, and
+  // carry_back() must follow them.
+  Tensor source_gradient(Call& call, const Tensor& input, const Tensor& grad_input,
+                         DType dtype) const;
+  void carry_back(Call& call, const Tensor& gradient, const Tensor& grad_input) const;
+  // source(), for a backward pass. Unless the kernels find `slopes` they read only its shape, so
+  // its gradient stands in for coefficients.
+  Image backward_source(Call& call, const Tensor& input, DType dtype, const Tensor& output,
+                        const Tensor& gradient, bool slopes) const {
+    return prefilter_ && !slopes ? gradient.image() : source(call, input, dtype, output);
+  }
+
+  // `points` is the dtype of the coordinates, and `longest` bounds
+  // the origins that the pass adds to them.
+  ImageSampler sampler(const Image& source, const Tensor& output, DType points,
+                       int64_t longest) const;
 
   // Runs a forward request.
   template <class Request>
@@ -88,9 +112,24 @@ class ImageRules {
   void in_runs(Call& call, const Image& output, const PerRun<Image>& write) const;
   void sum_runs(Call& call, const Tensor& total, DType dtype, const PerRun<Tensor>& write) const;
 
+  void read_fill(NamedOptions& named, Options& options);
+  void read_spline(NamedOptions& named, Options& options);
+  void check_spline();
+
   Options options_;
+  bool as_scipy_ = false;
+  std::optional<int64_t> named_order_;
+  int order_ = 0;  // as in Axis
+  Padding padding_;
+  std::optional<Prefilter> prefilter_;
   std::optional<std::vector<NamedOptions::Number>> listed_;
   std::vector<FillRun> runs_;
+};
+
+// A pass whose options are those of scipy.ndimage.
+template <class Base>
+struct AsScipy : Base {
+  AsScipy() { this->as_scipy = true; }
 };
 
 }  // namespace pyops

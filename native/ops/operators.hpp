@@ -8,8 +8,12 @@ namespace pyops {
 extern const Operator kCross, kDeformAttention, kDeformConv, kGridSample, kMaxPool, kMaxUnpool,
     kResize, kSplineFilter, kUpsample, kWarp, kZoom;
 
+// grid_sample and warp with the boundary rules of scipy.ndimage.
+extern const Operator kMapCoordinates, kAffineTransform;
+
 inline constexpr const Operator* kOperators[] = {
-    &kCross,  &kDeformAttention, &kDeformConv, &kGridSample, &kMaxPool, &kMaxUnpool,
-    &kResize, &kSplineFilter,    &kUpsample,   &kWarp,       &kZoom};
+    &kCross,     &kDeformAttention, &kDeformConv,     &kGridSample, &kMaxPool,
+    &kMaxUnpool, &kResize,          &kSplineFilter,   &kUpsample,   &kWarp,
+    &kZoom,      &kMapCoordinates,  &kAffineTransform};
 
 }  // namespace pyops

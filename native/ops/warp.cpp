@@ -21,23 +21,22 @@ constexpr pyops_choice kTies[] = {{"up", PYOPS_TIES_UP}, {"even", PYOPS_TIES_EVE
 
 constexpr char kLayoutAdvice[] = "; if its axes are not (N, C, ...), name them, as in layout='HWC'";
 
-ImageRules::Options image_options(const Options& options) {
-  return {.mode = options.mode,
-          .padding_mode = options.padding_mode,
-          .align_corners = options.align_corners,
-          .fill_value = options.fill_value,
-          .fill_remainder = options.fill_remainder,
-          .fill_values = options.fill_values,
-          .fill_count = options.fill_count,
-          .ties = options.ties};
+// The options that warp has in common with grid_sample.
+template <class From, class To>
+void copy_shared(const From& from, To& to) {
+  to.mode = from.mode, to.order = from.order, to.prefiltered = from.prefiltered;
+  to.padding_mode = from.padding_mode, to.align_corners = from.align_corners;
+  to.coords = from.coords, to.ties = from.ties;
+  to.fill_value = from.fill_value, to.fill_remainder = from.fill_remainder;
+  to.fill_values = from.fill_values, to.fill_count = from.fill_count;
 }
 
 bool has_frames(const Warper& call) {
   const Image& input = call.input;
   return call.dims == 2 && input.dtype == DType::u8 && call.mode != Mode::nearest &&
-         call.coordinate == DType::f32 && input.channels_last() && input.channels >= 3 &&
-         input.channels <= kMostFrameChannels && input.stride[0] == input.channels &&
-         input.stride[1] >= input.size[0] * input.channels;
+         call.order == 0 && !call.as_scipy && call.coordinate == DType::f32 &&
+         input.channels_last() && input.channels >= 3 && input.channels <= kMostFrameChannels &&
+         input.stride[0] == input.channels && input.stride[1] >= input.size[0] * input.channels;
 }
 
 // What the two passes share.
@@ -49,16 +48,15 @@ struct Warping : Pass {
   ImageRules rules;
   int dims;
   Tensor expected;  // the forward pass's result
+  bool as_scipy = false;
 
-  const char* forward_name() const override { return "warp"; }
+  const char* forward_name() const override { return as_scipy ? "affine_transform" : "warp"; }
 
   void read(NamedOptions& named) override {
-    options.mode = named.choice("mode", kSamplingModes);
-    options.padding_mode = named.choice("padding_mode", kPaddingModes);
-    options.align_corners = named.flag("align_corners");
-    options.coords = named.choice("coords", kCoords);
-    rules.read_fill(named, options);
-    options.ties = named.choice("ties", kTies);
+    ImageRules::Options shared{};
+    as_scipy ? rules.read_as_scipy(named, shared)
+             : rules.read(named, {kPaddingModes, kCoords, kTies}, shared);
+    copy_shared(shared, options);
     axes.read(named);
   }
 
@@ -79,7 +77,9 @@ struct Warping : Pass {
     require(matrices() == 1 || image.shape[0] == 1 || matrices() == image.shape[0],
             "matrix must have input's batch of ", image.shape[0], " or a batch of 1, got shape ",
             matrix.shape);
-    rules.check(image_options(options), image);
+    ImageRules::Options shared{};
+    copy_shared(options, shared);
+    rules.check(shared, image);
   }
 
   void expect_size(const Dims& size) {
@@ -90,10 +90,11 @@ struct Warping : Pass {
 
   int64_t matrices() const { return matrix.rank() == 3 ? matrix.shape[0] : 1; }
 
-  // `dtype` is the one in which the kernels take the input.
-  Warper warper(Call& call, DType dtype) const {
-    Warper warper{rules.sampler(call, axes.batched(input), dtype, axes.batched(expected))};
-    warper.coordinate = coordinate_dtype(warper.input, DType::f32, std::ranges::max(warper.size));
+  // `source` is the input as the kernels take it.
+  Warper warper(Call& call, const Image& source) const {
+    const Tensor samples = axes.batched(expected);
+    Warper warper{
+        rules.sampler(source, samples, DType::f32, std::ranges::max(samples.shape.from(2)))};
     warper.matrix =
         call.array(matrix, is_floating(matrix.dtype) ? sum_dtype(matrix.dtype) : DType::f64);
     warper.matrices = matrices();
@@ -139,7 +140,9 @@ struct Forward : Warping {
 
   void compute(Call& call) override {
     if (output.empty()) return;
-    Warp request{warper(call, input.dtype), result_image(call, output, input.dtype)};
+    const Image source = rules.source(call, axes.batched(input), rules.kernel_dtype(input.dtype),
+                                      axes.batched(expected));
+    Warp request{warper(call, source), result_image(call, output, input.dtype)};
     request.frames = has_frames(request);
     if (!request.frames) return rules.sample(call, request);
     for (const FillRun& run : rules.runs()) {
@@ -182,23 +185,31 @@ struct Backward : Warping {
       if (!grad_input) return;
     }
 
-    const DType dtype = backward_dtype(input.dtype);
-    WarpBackward request{warper(call, dtype)};
+    const DType dtype = rules.kernel_dtype(backward_dtype(input.dtype));
+    const Tensor image = axes.batched(input),
+                 grad_image = grad_input ? axes.batched(grad_input) : Tensor{};
+    const Tensor sums = rules.source_gradient(call, image, grad_image, dtype);
+    WarpBackward request{
+        warper(call, rules.backward_source(call, image, dtype, axes.batched(expected), sums,
+                                           bool(grad_matrix)))};
     request.deterministic = options.deterministic;
     request.grad_output = rules.upstream(call, axes.batched(grad_output), dtype, grad_matrix);
-    request.grad_input = result_image(call, grad_input, dtype);
+    request.grad_input = sums ? sums.image() : Image{};
     if (request.grad_input.batch != request.input.batch) request.grad_input.batch_stride = 0;
     rules.differentiate(call, request, grad_matrix, request.matrix.dtype,
                         [&](WarpBackward part, const Tensor& grad) {
                           part.grad_matrix = call.result_array(grad, part.matrix.dtype);
                           call.run(part);
                         });
+    rules.carry_back(call, sums, grad_image);
   }
 };
 
 }  // namespace
 
 constinit const Operator pyops::kWarp = make_operator<Forward, Backward>("warp");
+constinit const Operator pyops::kAffineTransform =
+    make_operator<AsScipy<Forward>>("affine_transform");
 
 pyops_status pyops_warp_layout(const Options* options, const pyops_tensor* input,
                                const pyops_tensor* matrix, pyops_layout* output) {

@@ -163,7 +163,7 @@ def _adopt(step: Pass, options: Options, given: Sequence[Any]) -> tuple[list[Any
                 if index == 0 and on_gpu:
                     stream = library.stream(device)
             if library is None or (on_gpu and library is not lead):
-                array = adopt(array, stream, step.operator.floating(name, options))
+                array = adopt(array, stream, step.floating(name, options))
                 borrowing |= on_gpu
         except RefusedError as error:
             raise error.about(step.title(options), name) from None

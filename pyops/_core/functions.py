@@ -83,6 +83,8 @@ class Functions(ABC, Generic[T]):
         coords: str = "normalized",
         fill_value: Floats = 0,
         ties: str = "even",
+        order: int = 3,
+        prefilter: bool = True,
         backend: str | None = None,
     ) -> T:
         """Sample an image or a volume at the points of a grid, differentiably.
@@ -95,6 +97,8 @@ class Functions(ABC, Generic[T]):
             "align_corners": align_corners,
             "coords": coords,
             "ties": ties,
+            "order": order,
+            "prefilter": prefilter,
             **fill_options(fill_value),
         }
         return self._output(GRID_SAMPLE, {"input": input, "grid": grid}, options, backend)
@@ -112,6 +116,8 @@ class Functions(ABC, Generic[T]):
         fill_value: Floats = 0,
         ties: str = "up",
         layout: str | None = None,
+        order: int = 3,
+        prefilter: bool = True,
         backend: str | None = None,
     ) -> T:
         """Apply an affine or projective transform to an image or a volume, differentiably.
@@ -126,6 +132,8 @@ class Functions(ABC, Generic[T]):
             "coords": coords,
             "ties": ties,
             "layout": layout,
+            "order": order,
+            "prefilter": prefilter,
             **fill_options(fill_value),
         }
         return self._output(WARP, {"input": input, "matrix": matrix}, options, backend)

@@ -58,6 +58,11 @@ class Pass:
         )
         return shape
 
+    def floating(self, name: str, options: Options) -> bool:
+        """Tell whether a list of integers stands for floats in an argument."""
+        labels = not self.suffix and name == self.arguments[0] and self.operator.labels(options)
+        return not labels and self.operator.floating(name, options)
+
     def is_image(self, result: str) -> bool:
         """Tell whether a result can be channels-last, as the forward pass's first argument can."""
         return not self.suffix or result == self.results[0]
@@ -194,6 +199,8 @@ class Operator:
         The public function for each value of the option `dims`, if there are several.
     floating : callable, optional
         Tells from an argument's name and the options whether a list of integers stands for floats.
+    labels : callable, optional
+        Tells from the options whether the forward pass keeps them in its input all the same.
     """
 
     def __init__(
@@ -208,7 +215,9 @@ class Operator:
         batching: Batching | None = None,
         functions: Mapping[int, str] | None = None,
         floating: Callable[[str, Options], bool] = lambda name, options: False,
+        labels: Callable[[Options], bool] = lambda options: False,
     ) -> None:
+        self.labels = labels
         self.name, self.shape, self.functions, self.floating = name, shape, functions, floating
         self.input_shape, self.linear = input_shape, linear
         self.forward, self._first = Pass(self, ""), first

@@ -1,13 +1,13 @@
 """Sampling images and volumes at arbitrary points."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from pyops._arrays.view import Array, Shape
 from pyops._core.batching import Batching, Fold
 from pyops._core.call import Needs, gradients, single
 from pyops._core.options import Floats, fill_options
-from pyops._core.record import Operator, Options
+from pyops._core.record import Operator
 
 
 class GridSampleGrads(NamedTuple):
@@ -21,9 +21,15 @@ def _shape(input: Shape, grid: Shape, **_: Any) -> Shape:
     return (grid[0] if input[0] == 1 else input[0], input[1], *grid[1:-1])
 
 
-def _floating(name: str, options: Options) -> bool:
-    """Under `nearest`, a list of integers is an image of labels, unless it is differentiated."""
-    return name != "input" or options["mode"] != "nearest" or "deterministic" in options
+def sampler(name: str, shape: Callable[..., Shape], batching: Batching) -> Operator:
+    """Make the record of an operator that samples an image, which may be one of labels."""
+    return Operator(
+        name,
+        shape,
+        batching=batching,
+        floating=lambda name, options: True,
+        labels=lambda options: options["mode"] == "nearest",
+    )
 
 
 _BATCHING = Batching(
@@ -35,7 +41,9 @@ _BATCHING = Batching(
     alike={"direction": "grid"},
 )
 
-GRID_SAMPLE = Operator("grid_sample", _shape, batching=_BATCHING, floating=_floating)
+GRID_SAMPLE = sampler("grid_sample", _shape, _BATCHING)
+MAP_COORDINATES = sampler("map_coordinates", _shape, _BATCHING)
+"""The same in pixels, with the modes of `scipy.ndimage` for `padding_mode`."""
 
 
 def grid_sample(
@@ -48,6 +56,8 @@ def grid_sample(
     coords: str = "normalized",
     fill_value: Floats = 0,
     ties: str = "even",
+    order: int = 3,
+    prefilter: bool = True,
     out: Array = None,
     backend: str | None = None,
 ) -> Array:
@@ -60,7 +70,7 @@ def grid_sample(
         any integer or bool.
     grid : array_like, (N, Ho, Wo, 2) or (N, Do, Ho, Wo, 3)
         Floating, with x, y and z along the last axis. Either batch may be 1, and is then shared.
-    mode : {"bilinear", "nearest", "bicubic"}
+    mode : {"bilinear", "nearest", "bicubic", "spline"}
         For both ranks. ``"linear"``, ``"trilinear"`` and ``"cubic"`` are other spellings.
     padding_mode : {"zeros", "border", "reflection", "constant", "wrap"}
         What lies outside the image.
@@ -74,6 +84,10 @@ def grid_sample(
         The value outside under ``"constant"``, and an integer image's result at a NaN coordinate.
     ties : {"even", "up"}
         Where ``"nearest"`` rounds a position that lies halfway between two pixels.
+    order : int
+        Of the B-spline, from 2 to 5.
+    prefilter : bool
+        Whether the spline passes through the pixels. Otherwise they are its coefficients.
     out : array, optional
         Receives the result.
     backend : str, optional
@@ -97,6 +111,8 @@ def grid_sample(
         "align_corners": align_corners,
         "coords": coords,
         "ties": ties,
+        "order": order,
+        "prefilter": prefilter,
         **fill_options(fill_value),
     }
     return single(GRID_SAMPLE.forward, (input, grid), options, out, backend)
@@ -113,6 +129,8 @@ def grid_sample_backward(
     coords: str = "normalized",
     fill_value: Floats = 0,
     ties: str = "even",
+    order: int = 3,
+    prefilter: bool = True,
     needs: Needs = None,
     deterministic: bool = False,
     out: Mapping[str, Array] | None = None,
@@ -124,7 +142,7 @@ def grid_sample_backward(
     ----------
     grad_output : array_like
         The gradient of the result.
-    input, grid, mode, padding_mode, align_corners, coords, fill_value, ties, backend
+    input, grid, mode, padding_mode, align_corners, coords, fill_value, ties, order, prefilter
         As in `grid_sample`. The image must be floating.
     needs : str or collection of str, optional
         The wanted ones of ``"input"`` and ``"grid"``. The default is both.
@@ -132,6 +150,8 @@ def grid_sample_backward(
         Give the same bits on every run on ``cuda`` too.
     out : mapping, optional
         Arrays that receive gradients, by name.
+    backend : str, optional
+        Overrides `get_backend`.
 
     Returns
     -------
@@ -154,6 +174,8 @@ def grid_sample_backward(
         "coords": coords,
         "ties": ties,
         "deterministic": deterministic,
+        "order": order,
+        "prefilter": prefilter,
         **fill_options(fill_value),
     }
     grads = gradients(GRID_SAMPLE, (grad_output, input, grid), options, needs, out, backend)

@@ -8,8 +8,8 @@ from pyops._core.batching import Batching, Fold, Shapes, by_layout
 from pyops._core.call import Needs, gradients, single
 from pyops._core.layout import with_size
 from pyops._core.options import Floats, Ints, fill_options
-from pyops._core.record import Operator, Options
-from pyops._ops.grid_sample import GRID_SAMPLE
+from pyops._core.record import Options
+from pyops._ops.grid_sample import sampler
 
 
 class WarpGrads(NamedTuple):
@@ -33,7 +33,9 @@ def _unbatched(shapes: Shapes, options: Options) -> tuple[Collection[str], Optio
 
 _BATCHING = Batching((Fold(shared=("input", "matrix")),), _unbatched, {"direction": "matrix"})
 
-WARP = Operator("warp", _shape, batching=_BATCHING, floating=GRID_SAMPLE.floating)
+WARP = sampler("warp", _shape, _BATCHING)
+AFFINE_TRANSFORM = sampler("affine_transform", _shape, _BATCHING)
+"""The same in pixels, with the modes of `scipy.ndimage` for `padding_mode`."""
 
 
 def warp(
@@ -48,6 +50,8 @@ def warp(
     fill_value: Floats = 0,
     ties: str = "up",
     layout: str | None = None,
+    order: int = 3,
+    prefilter: bool = True,
     out: Array = None,
     backend: str | None = None,
 ) -> Array:
@@ -65,7 +69,7 @@ def warp(
         with x first. A square one is projective. Either batch may be 1, and is then shared.
     size : int or sequence of int, optional
         The result's, in the order of the shape: (height, width). The default is the input's.
-    mode : {"bilinear", "nearest", "bicubic"}
+    mode : {"bilinear", "nearest", "bicubic", "spline"}
         For both ranks. ``"linear"``, ``"trilinear"`` and ``"cubic"`` are other spellings.
     padding_mode : {"constant", "zeros", "border", "reflection", "wrap"}
         What lies outside the image.
@@ -82,6 +86,10 @@ def warp(
     layout : str, optional
         The axes of `input` and of the result, such as ``"HWC"``, ``"HW"`` or ``"NDHWC"``: ``HW`` or
         ``DHW``, with or without an ``N`` in front and a ``C`` before or after.
+    order : int
+        Of the B-spline, from 2 to 5.
+    prefilter : bool
+        Whether the spline passes through the pixels. Otherwise they are its coefficients.
     out : array, optional
         Receives the result.
     backend : str, optional
@@ -111,6 +119,8 @@ def warp(
         "coords": coords,
         "ties": ties,
         "layout": layout,
+        "order": order,
+        "prefilter": prefilter,
         **fill_options(fill_value),
     }
     return single(WARP.forward, (input, matrix), options, out, backend)
@@ -128,6 +138,8 @@ def warp_backward(
     fill_value: Floats = 0,
     ties: str = "up",
     layout: str | None = None,
+    order: int = 3,
+    prefilter: bool = True,
     needs: Needs = None,
     deterministic: bool = False,
     out: Mapping[str, Array] | None = None,
@@ -139,8 +151,10 @@ def warp_backward(
     ----------
     grad_output : array_like
         The gradient of the result, whose size it tells.
-    input, matrix, mode, padding_mode, align_corners, coords, fill_value, ties, layout, backend
+    input, matrix, mode, padding_mode, align_corners, coords, fill_value, ties, layout
         As in `warp`. The image and the matrix must be floating.
+    order, prefilter, backend
+        Likewise.
     needs : str or collection of str, optional
         The wanted ones of ``"input"`` and ``"matrix"``. The default is both.
     deterministic : bool
@@ -170,6 +184,8 @@ def warp_backward(
         "ties": ties,
         "layout": layout,
         "deterministic": deterministic,
+        "order": order,
+        "prefilter": prefilter,
         **fill_options(fill_value),
     }
     grads = gradients(WARP, (grad_output, input, matrix), options, needs, out, backend)

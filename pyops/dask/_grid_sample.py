@@ -10,7 +10,7 @@ import numpy as np
 import pyops
 from pyops._backends import choose
 from pyops._core.options import Floats
-from pyops.dask._sampler import Points, Sampler, is_float64, position_type
+from pyops.dask._sampler import Points, Sampler, is_float64, position_type, refuse_splines
 from pyops.dask._sources import Array, Source, lazy, plain
 
 # More is lost only by positions that are millions of pixels away, or not finite.
@@ -120,6 +120,7 @@ def grid_sample(
     grid = lazy("grid_sample", "grid", grid)
     _check_shapes(input.shape, grid.shape)
     dims = len(input.shape) - 2
+    refuse_splines("grid_sample", mode)
     backend = choose("grid_sample", backend)
     options = (mode, padding_mode, align_corners)
 

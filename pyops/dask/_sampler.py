@@ -26,6 +26,13 @@ _LONGEST_FLOAT32_AXIS = 2**21
 _LARGEST_FLOAT32_IMAGE = 2**31 - 1
 
 
+def refuse_splines(caller: str, mode: str) -> None:
+    if mode == "spline":
+        raise NotImplementedError(
+            f"{caller}: pyops.dask does not have mode='spline', whose prefilter reads across chunks"
+        )
+
+
 def is_float64(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "f" and dtype.itemsize == 8
 

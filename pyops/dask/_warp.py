@@ -12,7 +12,7 @@ from pyops._backends import choose
 from pyops._core.layout import spatial_size
 from pyops._core.options import Floats, Ints, checked, integers
 from pyops.dask._files import Sliceable
-from pyops.dask._sampler import Points, Sampler, position_type
+from pyops.dask._sampler import Points, Sampler, position_type, refuse_splines
 from pyops.dask._sources import Array, Source, plain
 
 # In a chunk, unless the input's chunks are smaller. Their positions take 24 bytes each.
@@ -159,6 +159,7 @@ def warp(
     input = input if hasattr(input, "shape") else plain("warp", "input", input)
     if any(map(math.isnan, input.shape)):
         raise ValueError(f"warp: shapes must be known (see compute_chunk_sizes), got {input.shape}")
+    refuse_splines("warp", mode)
     backend = choose("warp", backend)
     options = (mode, padding_mode, align_corners)
 

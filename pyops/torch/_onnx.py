@@ -90,6 +90,8 @@ def _grid_sample(
     **_: Any,
 ) -> Tensor:
     mode = _MODES.get(mode, mode)
+    if mode == "spline":
+        _lacks(caller, f"{mode=}")
     if padding_mode == "constant":
         zeros, fill_value = not any(fill_values or [fill_value]), fill_values or fill_value
         padding_mode = "zeros" if zeros else _lacks(caller, f"{fill_value=}")

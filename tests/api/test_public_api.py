@@ -20,11 +20,11 @@ COMMON = "out=None, backend=None"
 BACKWARD = f"needs=None, deterministic=False, {COMMON}"
 GRID = (
     "mode='bilinear', padding_mode='zeros', align_corners=False, *, coords='normalized', "
-    "fill_value=0, ties='even'"
+    "fill_value=0, ties='even', order=3, prefilter=True"
 )
 WARP = (
     "mode='bilinear', padding_mode='constant', align_corners=False, *, coords='pixel', "
-    "fill_value=0, ties='up', layout=None"
+    "fill_value=0, ties='up', layout=None, order=3, prefilter=True"
 )
 CONV = (
     "bias=None, stride=1, padding=0, dilation=1, mask=None, *, im2col_step=None, allow_tf32=False"

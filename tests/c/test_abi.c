@@ -71,7 +71,7 @@ FIELD(backend_info, instruction_set, 12, 32);
 FIELD(backend_info, reason, 44, 512);
 FIELD(backend_info, devices, 556, 1024);
 
-PIN(sizeof(pyops_grid_sample_options) == 56);
+PIN(sizeof(pyops_grid_sample_options) == 64);
 FIELD(grid_sample_options, size, 0, 4);
 FIELD(grid_sample_options, mode, 4, 4);
 FIELD(grid_sample_options, padding_mode, 8, 4);
@@ -83,8 +83,10 @@ FIELD(grid_sample_options, fill_remainder, 32, 8);
 FIELD(grid_sample_options, fill_values, 40, 8);
 FIELD(grid_sample_options, fill_count, 48, 4);
 FIELD(grid_sample_options, ties, 52, 4);
+FIELD(grid_sample_options, order, 56, 4);
+FIELD(grid_sample_options, prefiltered, 60, 4);
 
-PIN(sizeof(pyops_warp_options) == 80);
+PIN(sizeof(pyops_warp_options) == 88);
 FIELD(warp_options, size, 0, 4);
 FIELD(warp_options, mode, 4, 4);
 FIELD(warp_options, padding_mode, 8, 4);
@@ -97,6 +99,8 @@ FIELD(warp_options, fill_values, 40, 8);
 FIELD(warp_options, fill_count, 48, 4);
 FIELD(warp_options, ties, 52, 4);
 FIELD(warp_options, output_size, 56, 24);
+FIELD(warp_options, order, 80, 4);
+FIELD(warp_options, prefiltered, 84, 4);
 
 PIN(sizeof(pyops_deform_attention_options) == 40);
 FIELD(deform_attention_options, size, 0, 4);

@@ -116,6 +116,8 @@ CASES = {
     "warp": warping(IMAGE, (2, 2, 3), size=(2, 3), coords="normalized", fill_value=[0.5, 2]),
     "warp_shared_volume": warping(VOLUME, (2, 4, 4), mode="cubic", padding_mode="border"),
     "warp_bare": warping((3, 4), (1, 2, 3), layout="HW"),
+    "sample_spline": sampling(IMAGE, GRID, mode="spline", padding_mode="reflection"),
+    "warp_spline": warping(IMAGE, (2, 3), size=2, mode="spline", order=4, fill_value=0.5),
     "warp_frames": warping((2, 3, 4, 2), (3, 3), size=2, layout="NHWC"),
     "deform": deforming(2, extras=True, batch=2, im2col_step=1),
     "deform_v1_strided": deforming(2, extras=False, stride=2, padding=1, dilation=(2, 1)),

@@ -90,3 +90,10 @@ def test_a_chunk_reads_only_what_it_shows():
 def test_bad_arguments_are_refused_at_once(changes, word):
     with refused(ValueError, "warp", word):
         lazily.warp(**{"input": da.from_array(IMAGE), "matrix": TILT, **changes})
+
+
+def test_splines_are_refused_by_name():
+    image = np.zeros((1, 1, 4, 4))
+    for name, points in ("warp", np.eye(3)), ("grid_sample", np.zeros((1, 2, 2, 2))):
+        with refused(NotImplementedError, name, "mode='spline'"):
+            getattr(pyops.dask, name)(image, points, mode="spline")

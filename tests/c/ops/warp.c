@@ -2,7 +2,12 @@
 
 static void draw(draft* d) {
   pyops_warp_options o = {.size = sizeof o};
-  o.mode = pick(d, 0, 2);
+  o.mode = pick(d, 0, 3);
+  if (o.mode == 3) {
+    o.mode = PYOPS_MODE_SPLINE;
+    o.order = pick(d, 2, 5);
+    o.prefiltered = pick(d, 0, 1);
+  }
   o.padding_mode = pick(d, 0, 4);
   o.align_corners = pick(d, 0, 1);
   o.coords = PYOPS_COORDS_PIXEL;

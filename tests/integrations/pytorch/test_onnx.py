@@ -232,6 +232,7 @@ def test_volumes_that_only_the_standard_has(dynamo, tmp_path):
         ({"padding_mode": "constant", "fill_value": 2}, "fill_value=2"),
         ({"padding_mode": "constant", "fill_value": [2]}, "fill_value=(2,)"),
         ({"mode": "nearest", "ties": "up"}, "ties='up'"),
+        ({"mode": "spline"}, "mode='spline'"),
     ],
 )
 def test_an_option_that_onnx_lacks_is_named(options, named, dynamo, tmp_path):

@@ -25,9 +25,12 @@ from tests.support.cases import (
 from tests.support.memory import LAYOUTS
 from tests.support.reference import is_integer
 
-from . import reference
+from . import reference, splines
 
 MODES = ("bilinear", "nearest", "bicubic")
+# With their order. The input of the second kind is the coefficients.
+SPLINES = tuple(f"spline{order}" for order in range(2, 6))
+UNFILTERED = tuple(f"{spline}-unfiltered" for spline in SPLINES)
 PADDINGS = ("zeros", "border", "reflection", "constant", "wrap")
 COORDS = ("normalized", "pixel", "displacement")
 TIES = ("even", "up")
@@ -36,6 +39,19 @@ NARROW_INTEGERS = ("uint8", "int8", "uint16", "int16")
 LABELS = ("bool", *NARROW_INTEGERS, "int32", "uint32", "int64", "uint64")
 # Past this many pixels, `reflection` and `wrap` may sample anywhere in the image.
 EXACT_RANGE = 2**24
+
+
+def mode_options(mode):
+    if mode in MODES:
+        return {"mode": mode}
+    return {"mode": "spline", "order": int(mode[len("spline")]), "prefilter": mode in SPLINES}
+
+
+def terms_of(mode, dims):
+    """Return the terms of a sample, and as how many more the rounding of coefficients counts."""
+    order = mode_options(mode).get("order", 3 if mode == "bicubic" else 1)
+    coefficients = splines.noise_gain(order) ** (2 * dims) if mode in SPLINES else 0
+    return (order + 1) ** dims + coefficients
 
 
 def _positions(rng, pattern, batch, size, out):
@@ -95,7 +111,7 @@ class GridSample(Case):
         input = noise(rng, (images, self.channels, *self.size), self.dtype)
         grid = self._grid(rng)
         options = {
-            "mode": self.mode,
+            **mode_options(self.mode),
             "padding_mode": self.padding_mode,
             "align_corners": self.align_corners,
             "coords": self.coords,
@@ -116,7 +132,7 @@ class GridSample(Case):
             fills = np.reshape(options.get("fill_value", 0), (-1, *[1] * len(self.size)))
             value = np.where(np.isnan(value), fills, value)
             value = np.clip(value, limits.min, limits.max)
-        taps = (4 if self.mode == "bicubic" else 2) ** len(self.size)
+        taps = terms_of(self.mode, len(self.size))
         error = relative_error(self.dtype, terms=taps, position_error=position_error)
         typical = np.iinfo(self.dtype).max / 3 if integer and not exact else 1
         output = Expected(value, self.dtype, 0 if exact else error, typical, open_value[:, None])
@@ -135,6 +151,7 @@ class GridSample(Case):
         grads = reference.grid_sample_backward(**arrays, **options)
         points = self.batch * math.prod(self.out)
         crowd = points if self.pattern == "collapsed" else 1 + points / min(self.size)
+        crowd += taps if self.mode in SPLINES else 0
         grid_terms = self.channels * self.batch / len(grid) if len(grid) else 0
         grid_error = relative_error(
             self.dtype, terms=taps * max(grid_terms, 1), position_error=position_error
@@ -204,8 +221,59 @@ def _mixed(cases, **choices):
     return rotate(cases, **options, **choices)
 
 
+def spline_rows(name, base, mixed, operand):
+    """Yield the rows of splines, for warp too. `operand` gives the positions."""
+    dims = len(base.size)
+    for mode, unfiltered in zip(SPLINES, UNFILTERED, strict=True):
+        case = base.but(mode=mode, channels=2)
+        yield (
+            f"{name}-{mode}",
+            [
+                *rotate(
+                    case.vary(padding_mode=PADDINGS, align_corners=BOTH),
+                    coords=COORDS if operand == "grid" else COORDS[:2],
+                    pattern=(base.pattern, base.pattern, "far"),
+                    dtype=("float32", "float32", "float64"),
+                    layout=PACKINGS,
+                ),
+                *mixed(case.but(mode=unfiltered).vary(dtype=(*FLOATS, "int16"))),
+                *mixed(
+                    case.vary(size=((1,) * dims, (2,) * dims, (4, 3, 5)[:dims]), pattern=["far"])
+                ),
+                *rotate(
+                    case.but(coords="pixel").vary(padding_mode=("constant", "border", "wrap")),
+                    pattern=("lattice", base.pattern),
+                    hostile=BOTH,
+                    needs=(None,) if operand == "grid" else (("input",),),
+                ),
+            ],
+        )
+    any_order = {"mode": ("spline3", *SPLINES), "layout": PACKINGS}
+    large = base.but(size=(14, 18, 40)[-dims:], out=(5, 17, 37)[-dims:], batch=1, pattern="inside")
+    yield (
+        f"{name}-spline-forms",
+        [
+            *mixed(base.vary(dtype=(*HALVES, *NARROW_INTEGERS), channels=(1, 3)), **any_order),
+            *mixed(base.vary(layout=LAYOUTS), mode=SPLINES, channels=(1, 3, 16)),
+            *mixed(
+                base.vary(shared=("input", operand), needs=subsets("input", operand)), **any_order
+            ),
+            *rotate(
+                base.but(fills=True, padding_mode="constant", channels=5).vary(
+                    dtype=("float32", "float16", "uint8")
+                ),
+                **any_order,
+            ),
+            *mixed(large.vary(mode=("spline3", "spline4"), channels=(1, 9)[: 4 - dims])),
+            base.but(mode="spline3", batch=0),
+            base.but(mode="spline5", channels=0),
+        ],
+    )
+
+
 def _rows(name, base):
     """Yield the rows that 2-D and 3-D share."""
+    yield from spline_rows(name, base, _mixed, "grid")
     lead = (1,) * (len(base.size) - 2)
     small = base.but(out=(*lead, 3, 7))
     ties = base.but(mode="nearest", ties="up", pattern="lattice")

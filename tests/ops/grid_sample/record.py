@@ -11,10 +11,13 @@ from tests.ops.grid_sample.cases import (
     PATTERNS,
     PLANE,
     ROWS,
+    SPLINES,
+    UNFILTERED,
     VOLUME,
     GridSample,
 )
 from tests.support.backends import peer
+from tests.support.cases import rotate
 from tests.support.operators import Operator
 from tests.support.strategies import batches, channels, floats, layouts, needs, one_of, ranks, sizes
 
@@ -27,12 +30,16 @@ WARPS = [
         PLANE.but(shared="input", channels=16),
     )
     for case in base.vary(mode=MODES, padding_mode=PADDINGS)
+] + [
+    case
+    for base in (PLANE, VOLUME.but(channels=1))
+    for case in rotate(base.vary(padding_mode=PADDINGS), mode=(*SPLINES, UNFILTERED[0]))
 ]
 
 
 @st.composite
 def drawn_cases(draw):
-    rank, mode = draw(ranks), draw(one_of(*MODES))
+    rank, mode = draw(ranks), draw(one_of(*MODES) | one_of(*MODES, *SPLINES, UNFILTERED[1]))
     integers = LABELS if mode == "nearest" else NARROW_INTEGERS
     return GridSample(
         batch=draw(batches),
@@ -56,7 +63,8 @@ def drawn_cases(draw):
 
 def torch_has(case):
     return (
-        case.coords == "normalized"
+        case.mode in MODES
+        and case.coords == "normalized"
         and case.padding_mode in ("zeros", "border", "reflection")
         and not (case.hostile or case.shared or case.grid_dtype or case.ties == "up")
         and (case.mode != "bicubic" or len(case.size) == 2)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tests.ops.grid_sample import splines
 from tests.support.reference import is_integer, sum_to_shape, weighted, widen
 
 KEYS_A = -0.75
@@ -14,7 +15,7 @@ OUT_OF_REACH = 4
 
 
 class AxisTap(NamedTuple):
-    """One of the 1, 2 or 4 taps that every point has along one axis."""
+    """One of the 1, 2, 4 or 6 taps that every point has along one axis."""
 
     index: np.ndarray
     weight: np.ndarray
@@ -64,8 +65,8 @@ def _keys(distance):
     return weight, slope * np.sign(distance)
 
 
-def _axis_taps(x, n, mode, padding_mode, align_corners):
-    cubic = mode in ("bicubic", "cubic")
+def _axis_taps(x, n, mode, padding_mode, align_corners, order):
+    cubic = mode in ("bicubic", "cubic", "spline")  # each tap is padded
     sign = np.ones_like(x)
     if padding_mode not in ("reflection", "wrap"):
         x = np.clip(x, -OUT_OF_REACH, n - 1 + OUT_OF_REACH)
@@ -77,7 +78,10 @@ def _axis_taps(x, n, mode, padding_mode, align_corners):
 
     left = np.floor(x)
     t = x - left
-    if cubic:
+    if mode == "spline":
+        steps = range(-(order // 2), order // 2 + 2)
+        taps = [(left + k, *(splines.basis(order, t - k, d) for d in (0, 1))) for k in steps]
+    elif cubic:
         taps = [(left + k, *_keys(t - k)) for k in (-1, 0, 1, 2)]
     elif mode == "nearest":
         taps = [(np.rint(x), np.ones_like(x), np.zeros_like(x))]
@@ -110,18 +114,22 @@ class _Sampling:
     """The image as (batch, pixel, channel) and the grid as (batch, point, axis)."""
 
     @np.errstate(invalid="ignore")
-    def __init__(self, input, grid, mode, padding_mode, align_corners, coords, ties):
+    def __init__(self, input, grid, mode, padding_mode, align_corners, coords, ties, order, margin):
         size = input.shape[2:]
         (batch,) = np.broadcast_shapes(input.shape[:1], grid.shape[:1])
-        position, self.unit = pixel_positions(grid, size, align_corners, coords)
-        position = position.reshape(len(grid), math.prod(grid.shape[1:-1]), len(size))
+        position, self.unit = pixel_positions(
+            grid, [n - 2 * margin for n in size], align_corners, coords
+        )
+        position = (position + margin if margin else position).reshape(
+            len(grid), math.prod(grid.shape[1:-1]), len(size)
+        )
         position = np.broadcast_to(position, (batch, *position.shape[1:]))
         periodic = padding_mode in ("reflection", "wrap")
         self.undefined = (~np.isfinite(position) if periodic else np.isnan(position)).any(axis=-1)
         position = np.where(self.undefined[..., None], 0.0, position)
         if mode == "nearest" and ties == "up":
             position = np.where(position % 1 == 0.5, np.ceil(position), np.rint(position))
-        self.taps = _taps(position, size, mode, padding_mode, align_corners)
+        self.taps = _taps(position, size, mode, padding_mode, align_corners, order)
         planes = input.reshape(*input.shape[:2], math.prod(size))
         self.pixels = np.ascontiguousarray(planes.swapaxes(1, 2))
         self.image = np.broadcast_to(np.arange(len(input)), batch)[:, None]
@@ -142,12 +150,16 @@ def grid_sample(
     coords="normalized",
     fill_value=0,
     ties="even",
+    order=3,
+    prefilter=True,
 ):
     input = widen(input)
     integer = is_integer(input.dtype)
     fill = fill_value if padding_mode == "constant" else 0
     image = input if mode == "nearest" else input.astype(np.float64)
-    sampling = _Sampling(image, grid, mode, padding_mode, align_corners, coords, ties)
+    spline = splines.Prefilter(mode == "spline" and prefilter, order, padding_mode, align_corners)
+    options = mode, padding_mode, align_corners, coords, ties, order, spline.margin
+    sampling = _Sampling(spline.coefficients(image, fill), grid, *options)
 
     if mode == "nearest":
         result = sampling.read(next(sampling.taps), fill)
@@ -177,9 +189,14 @@ def grid_sample_backward(
     coords="normalized",
     fill_value=0,
     ties="even",
+    order=3,
+    prefilter=True,
 ):
     fill = fill_value if padding_mode == "constant" else 0
-    sampling = _Sampling(widen(input), grid, mode, padding_mode, align_corners, coords, ties)
+    spline = splines.Prefilter(mode == "spline" and prefilter, order, padding_mode, align_corners)
+    options = mode, padding_mode, align_corners, coords, ties, order, spline.margin
+    image = spline.coefficients(widen(input), fill)
+    sampling = _Sampling(image, grid, *options)
     batch, points = sampling.undefined.shape
     _, plane, channels = sampling.pixels.shape
     upstream = widen(grad_output).reshape(batch, channels, points).swapaxes(1, 2).copy()
@@ -196,7 +213,8 @@ def grid_sample_backward(
             grad_grid += weighted(tap.slopes * sampling.unit, along[..., None])
     if mode != "nearest":
         grad_grid[sampling.undefined] = np.nan
+    grad_image = grad_pixels.reshape(sampling.pixels.shape).swapaxes(1, 2).reshape(image.shape)
     return {
-        "input": grad_pixels.reshape(sampling.pixels.shape).swapaxes(1, 2).reshape(input.shape),
+        "input": spline.carry_back(grad_image),
         "grid": sum_to_shape(grad_grid.reshape(batch, *grid.shape[1:]), grid.shape),
     }

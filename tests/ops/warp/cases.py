@@ -5,7 +5,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tests.ops.grid_sample.cases import LABELS, MODES, NARROW_INTEGERS, PADDINGS, TIES
+from tests.ops.grid_sample.cases import (
+    LABELS,
+    MODES,
+    NARROW_INTEGERS,
+    PADDINGS,
+    SPLINES,
+    TIES,
+    mode_options,
+    spline_rows,
+    terms_of,
+)
 from tests.support.accuracy import FLOATS, HALVES, Expected, epsilon, relative_error
 from tests.support.calls import XPU, Call
 from tests.support.cases import BOTH, PACKINGS, Case, cast, near, noise, rotate, subsets
@@ -72,8 +82,8 @@ class Warp(Case):
         images = 1 if self.shared == "input" else self.batch
         input = noise(rng, (images, self.channels, *self.size), self.dtype)
         matrix = self._matrix(rng)
-        names = "mode", "padding_mode", "align_corners", "coords", "ties"
-        options = {name: getattr(self, name) for name in names}
+        names = "padding_mode", "align_corners", "coords", "ties"
+        options = {**mode_options(self.mode), **{name: getattr(self, name) for name in names}}
         options["fill_value"] = fill = self._fill(rng)
 
         transform = reference.Transform(
@@ -84,7 +94,7 @@ class Warp(Case):
         if integer and not exact:
             limits, fills = np.iinfo(self.dtype), np.reshape(fill, (-1, *[1] * len(self.size)))
             value = np.clip(np.where(np.isnan(value), fills, value), limits.min, limits.max)
-        taps = (4 if self.mode == "bicubic" else 2) ** len(self.size)
+        taps = terms_of(self.mode, len(self.size))
         frames = self.dtype == "uint8" and self.channels in (3, 4) and len(self.size) == 2
         position_error = FRAME_POSITION_ERROR if frames else epsilon("float32")
         error = relative_error(self.dtype, terms=taps, position_error=position_error)
@@ -108,6 +118,7 @@ class Warp(Case):
         grads = reference.warp_backward(**arrays, **options)
         points = self.batch * math.prod(self.out)
         crowd = points if self.pattern in ("zoomed", "collapsed") else 1 + points / min(self.size)
+        crowd += taps if self.mode in SPLINES else 0
         sums = "float64" if self.dtype == matrix.dtype == "float64" else "float32"
         lever = np.abs(transform.own).max(initial=1) * transform.radius.max()
         expected = {
@@ -179,6 +190,7 @@ def _mixed(cases, **choices):
 
 def _rows(name, base):
     """Yield the rows that 2-D and 3-D share."""
+    yield from spline_rows(name, base, _mixed, "matrix")
     lead = (1,) * (len(base.size) - 2)
     for mode in MODES:
         options = base.but(mode=mode).vary(padding_mode=PADDINGS, coords=COORDS, projective=BOTH)

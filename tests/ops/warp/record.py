@@ -2,9 +2,18 @@
 
 from hypothesis import strategies as st
 
-from tests.ops.grid_sample.cases import LABELS, MODES, NARROW_INTEGERS, PADDINGS, TIES
+from tests.ops.grid_sample.cases import (
+    LABELS,
+    MODES,
+    NARROW_INTEGERS,
+    PADDINGS,
+    SPLINES,
+    TIES,
+    UNFILTERED,
+)
 from tests.ops.warp.cases import COORDS, PATTERNS, PLANE, ROWS, VOLUME, Warp
 from tests.support.backends import peer
+from tests.support.cases import rotate
 from tests.support.operators import Operator
 from tests.support.strategies import batches, channels, floats, layouts, needs, one_of, ranks, sizes
 
@@ -16,12 +25,16 @@ SMOOTH = [
         VOLUME.but(coords="normalized", projective=True, shared="input"),
     )
     for case in base.vary(mode=MODES, padding_mode=PADDINGS)
+] + [
+    case
+    for base in (PLANE, VOLUME.but(channels=1))
+    for case in rotate(base.vary(padding_mode=PADDINGS), mode=(*SPLINES, UNFILTERED[0]))
 ]
 
 
 @st.composite
 def drawn_cases(draw):
-    rank, mode = draw(ranks), draw(one_of(*MODES))
+    rank, mode = draw(ranks), draw(one_of(*MODES) | one_of(*MODES, *SPLINES, UNFILTERED[1]))
     integers = LABELS if mode == "nearest" else NARROW_INTEGERS
     return Warp(
         batch=draw(batches),
@@ -47,7 +60,8 @@ def drawn_cases(draw):
 
 def torch_has(case):
     return (
-        case.coords == "normalized"
+        case.mode in MODES
+        and case.coords == "normalized"
         and case.padding_mode in ("zeros", "border", "reflection")
         and not (case.hostile or case.shared or case.matrix_dtype)
         and (case.mode != "bicubic" or len(case.size) == 2)

@@ -58,10 +58,11 @@ def warp(
     coords="pixel",
     fill_value=0,
     ties="up",
+    **spline,
 ):
     size = size or input.shape[2:]
     grid = Transform(matrix, input.shape[2:], size, align_corners, coords).positions
-    options = {"coords": "pixel", "fill_value": fill_value, "ties": ties}
+    options = {"coords": "pixel", "fill_value": fill_value, "ties": ties, **spline}
     return sampling.grid_sample(input, grid, mode, padding_mode, align_corners, **options)
 
 
@@ -76,6 +77,7 @@ def warp_backward(
     coords="pixel",
     fill_value=0,
     ties="up",
+    **spline,
 ):
     transform = Transform(matrix, input.shape[2:], grad_output.shape[2:], align_corners, coords)
     grads = sampling.grid_sample_backward(
@@ -83,6 +85,7 @@ def warp_backward(
         coords="pixel",
         fill_value=fill_value,
         ties=ties,
+        **spline,
     )
     grad_matrix = sum_to_shape(transform.pull_back(grads["grid"]), matrix.shape)
     return {"input": grads["input"], "matrix": grad_matrix}
