@@ -115,10 +115,15 @@ endif
 
 if for_python
   install_data('native/include/pyops.h', install_dir: library_dir / 'include', install_tag: 'runtime')
+  caches = ['__pycache__']
+  folders = run_command('find', meson.current_source_dir() / 'pyops', '-type', 'd', '-printf', '%P ', check: true)
+  foreach folder : folders.stdout().split()
+    caches += folder / '__pycache__'
+  endforeach
   install_subdir(
     'pyops',
     install_dir: python.get_install_dir(),
-    exclude_directories: ['__pycache__', '_arrays/__pycache__', '_core/__pycache__', '_ops/__pycache__', 'dask/__pycache__', 'jax/__pycache__', 'ndimage/__pycache__', 'paddle/__pycache__', 'torch/__pycache__'],
+    exclude_directories: caches,
     install_tag: 'python-runtime',
   )
   custom_target(

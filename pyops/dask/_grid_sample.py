@@ -11,7 +11,7 @@ import pyops
 from pyops._backends import choose
 from pyops._core.options import Floats
 from pyops.dask._sampler import Points, Sampler, is_float64, position_type, refuse_splines
-from pyops.dask._sources import Array, Source, lazy, plain
+from pyops.dask._sources import Array, Source, lazy, places_of, plain
 
 # More is lost only by positions that are millions of pixels away, or not finite.
 _LARGEST_RESIDUAL = 2.0**-30
@@ -36,7 +36,7 @@ class _Task:
             if self.coords == "normalized":
                 for axis, size in enumerate(source.shape[2:]):
                     self._to_pixels(points.along(axis), size)
-            if self.sampler.padding_mode in ("reflection", "wrap"):
+            if self.sampler.repeats:
                 points.positions[np.isinf(grid)] = np.nan
             return self.sampler.sample(source, batch, channels, points)
 
@@ -139,17 +139,12 @@ def grid_sample(
     batches, channels = input.chunks[:2] if is_dask else [(n,) for n in input.shape[:2]]
     chunks = (batches if grid.shape[0] == 1 else grid.chunks[0], channels, *grid.chunks[1:-1])
     axes = "nc" + "zyx"[-dims:]
-    places = [
-        item
-        for axis, lengths in zip(axes, chunks, strict=True)
-        for item in (da.arange(sum(lengths), chunks=(lengths,)), axis)
-    ]
     result: da.Array = da.blockwise(
         _Task(sampler, coords),
         axes,
         *(Source.of("grid_sample", input).as_dependency(), None),
         *(grid.rechunk({dims + 1: dims}), f"n{axes[2:]}k"),
-        *places,
+        *places_of(axes, chunks),
         concatenate=True,
         token="grid_sample",
         meta=meta[:0],

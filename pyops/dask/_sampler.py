@@ -85,6 +85,16 @@ class Sampler:
     """The type of positions in the call on the whole input."""
 
     @property
+    def repeats(self) -> bool:
+        """Whether the padding is made of copies of the input."""
+        return self.padding_mode in ("reflection", "wrap")
+
+    @property
+    def far(self) -> float:
+        """Positions are clamped to this, past which their type has no fractions."""
+        return 2.0**24 if self.real is np.float32 else 2.0**52
+
+    @property
     def _cubic(self) -> bool:
         return self.mode in ("bicubic", "cubic")
 
@@ -129,9 +139,8 @@ class Sampler:
         if self.mode == "nearest" and self.ties == "up":
             positions[positions - np.rint(positions) == 0.5] += 0.5
             np.rint(positions, out=positions)
-        if self.padding_mode in ("reflection", "wrap"):
-            far = 2.0 ** (24 if self.real is np.float32 else 52)
-            positions.clip(-far, far, out=positions)
+        if self.repeats:
+            positions.clip(-self.far, self.far, out=positions)
         if self.padding_mode == "reflection":
             start, span = self.span(size)
             frequency = positions.dtype.type(1) / (2 * span) if span else 0

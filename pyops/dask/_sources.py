@@ -45,6 +45,15 @@ def lazy(caller: str, name: str, values: Any) -> da.Array:
     return array
 
 
+def places_of(axes: str, chunks: Sequence[tuple[int, ...]]) -> list[Any]:
+    """Return arguments of `da.blockwise` that give a task its chunk's indices along each axis."""
+    return [
+        item
+        for axis, lengths in zip(axes, chunks, strict=True)
+        for item in (da.arange(sum(lengths), chunks=(lengths,)), axis)
+    ]
+
+
 class Source(ABC):
     """An image or a volume, (N, C, ...)."""
 

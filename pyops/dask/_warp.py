@@ -13,7 +13,7 @@ from pyops._core.layout import spatial_size
 from pyops._core.options import Floats, Ints, checked, integers
 from pyops.dask._files import Sliceable
 from pyops.dask._sampler import Points, Sampler, position_type, refuse_splines
-from pyops.dask._sources import Array, Source, plain
+from pyops.dask._sources import Array, Source, places_of, plain
 
 # In a chunk, unless the input's chunks are smaller. Their positions take 24 bytes each.
 _MOST_POINTS = 2**21
@@ -46,14 +46,13 @@ class _Task:
 
         dims = len(pixel)
         divisor = product(matrix[dims]) if len(matrix) > dims else None
-        far = 2.0**24 if self.sampler.real is np.float32 else _FAR
-        periodic = self.sampler.padding_mode in ("reflection", "wrap")
+        far = self.sampler.far
         for axis in range(dims):
             at = product(matrix[axis])
             if divisor is not None:
                 side = np.where(np.isnan(at), at, np.where(at < 0, -_FAR, _FAR))
                 at = np.where(divisor == 0, side, at / divisor)
-            if periodic:
+            if self.sampler.repeats:
                 at[np.isinf(at)] = np.nan
             whole = np.rint(at.clip(-far, far, out=at))
             positions[..., axis] = whole + (at - whole).astype(self.sampler.real)
@@ -182,16 +181,11 @@ def warp(
 
     shape = (len(matrices) if image.shape[0] == 1 else image.shape[0], image.shape[1], *size)
     axes = "NC" + "DHW"[-len(size) :]
-    places = [
-        item
-        for axis, lengths in zip(axes, _result_chunks(chunks, image, shape, names), strict=True)
-        for item in (da.arange(sum(lengths), chunks=(lengths,)), axis)
-    ]
     result: da.Array = da.blockwise(
         _Task(sampler, matrices),
         axes,
         *(Source.of("warp", image).as_dependency(), None),
-        *places,
+        *places_of(axes, _result_chunks(chunks, image, shape, names)),
         align_arrays=False,
         token="warp",
         meta=np.empty((0,) * len(shape), meta.dtype),
