@@ -34,6 +34,7 @@ cpu_sources = files(
   'sampling/sampled_image.cpp',
   'sampling/scatter.cpp',
   'sampling/scatter_in_place.cpp',
+  'sampling/scatter_nearest.cpp',
   'sampling/slopes.cpp',
   'sampling/sweep.cpp',
 )

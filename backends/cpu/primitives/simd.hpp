@@ -208,7 +208,13 @@ struct Vec {
   friend PYOPS_INLINE Vec floor(Vec a) { return isa::round<isa::Round::down>(a.raw); }
   friend PYOPS_INLINE Vec rint(Vec a) { return isa::round<isa::Round::nearest>(a.raw); }
   friend PYOPS_INLINE Vec trunc(Vec a) { return isa::round<isa::Round::inward>(a.raw); }
+  // Of whole numbers below 2^51.
   friend PYOPS_INLINE Index to_index(Vec a) {
+    if constexpr (std::is_same_v<T, double> && kVectorBytes == 32) {
+      // AVX2 has no such conversion. Beside this number, the low bits of a sum count ones.
+      const Raw anchor = Vec(0x1.8p52).raw;
+      return typename Index::Raw(a.raw + anchor) - typename Index::Raw(anchor);
+    }
     return __builtin_convertvector(a.raw, typename Index::Raw);
   }
 

@@ -46,25 +46,28 @@ Locator::Locator(const Sampler& sampler, const Image& image, bool slopes)
     std::get<0>(axes)[a] = sampler.axis<float>(a);
     std::get<1>(axes)[a] = sampler.axis<double>(a);
   }
+  const int64_t points = sampler.size[0] * sampler.size[1];
+  for (int64_t z = 0; sampler.is_stack() && z * points < points + kLargestTile; ++z) {
+    slices_.insert(slices_.end(), points, z * footprint.stride[2]);
+  }
 }
 
 template <class Real>
 void Locator::move_to_slices(Located<Real>& tile, Group<Real>* groups, int64_t first_slice) const {
-  const int64_t points = sampler.size[0] * sampler.size[1], stride = footprint.stride[2];
-  int64_t starts[kLargestTile];
-  int64_t start = (tile.first / points - first_slice) * stride, left = points - tile.first % points;
-  for (int p = 0; p < tile.count; ++p) {
-    starts[p] = start;
-    const bool ends = left == 1;
-    start += ends ? stride : 0, left = ends ? points : left - 1;
-  }
-  const int64_t last = starts[tile.count - 1];
-  std::fill(starts + tile.count, starts + round_up(tile.count, kLanes<Real>), last);
+  using Offsets = Vec<int64_t>;
+  const int64_t points = sampler.size[0] * sampler.size[1];
+  const int64_t first = (tile.first / points - first_slice) * footprint.stride[2];
+  const int64_t* const slices = slices_.data() + tile.first % points;
   for (Group<Real>& group : std::span(groups, tile.groups.size())) {
-    const int64_t* own = starts + group.first;
-    for (int p = 0; p < kLanes<Real>; ++p) group.origin[p] += own[p];
+    // Spare lanes stay in the tile's first slice.
+    for (int p = 0; p < kLanes<Real>; p += Offsets::kSize) {
+      const Offsets slice = select(Offsets::first(group.count - p),
+                                   Offsets::load(slices + group.first + p), Offsets(0));
+      (Offsets::load(group.origin + p) + slice + Offsets(first)).store(group.origin + p);
+    }
   }
-  tile.origins.begin += std::min(starts[0], last), tile.origins.end += std::max(starts[0], last);
+  const int64_t last = first + slices[tile.count - 1];
+  tile.origins.begin += std::min(first, last), tile.origins.end += std::max(first, last);
 }
 
 template void Locator::move_to_slices(Located<float>&, Group<float>*, int64_t) const;

@@ -4,6 +4,7 @@
 #include <array>
 #include <span>
 #include <tuple>
+#include <vector>
 
 #include "cpu/primitives/range.hpp"
 #include "cpu/sampling/sampler.hpp"
@@ -91,6 +92,9 @@ struct Locator {
  private:
   template <class Real>
   void move_to_slices(Located<Real>& tile, Group<Real>* groups, int64_t first_slice) const;
+
+  // In a stack, the offset of each point's slice, for as many points as a slice and a tile have.
+  std::vector<int64_t> slices_;
 };
 
 }  // namespace pyops::cpu::sampling

@@ -1,4 +1,5 @@
 // Sampling under `nearest`, which copies bits, and so needs a kernel only for each size of element.
+#include "cpu/primitives/gather.hpp"
 #include "cpu/sampling/fetch.hpp"
 #include "cpu/sampling/passes.hpp"
 #include "cpu/sampling/sweep.hpp"
@@ -20,17 +21,24 @@ constexpr int64_t kLongPixelBytes = 32;
 template <class T>
 [[gnu::noinline]] void replace_outside(const Group<float>& group, T fill, T nan, T* run,
                                        int64_t step) {
-  if constexpr (sizeof(T) <= sizeof(int32_t)) {
-    if (step == 1) {
-      using Bits = Vec<int32_t>;
-      const Bits outside = select((group.flags & kUndefined) == 0, Bits(fill), Bits(nan));
-      return select(group.flags == 0, Bits::load(run), outside).store(run);
-    }
-  }
   for (unsigned left = (group.flags != 0).bits(); left; left &= left - 1) {
     const int p = std::countr_zero(left);
     run[p * step] = group.flags[p] & kUndefined ? nan : fill;
   }
+}
+
+// A group's results in one plane.
+template <class T>
+PYOPS_INLINE void copy_group(const Group<float>& group, const T* plane, T fill, T nan, T* run) {
+  if constexpr (sizeof(T) <= sizeof(int32_t)) {
+    using Bits = Vec<int32_t>;
+    if (!group.whole) {
+      const Bits outside = select((group.flags & kUndefined) == 0, Bits(fill), Bits(nan));
+      return select(group.flags == 0, load_each<Bits>(plane, group.origin), outside).store(run);
+    }
+  }
+  unroll<Group<float>::kPoints>([&](int p) { run[p] = plane[group.origin[p]]; });
+  if (!group.whole) replace_outside(group, fill, nan, run, 1);
 }
 
 template <class T>
@@ -68,10 +76,10 @@ void copy_tile(const Job& job, const Located<float>& tile) {
         prefetch_blocks<kPlanePointsPerLine>(plane, group, ahead);
         T* run = results + group.first * step + c;
         if (step == 1) {
-          unroll<G::kPoints>([&](int p) { run[p] = plane[group.origin[p]]; });
-        } else {
-          unroll<G::kPoints>([&](int p) { run[p * step] = plane[group.origin[p]]; });
+          copy_group(group, plane, fill, nan, run);
+          continue;
         }
+        unroll<G::kPoints>([&](int p) { run[p * step] = plane[group.origin[p]]; });
         if (!group.whole) replace_outside(group, fill, nan, run, step);
       }
     }

@@ -48,7 +48,12 @@ void find_slopes(const Context& context, const Sampler& sampler, const Image& up
 void scatter(const Context& context, const Sampler& sampler, const Image& upstream,
              const Image& result, Reaches& reaches);
 
-// The same for images with few points, of so many taps. The sampler may be a stack, but these
+// The way that scatter() takes under `nearest` if channels are few.
+bool suits_scatter_nearest(const Sampler& sampler);
+void scatter_nearest(const Context& context, const Sampler& sampler, const Image& upstream,
+                     const Image& result, Reaches& reaches);
+
+// scatter() for images with few points, of so many taps. The sampler may be a stack, but these
 // images are not.
 bool suits_scatter_in_place(const Image& upstream, const Image& result, int taps);
 void scatter_in_place(const Context& context, const Sampler& sampler, const Image& upstream,

@@ -176,16 +176,28 @@ PYOPS_INLINE unsigned points_with_zeros(const Group<Real>& group, const Footprin
   return zeros.bits();
 }
 
-// Adds some `points` of a group. Those that touch all their taps go a batch of taps at a time. The
-// others skip the taps of weight 0, which the upstream gradient must not meet if it is not finite.
+// The points of a group that have a tap whose weight is not 0, as bits.
+template <class Real>
+PYOPS_INLINE unsigned points_with_weight(const Group<Real>& group, const Footprint& footprint) {
+  unsigned points = ~0u;
+  for (int a = 0; a < footprint.dims && !group.whole; ++a) {
+    auto some = Vec<Real>::first(0);
+    for (int k = 0; k < footprint.side; ++k) some = some | (group.weight[a][k] != 0);
+    points &= some.bits();
+  }
+  return points;
+}
+
+// Adds some `points` of a group, a batch of taps at a time. The upstream gradient must not meet a
+// weight of 0 if it is not finite. With one channel, each product is masked for free. With more,
+// the points that have such a weight go tap by tap.
 template <int kUnit, class Real>
 PYOPS_INLINE void scatter_group(const Group<Real>& group, unsigned points,
                                 const Footprint& footprint, const Real* gradients,
                                 const Band<Real>& band) {
   const int64_t pitch = kUnit == kWideUnit ? band.pitch : kUnit;
-  // With one channel, each product is masked for free.
-  const unsigned plain =
-      points & (kUnit == 1 ? (group.flags == 0).bits() : ~points_with_zeros(group, footprint));
+  if (kUnit == 1) points &= points_with_weight(group, footprint);
+  const unsigned plain = kUnit == 1 ? points : points & ~points_with_zeros(group, footprint);
   for (int t = 0; plain && t < footprint.taps; t += kTapBatch) {
     alignas(kVectorBytes) Real weights[kTapBatch][kLanes<Real>];
     int64_t taps[kTapBatch];  // from the first one
@@ -216,7 +228,7 @@ PYOPS_INLINE void scatter_group(const Group<Real>& group, unsigned points,
 
 // The same under `nearest`, where a point has one tap, of weight 1, unless it has a flag.
 template <int kUnit, class Real>
-PYOPS_INLINE void scatter_nearest(const Group<Real>& group, unsigned points, const Real* gradients,
+PYOPS_INLINE void scatter_one_tap(const Group<Real>& group, unsigned points, const Real* gradients,
                                   const Band<Real>& band) {
   const int64_t pitch = kUnit == kWideUnit ? band.pitch : kUnit;
   const auto add = [&](int64_t p) __attribute__((always_inline)) {
@@ -267,7 +279,7 @@ void scatter_tile(const Located<Real>& tile, const Footprint& footprint, const S
                     Pixels<Real>{buffer, band.channels, band.pitch, run.size()});
       }
       const Real* gradients = buffer + (group.first - run.begin) * band.pitch;
-      footprint.taps == 1 ? scatter_nearest<kUnit>(group, points, gradients, band)
+      footprint.taps == 1 ? scatter_one_tap<kUnit>(group, points, gradients, band)
                           : scatter_group<kUnit>(group, points, footprint, gradients, band);
     }
     if (band.carries && (run.end % kShortSum == 0 || run.end == tile.count)) {
@@ -371,6 +383,8 @@ void sum_bands(const Context& context, const Sampler& sampler, const Image& upst
 
 void scatter(const Context& context, const Sampler& sampler, const Image& upstream,
              const Image& result, Reaches& reaches) {
+  if (suits_scatter_nearest(sampler))
+    return scatter_nearest(context, sampler, upstream, result, reaches);
   with_type<float, double>(sum_dtype(sampler.input.dtype), [&]<class Real>(Real) {
     sum_bands<Real>(context, sampler, upstream, result, reaches);
   });

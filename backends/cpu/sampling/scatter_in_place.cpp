@@ -8,6 +8,7 @@
 #include "cpu/primitives/carries.hpp"
 #include "cpu/primitives/gather.hpp"
 #include "cpu/primitives/matrix.hpp"
+#include "cpu/primitives/stream.hpp"
 #include "cpu/runtime/operators.hpp"
 #include "cpu/sampling/passes.hpp"
 #include "runtime/threads.hpp"
@@ -16,7 +17,7 @@ namespace pyops::cpu::sampling {
 namespace {
 
 // Images are cleared by their own task, and stay in the L2 cache, if they have this many elements
-// together. Halves are summed in scratch memory, and must.
+// together. Halves must, as they are summed in scratch memory. So is a result that is streamed.
 constexpr int64_t kTaskElements = 16384;
 constexpr int kMostTaps = kLongestSide * kLongestSide * kLongestSide;
 
@@ -86,6 +87,7 @@ void add_in_place(const Context& context, const Sampler& sampler, const Image& u
   const int64_t images = sampler.is_stack() ? std::clamp<int64_t>(fitting, 1, result.batch) : 1;
   const int64_t tasks = divide_up(result.batch, images);
   const bool large = elements > kTaskElements;
+  const bool staged = kIsHalf<T> || (!large && is_streamed(result));
   if (large) run(context, Clear{result.data, result.elements() * sizeof(T)});
   const int64_t terms = 2 * upstream.elements() * locator.footprint.taps;
   const int team = team_size(tasks, terms + (large ? 0 : result.elements() / 4));
@@ -97,7 +99,7 @@ void add_in_place(const Context& context, const Sampler& sampler, const Image& u
   }
   const int64_t capacity = locator.capacity<Real>(images * points);
   const Workspace<Group<Real>> groups(context, team * capacity);
-  const Workspace<Real> scratch(context, kIsHalf<T> ? team * kTaskElements : 0);
+  const Workspace<Real> scratch(context, staged ? team * kTaskElements : 0);
   const auto add = adds_whole_pixels(upstream, result) ? add_pixels<T, Real>
                    : locator.footprint.taps == 1       ? add_planes<1, T, Real>
                                                        : add_planes<kTapBatch, T, Real>;
@@ -107,7 +109,7 @@ void add_in_place(const Context& context, const Sampler& sampler, const Image& u
     const int count = static_cast<int>(own.size() * points);
     T* const destination = result.as<T>() + own.begin * elements;
     Real* const sums =
-        kIsHalf<T> ? scratch.get() + thread * kTaskElements : reinterpret_cast<Real*>(destination);
+        staged ? scratch.get() + thread * kTaskElements : reinterpret_cast<Real*>(destination);
     if (!large) std::memset(sums, 0, own.size() * elements * sizeof(Real));
 
     int64_t last_offsets[kLargestTile];  // Spare lanes must not read past the last image.
@@ -123,8 +125,11 @@ void add_in_place(const Context& context, const Sampler& sampler, const Image& u
     for (const Group<Real>& group : located.groups) {
       add(group, locator.footprint, from, sums, result.channel_stride);
     }
-    if constexpr (kIsHalf<T>)
+    if constexpr (kIsHalf<T>) {
       copy_rows<Real, T>({sums, 0}, {destination, 0}, 1, own.size() * elements);
+    } else if (staged) {
+      write_bytes(destination, sums, own.size() * elements * sizeof(T), true);
+    }
   });
 }
 
@@ -132,13 +137,16 @@ void add_in_place(const Context& context, const Sampler& sampler, const Image& u
 
 bool suits_scatter_in_place(const Image& upstream, const Image& result, int taps) {
   // What a band costs, in terms that are added one by one: at the least, and for each element.
-  constexpr int64_t kTermsPerBand = 768, kElementsPerTerm = 8, kChannelsPerTerm = 4;
+  // With one channel, it adds faster than this file does.
+  constexpr int64_t kTermsPerBand = 768, kTermsPerPlainBand = 256, kElementsPerTerm = 64,
+                    kChannelsPerTerm = 4;
   const int64_t elements = result.channels * result.pixels();
   const bool fits = size_of(result.dtype) >= 4 || elements <= kTaskElements;
   if (result.batch != upstream.batch || upstream.pixels() > kShortSum || !fits) return false;
   const int64_t terms = upstream.pixels() * taps * result.channels /
                         (adds_whole_pixels(upstream, result) ? kChannelsPerTerm : 1);
-  return terms <= kTermsPerBand + elements / kElementsPerTerm;
+  return terms <=
+         (result.channels == 1 ? kTermsPerPlainBand : kTermsPerBand) + elements / kElementsPerTerm;
 }
 
 void scatter_in_place(const Context& context, const Sampler& sampler, const Image& upstream,

@@ -43,8 +43,10 @@ class VectorLocator {
         dims_(sampler_.dims),
         slopes_(locator.slopes) {
     const Padding padding = sampler_.padding;
+    clips_ =
+        (padding == Padding::border || padding == Padding::reflection) && !axes_[0].rounds_last;
     // Exactly on the first pixel, the paddings that clip have no slope.
-    lowest_ = slopes_ && (padding == Padding::border || padding == Padding::reflection);
+    lowest_ = slopes_ && clips_;
     if (axes_[0].rounds_last) lowest_ = std::numeric_limits<Offset>::max();  // has no interior
     for (int a = 0; a < 3; ++a) {
       highest_[a] = static_cast<Offset>(sampler_.input.size[a] - kSide);
@@ -105,9 +107,11 @@ class VectorLocator {
         const Index start = start_near(least_of(taps), a);
         placed.add(taps, start * strides_[a],
                    fill_slots(taps, a, start, start + kSide, group, lane));
+      } else if (clips_ && !any(taps.undefined)) {
+        placed.origin += fill_clipped(taps, a, group, lane) * strides_[a];
       } else {
         const Index start = start_near(taps.index[0], a);
-        placed.add(taps, start * strides_[a], fill_adjacent(taps, a, start, group, lane));
+        placed.add(taps, start * strides_[a], fill_adjacent(taps, a, group, lane));
       }
     });
     store_placed(placed, group, lane, extent);
@@ -204,9 +208,9 @@ class VectorLocator {
 
   // The same for one tap, or two adjacent ones. If their block had to move, at most one of them is
   // inside, and it has the other's slot.
-  PYOPS_INLINE Index fill_adjacent(const AxisTaps& taps, int axis, Index start, G& group,
-                                   int lane) const {
-    const auto stayed = taps.index[0] == start;
+  PYOPS_INLINE Index fill_adjacent(const AxisTaps& taps, int axis, G& group, int lane) const {
+    const auto stayed =
+        (taps.index[0] > -1) & (taps.index[0] < std::max<Offset>(highest_[axis], 0) + 1);
     const auto in_slot = [&](int s, const auto& of_tap) __attribute__((always_inline)) {
       return kSide == 1 ? of_tap(0) : select(stayed, of_tap(s), of_tap(kSide - 1 - s));
     };
@@ -220,6 +224,20 @@ class VectorLocator {
     }
     store_axis(weights, slopes, group, axis, lane);
     return flags;
+  }
+
+  // The same for a position that has been clipped to the image, which needs no flags. Its block
+  // moves only if it is on the last pixel, where it has no slope. Returns the start.
+  PYOPS_INLINE Index fill_clipped(AxisTaps& taps, int axis, G& group, int lane) const {
+    Index start = taps.index[0];
+    if constexpr (kSide == 2) {
+      const Index highest = std::max<Offset>(highest_[axis], 0);
+      const V moved = select(start > highest, V(1), V(0));
+      taps.weight[0] = taps.weight[0] - moved, taps.weight[1] += moved;
+      start = min(start, highest);
+    }
+    store_axis(taps.weight, taps.slope, group, axis, lane);
+    return start;
   }
 
   [[gnu::noinline]] void store_fill(Point<3, kMode, V>& point, G& group, int lane) const {
@@ -275,6 +293,7 @@ class VectorLocator {
   const std::array<Axis<Coord>, 3> axes_;
   const int dims_;
   const bool slopes_;
+  bool clips_;
   Offset lowest_, highest_[3], strides_[3];
 };
 

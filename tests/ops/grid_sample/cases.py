@@ -495,6 +495,13 @@ ROWS = {
         fills=(False, False, True),
         needs=(None, *subsets("input", "grid")),
     ),
+    "tiny-images-splines": _mixed(
+        GridSample(batch=19, size=(4, 5), out=(2, 3)).vary(
+            grid_layout=("contiguous", "planar"), mode=SPLINES[1:3], dtype=("float32", "float16")
+        ),
+        layout=PACKINGS,
+        channels=(1, 3),
+    ),
     "tiny-images-integers": _mixed(
         GridSample(batch=70, size=(4, 5)).vary(
             dtype=NARROW_INTEGERS, out=((1, 1), (2, 3)), layout=PACKINGS
@@ -525,6 +532,18 @@ ROWS = {
         channels=(3, 1, 2, 8),
         dtype=("float32", "float32", *FLOATS),
         layout=PACKINGS,
+    ),
+    "nearest-bands": _mixed(
+        FRAME.but(size=(230, 170), mode="nearest").vary(
+            pattern=("smooth", "scattered"), channels=(1, 2, 4), layout=PACKINGS
+        ),
+        dtype=("float32", *FLOATS),
+    ),
+    "nearest-tails": _mixed(
+        GridSample(size=(6, 7), mode="nearest").vary(out=[(1, 256 + n) for n in TAILS[:17]]),
+        layout=LAYOUTS,
+        shared=(None, "input"),
+        hostile=BOTH,
     ),
     "crowded-nearest": GridSample(size=(3, 4), out=(120, 131), mode="nearest").vary(dtype=FLOATS),
     # Scattered points copy a large image channels-last first, as quads or as whole vectors.

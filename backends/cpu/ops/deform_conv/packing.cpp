@@ -43,6 +43,17 @@ void for_each_weight_block(const DeformLayer& layer, const Blocking& blocking, c
   }
 }
 
+// With an offset group for each channel, a block is a few taps, which are not worth a call.
+template <class From, class To>
+PYOPS_INLINE void copy_block(Matrix<const From> source, Matrix<To> destination, int64_t width,
+                             int64_t taps) {
+  if (width > 1) return copy_matrix(source, destination, width, taps);
+  for (int64_t tap = 0; tap < taps; ++tap) {
+    *destination.at(0, tap) = widen(*source.at(0, tap));
+    asm("");  // Too few to vectorise.
+  }
+}
+
 }  // namespace
 
 template <class T>
@@ -104,7 +115,7 @@ void pack_weights(const DeformLayer& layer, const Blocking& blocking, const Slab
     for_each_weight_block(layer, blocking, slab, filters, packed,
                           [&](int64_t offset, Matrix<T> block, int64_t width) {
                             const Matrix<const S> given{layer.weight.as<S>() + offset, taps};
-                            copy_matrix(given, block, width, taps);
+                            copy_block(given, block, width, taps);
                           });
   });
 }
@@ -115,7 +126,7 @@ void unpack_weights(const DeformLayer& layer, const Blocking& blocking, const Sl
   const int64_t taps = layer.taps();
   for_each_weight_block(layer, blocking, slab, {0, blocking.group_filters}, packed,
                         [&](int64_t offset, Matrix<const T> block, int64_t width) {
-                          copy_matrix(block, Matrix<T>{weights + offset, taps}, width, taps);
+                          copy_block(block, Matrix<T>{weights + offset, taps}, width, taps);
                         });
 }
 

@@ -9,6 +9,8 @@ namespace {
 
 // With more points, or more values, an image makes up for a tile of its own.
 constexpr int64_t kMostPoints = 64, kMostValues = 1024, kFewestImages = 8;
+// The planes of a stack's samples need a copy, which costs more than it saves if they are many.
+constexpr int64_t kMostPlanes = 8, kShortRun = 6;
 
 bool have_same_layout(const Image& a, const Image& b) {
   return a.batch_stride == b.batch_stride &&
@@ -19,9 +21,12 @@ bool have_same_layout(const Image& a, const Image& b) {
 }  // namespace
 
 bool Stack::suits(const GridSampler& request) {
-  return request.dims == 2 && !request.grid_plane_stride && request.input.batch >= kFewestImages &&
-         request.points() <= kMostPoints &&
-         request.points() * request.input.channels <= kMostValues;
+  const Image& input = request.input;
+  const int64_t points = request.points();
+  const bool copies_long_runs =
+      !input.channels_last() && input.channels > kMostPlanes && points > kShortRun;
+  return request.dims == 2 && !request.grid_plane_stride && input.batch >= kFewestImages &&
+         points <= kMostPoints && points * input.channels <= kMostValues && !copies_long_runs;
 }
 
 Stack::Stack(const Context& context, const GridSampler& request)

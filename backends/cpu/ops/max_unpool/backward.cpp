@@ -33,9 +33,12 @@ void gather(const MaxUnpoolBackward& request) {
     const Range band =
         grouped ? Range{0, some.size() * pixels} : piece(task % bands, length, pixels);
     const int64_t likely_end = std::min(whole.end - 1, static_cast<int64_t>(band.end * ratio));
-    const NextBand next(source + likely_end * pitch,
-                        static_cast<int64_t>(band.size() * ratio) * pitch, whole.end, pixels);
-    pooled.for_each(pattern, band, pitch, grouped ? NextBand() : next,
+    const T* const following = grouped
+                                   ? planes.start<T>(large, std::min(some.end, planes.count - 1))
+                                   : source + likely_end * pitch;
+    const NextBand next(following, static_cast<int64_t>(band.size() * ratio) * pitch, whole.end,
+                        pixels);
+    pooled.for_each(pattern, band, pitch, next,
                     [&, source, whole](T& value, int64_t index, uint64_t offset) {
                       if (whole.contains(index)) [[likely]] {
                         value = source[static_cast<int64_t>(offset)];

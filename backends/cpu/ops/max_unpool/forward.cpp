@@ -179,17 +179,22 @@ bool scatter_bands(const Context& context, const MaxUnpool& request, const Plane
 
 // A task takes whole planes, so its indices may lie anywhere.
 template <class T, class Index>
-void scatter_planes(const MaxUnpool& request, const Planes& planes, const Pattern& pattern,
-                    const Checker& checker) {
+void scatter_planes(const Context& context, const MaxUnpool& request, const Planes& planes,
+                    const Pattern& pattern, const Checker& checker) {
   const Image &input = request.input, &output = request.output;
   const int64_t tasks = divide_up(planes.count, pattern.group);
   const int team = team_size(tasks, input.elements() + output.elements() / 4);
-  parallel_for(team, tasks, [&](int64_t task, int) {
+  const bool staged = pattern.group > 1 && is_streamed(output);
+  const Workspace<T> scratch(context, staged ? team * kBandBytes / sizeof(T) : 0);
+  parallel_for(team, tasks, [&](int64_t task, int thread) {
     const Range some = piece(task, pattern.group, planes.count);
+    const int64_t bytes = some.size() * output.pixels() * planes.channels * sizeof(T);
     T* const result = planes.start<T>(output, some.begin);
-    std::memset(result, 0, some.size() * output.pixels() * planes.channels * sizeof(T));
+    T* const target = staged ? scratch.get() + thread * kBandBytes / sizeof(T) : result;
+    std::memset(target, 0, bytes);
     Pooled<T, Index>(planes, some.begin, input, request.indices)
-        .scatter(pattern, {0, some.size() * input.pixels()}, result, checker.whole, {}, checker);
+        .scatter(pattern, {0, some.size() * input.pixels()}, target, checker.whole, {}, checker);
+    if (staged) write_bytes(result, target, bytes, true);
   });
 }
 
@@ -208,7 +213,7 @@ void scatter(const Context& context, const MaxUnpool& request) {
   }
   const Checker checker{{0, output.pixels()}, request.check_indices};
   if (grouped || !scatter_bands<T, Index>(context, request, planes, pattern, checker)) {
-    scatter_planes<T, Index>(request, planes, pattern, checker);
+    scatter_planes<T, Index>(context, request, planes, pattern, checker);
   }
   checker.finish();
 }

@@ -22,8 +22,10 @@ constexpr int64_t kTaskElements = 16384, kBandElements = 4096;
 // Each band goes through some outputs of its neighbours too.
 constexpr int64_t kFewestBandSlabs = 4;
 
+// So many channels are worth a vector of their own, even if they do not fill it.
+constexpr int64_t kManyChannels = 8;
+
 bool has_wide_pixels(const Problem& problem) {
-  constexpr int64_t kManyChannels = 8;
   const int64_t lanes = kVectorBytes / size_of(sum_dtype(problem.source.dtype));
   return problem.channels >= std::min(kManyChannels, lanes);
 }
@@ -84,6 +86,7 @@ template <int kAxes, class T, class Real>
                                     int64_t count, const T* input, T* output) {
   using V = Vec<Real>;
   const int64_t channels = entries.width;
+  if (channels < std::min<int64_t>(kManyChannels, V::kSize)) __builtin_unreachable();
   for (int64_t i = 0; i < count; ++i, output += channels) {
     V weights[kAxes][2];
     const T* taps[1 << kAxes];
@@ -116,7 +119,7 @@ void gather(const Entries& entries) {
                       : entries.resized == 2 ? blend_pixels<2, T, Real>
                                              : blend_pixels<3, T, Real>;
   const int64_t work = pieces * groups * taps_per_group;
-  const int team = team_size(pieces * shares, entries.width == 1 ? 2 * work : work / 2);
+  const int team = team_size(pieces * shares, entries.width == 1 ? 2 * work : work);
   parallel_for(team, pieces * shares, [&](int64_t task, int) {
     const Range some = piece(task % pieces, length, entries.per_unit);
     TapList<Real> list;
