@@ -32,7 +32,7 @@ def to_device(array: Array, backend: str) -> DeviceArray:
     try:
         array = adopt(array)
         library = LIBRARIES[type(array)]
-        _, pointer, array = library.inspect(array)
+        *_, pointer, array = library.inspect(array)
         view = library.view(array)
     except RefusedError as error:
         raise error.about("to_device", "array") from None

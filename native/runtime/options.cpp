@@ -6,7 +6,8 @@
 namespace pyops {
 namespace {
 
-bool same(const char* a, const char* b) { return std::strcmp(a, b) == 0; }
+// Most names differ in their first letter, and every new shape compares about a hundred of them.
+bool same(const char* a, const char* b) { return *a == *b && std::strcmp(a, b) == 0; }
 
 template <class T>
 T element(const pyops_option& option, int index) {

@@ -49,7 +49,7 @@ def adopt(array: Array, stream: int = 0, floating: bool = False) -> Array:
         return converted
     if library := library_of(array):
         # DLPack knows nothing of a library's lazy negation, or of its count of writes.
-        inspected = library.inspect(array)[2]
+        inspected = library.inspect(array)[-1]
         library.view(inspected)  # refuses a device or a dtype in the library's own words
         address, view, owner, _ = dlpack.borrow(library.exportable(inspected), stream)
         written = partial(library.written, array, inspected)

@@ -1,12 +1,12 @@
 """CuPy arrays. This module is imported only once the caller has passed one."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import cupy
 
-from pyops._arrays.numpy import numpy_dtype
-from pyops._arrays.view import Array, Library, View, known_dtype
+from pyops._arrays.numpy import element_strides, numpy_dtype
+from pyops._arrays.view import Array, Inspected, Library, View, known_dtype
 from pyops._backends import Device
 from pyops._library import ffi
 
@@ -14,17 +14,15 @@ from pyops._library import ffi
 class CuPy(Library):
     pools_memory = True
 
-    def inspect(self, array: Array) -> tuple[Hashable, Any, Array]:
+    def inspect(self, array: Array) -> Inspected:
         if any(stride % array.itemsize for stride in array.strides):
             array = array.copy()
-        memory = array.data
-        key = (array.shape, array.strides, array.dtype, memory.device_id)
-        return key, ffi.cast("void *", memory.ptr), array
+        memory, geometry = array.data, (array.shape, element_strides(array))
+        return (array.dtype, memory.device_id), geometry, ffi.cast("void *", memory.ptr), array
 
     def view(self, array: Array) -> View:
-        strides = tuple(stride // array.itemsize for stride in array.strides)
         device = Device("cuda", array.device.id)
-        return View(array.shape, strides, known_dtype(array.dtype.name), device)
+        return View(array.shape, element_strides(array), known_dtype(array.dtype.name), device)
 
     def maker(self, view: View) -> Callable[[], tuple[Array, Any]]:
         dtype = numpy_dtype(view.dtype)

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -11,7 +11,7 @@ import numpy as np
 from pyops._arrays import dlpack
 from pyops._arrays.numpy import NumPy, numpy_dtype
 from pyops._arrays.recycling import with_room
-from pyops._arrays.view import Array, Library, Shape, Tensor, View
+from pyops._arrays.view import Array, Inspected, Library, Shape, Tensor, View
 from pyops._backends import DEVICE_TYPES, HOST, Context, Device
 from pyops._library import ffi, lib
 
@@ -143,8 +143,9 @@ def copy_to(caller: str, view: View, pointer: Any, device: Device) -> DeviceArra
 
 
 class DeviceArrays(Library):
-    def inspect(self, array: Array) -> tuple[Hashable, Any, Array]:
-        return array._view, ffi.cast("void *", array._address), array
+    def inspect(self, array: Array) -> Inspected:
+        shape, strides, dtype, device = array._view
+        return (dtype, device), (shape, strides), ffi.cast("void *", array._address), array
 
     def view(self, array: DeviceArray) -> View:
         return array._view

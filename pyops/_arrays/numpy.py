@@ -1,7 +1,8 @@
 """NumPy arrays."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,11 +10,12 @@ import numpy as np
 
 from pyops._arrays.masks import refuse_masked
 from pyops._arrays.recycling import leaser, with_room
-from pyops._arrays.view import Array, Library, RefusedError, View, known_dtype
+from pyops._arrays.view import Array, Inspected, Library, RefusedError, Shape, View, known_dtype
 from pyops._backends import HOST
 from pyops._library import ffi
 
 _from_buffer = ffi.from_buffer
+_dtype: Callable[[str], np.dtype[Any]] = cache(np.dtype)
 
 # Larger results do not come from malloc. It aligns to 16 bytes, so that most vector stores would
 # straddle two cache lines, and it keeps returning memory to the system and asking for fresh pages.
@@ -22,7 +24,7 @@ _RECYCLED_FROM = 1 << 18
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if name != "bfloat16":
-        return np.dtype(name)
+        return _dtype(name)
     try:
         import ml_dtypes
     except ModuleNotFoundError as error:
@@ -30,6 +32,11 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
         raise ModuleNotFoundError(message, name=error.name) from None
     dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
     return dtype
+
+
+def element_strides(array: Array) -> Shape:
+    size = array.itemsize
+    return tuple([stride // size for stride in array.strides])
 
 
 def as_numpy(values: Array) -> Array:
@@ -59,26 +66,27 @@ def over_memory(address: int, view: View, owner: object, writable: bool) -> Arra
 
 
 class NumPy(Library):
-    def inspect(self, array: Array) -> tuple[Hashable, Any, Array]:
+    def inspect(self, array: Array) -> Inspected:
         flags, dtype = array.flags, array.dtype
         if flags.aligned and dtype.isnative:
-            key = (array.shape, array.strides, dtype)
             if flags.c_contiguous:
-                return key, _from_buffer(array), array
+                return dtype, (array.shape, None), _from_buffer(array), array
             if not any(stride % dtype.itemsize for stride in array.strides):
-                return key, ffi.cast("void *", array.ctypes.data), array
+                geometry = array.shape, element_strides(array)
+                return dtype, geometry, ffi.cast("void *", array.ctypes.data), array
         known_dtype(dtype.name)
         return self.inspect(with_room(array.astype, dtype.newbyteorder("=")))
 
     def view(self, array: Array) -> View:
-        dtype = known_dtype(array.dtype.name)
-        strides = tuple(stride // array.itemsize for stride in array.strides)
-        return View(array.shape, strides, dtype, HOST)
+        return View(array.shape, element_strides(array), known_dtype(array.dtype.name), HOST)
 
     def maker(self, view: View) -> Callable[[], tuple[Array, Any]]:
-        dtype, order = numpy_dtype(view.dtype), view.memory_order()
-        shape = tuple(view.shape[axis] for axis in order)
-        axes = None if order == sorted(order) else tuple(map(order.index, range(len(order))))
+        shape, strides, name, _ = view
+        dtype, axes = numpy_dtype(name), None
+        if sorted(strides, reverse=True) != [*strides]:
+            order = view.memory_order()
+            shape = tuple(map(shape.__getitem__, order))
+            axes = tuple(map(order.index, range(len(order))))
         size = math.prod(shape) * dtype.itemsize
         lease = leaser(size) if size >= _RECYCLED_FROM else None
 

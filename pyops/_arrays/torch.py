@@ -1,6 +1,7 @@
 """PyTorch tensors. This module is imported only once the caller has passed one."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch._C import _functorch
 from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
 
-from pyops._arrays.view import Array, Library, RefusedError, View, known_dtype
+from pyops._arrays.view import Array, Inspected, Library, RefusedError, View, known_dtype
 from pyops._backends import HOST, Device
 from pyops._library import ffi
 
@@ -52,10 +53,15 @@ def _refuse_unless_plain(tensor: torch.Tensor) -> None:
         )
 
 
+@cache
+def _torch_device(device: Device) -> torch.device:
+    return torch.device("cpu" if device == HOST else str(device))
+
+
 class PyTorch(Library):
     pools_memory = True
 
-    def inspect(self, array: Array) -> tuple[Hashable, Any, Array]:
+    def inspect(self, array: Array) -> Inspected:
         # An ordinary call pays for these few questions, and not for those of the full check.
         if (
             type(array) is not torch.Tensor
@@ -73,10 +79,7 @@ class PyTorch(Library):
         if array.is_conj() or array.is_neg():
             array = array.resolve_conj().resolve_neg()
         try:
-            key, address = (
-                (array.shape, array.stride(), array.dtype, array.device),
-                array.data_ptr(),
-            )
+            geometry, address = (array.shape, array.stride()), array.data_ptr()
         except RuntimeError as error:
             _refuse_unless_plain(array)
             raise RefusedError(TypeError, f"must be a dense tensor with data ({error})") from None
@@ -87,7 +90,7 @@ class PyTorch(Library):
         ):
             self.view(array)  # names a meta device
             raise RefusedError(TypeError, f"is a {type(array).__name__} with no data of its own")
-        return key, _cast(_POINTER, address), array
+        return (array.dtype, array.device), geometry, _cast(_POINTER, address), array
 
     def view(self, array: Array) -> View:
         if array.device.type not in ("cpu", "cuda"):
@@ -98,7 +101,7 @@ class PyTorch(Library):
 
     def maker(self, view: View) -> Callable[[], tuple[Array, Any]]:
         shape, strides, dtype = view.shape, view.strides, getattr(torch, view.dtype)
-        device = torch.device("cpu" if view.device == HOST else str(view.device))
+        device = _torch_device(view.device)
 
         def make() -> tuple[Array, Any]:
             try:

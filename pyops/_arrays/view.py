@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
+from struct import Struct
 from typing import Any, NamedTuple, TypeAlias
 
 from pyops._backends import DEVICE_TYPES, Device
@@ -12,6 +13,12 @@ Array: TypeAlias = Any
 """A NumPy, PyTorch, CuPy or DLPack array, a `DeviceArray`, or a nested list."""
 
 Shape: TypeAlias = tuple[int, ...]
+
+Geometry: TypeAlias = tuple[Shape, Shape | None]
+"""A shape, and its strides in elements. None stands for those of C order."""
+
+Inspected: TypeAlias = tuple[Hashable, Geometry, Any, Array]
+
 
 _FAMILIES = {
     "float": (lib.PYOPS_FLOAT, 16, 32, 64),
@@ -70,13 +77,25 @@ class Tensor:
     """A pyops_tensor, with the shape and strides that it points to."""
 
     def __init__(self, view: View, pointer: Any = ffi.NULL) -> None:
-        self._shape = ffi.new("int64_t[]", view.shape)
-        self._strides = ffi.new("int64_t[]", view.strides)
         device = (DEVICE_TYPES[view.device.backend], view.device.id)
         dtype = (*DTYPES[view.dtype], 1)
-        self.struct: Any = ffi.new(
-            "pyops_tensor *", (pointer, device, len(view.shape), dtype, self._shape, self._strides)
-        )
+        self.struct: Any = ffi.new("pyops_tensor *", (pointer, device, 0, dtype))
+        self._form = -1, False
+        self.reshape((view.shape, view.strides))
+
+    def reshape(self, geometry: Geometry) -> None:
+        shape, strides = geometry
+        if (form := (len(shape), strides is None)) != self._form:
+            self._make_room(*form)
+        self._pack(self._buffer, 0, *shape, *(strides or ()))
+
+    def _make_room(self, rank: int, in_c_order: bool) -> None:
+        """Packing into this memory takes a third of the time that new memory would."""
+        sizes = ffi.new("int64_t[]", rank if in_c_order else 2 * rank)
+        self.struct.ndim, self.struct.shape = rank, sizes
+        self.struct.strides = ffi.NULL if in_c_order else sizes + rank
+        self._buffer, self._pack = ffi.buffer(sizes), Struct(f"{len(sizes)}q").pack_into
+        self._form = rank, in_c_order
 
 
 class RefusedError(Exception):
@@ -103,11 +122,11 @@ class Library(ABC):
     """Whether workspace on a GPU should come from the library too."""
 
     @abstractmethod
-    def inspect(self, array: Array) -> tuple[Hashable, Any, Array]:
-        """Return a key, the data pointer, and the array that they describe.
+    def inspect(self, array: Array) -> Inspected:
+        """Return a key, the geometry, the data pointer, and the array that they describe.
 
-        That is a copy if `array` cannot be read in place. Arrays with equal keys have equal views.
-        This runs on every call, so it leaves all that it can to `view`.
+        That is a copy if `array` cannot be read in place. Arrays with equal keys have the same
+        dtype and device. This runs on every call, so it leaves all that it can to `view`.
         """
 
     @abstractmethod

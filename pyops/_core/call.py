@@ -67,7 +67,10 @@ def _select(caller: str, outs: dict[str, Any], needs: Needs, out: Any) -> tuple[
 
 @functools.lru_cache(maxsize=1024)
 def _idle_plans(key: Hashable) -> list[Plan]:
-    """A plan costs several small calls to build. A call holds its own while it runs."""
+    """A plan costs several small calls to build, and less than one to reshape.
+
+    A call holds its own while it runs.
+    """
     return []
 
 
@@ -93,7 +96,7 @@ def call(
             given, borrowing = _adopt(step, options, given)
             break
 
-    key = step.key(options)
+    key, sizes = step.key(options)
     key += step, target, cpu_isa()
     pointers = []
     inspected: list[Any] = []
@@ -104,10 +107,11 @@ def call(
         else:
             library = LIBRARIES[type(array)]
             try:
-                layout, pointer, array = library.inspect(array)
+                kind, geometry, pointer, array = library.inspect(array)
             except RefusedError as error:
                 raise error.about(caller, _name(step, len(inspected))) from None
-            key += library, layout
+            key += library, kind
+            sizes.append(geometry)
             pointers.append(pointer)
         inspected.append(array)
 
@@ -117,6 +121,8 @@ def call(
     except IndexError:
         plan = None
     plan = plan or _make_plan(step, options, inspected, target)
+    if sizes != plan.sizes:
+        plan.reshape(sizes)
     for index in plan.outs:
         if not LIBRARIES[type(given[index])].is_writable(given[index]):
             raise ValueError(
@@ -158,7 +164,7 @@ def _adopt(step: Pass, options: Options, given: Sequence[Any]) -> tuple[list[Any
             if library is None:
                 on_gpu = shares and dlpack.device_of(array).backend == "cuda"
             else:
-                device = library.view(library.inspect(array)[2]).device
+                device = library.view(library.inspect(array)[-1]).device
                 on_gpu = device.backend == "cuda"
                 if index == 0 and on_gpu:
                     stream = library.stream(device)

@@ -18,6 +18,9 @@ Converter: TypeAlias = Callable[[Any], Hashable]
 """Gives a value in the one form that all its equals share, or raises an OptionError."""
 
 
+_INTEGERS = ffi.typeof("int64_t[]")
+
+
 class OptionError(Exception):
     """A value cannot be used. The caller, who knows its name, raises a ValueError in its place."""
 
@@ -147,8 +150,15 @@ class NativeOptions:
     """An array of pyops_option for converted values, with the memory that it points to."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
-        self._fields = [(_string(name), *_native(value)) for name, value in values.items()]
-        self.array = ffi.new("pyops_option[]", self._fields)
+        self._fields = {name: (_string(name), *_native(value)) for name, value in values.items()}
+        self.array = ffi.new("pyops_option[]", [*self._fields.values()])
+        self._structs = dict(zip(values, self.array, strict=True))
+
+    def replace(self, name: str, value: int | tuple[int, ...]) -> None:
+        """Give an option of integers other ones."""
+        struct = self._structs[name]
+        struct.count, items = _listed(value)
+        self._fields[name] = struct.data = ffi.new(_INTEGERS, items)
 
 
 @cache  # There are only the names of options and the words of choices.
@@ -156,13 +166,17 @@ def _string(text: str) -> Any:
     return ffi.new("char[]", text.encode())
 
 
+def _listed(value: Any) -> tuple[int, tuple[Any, ...]]:
+    return (len(value), value) if type(value) is tuple else (lib.PYOPS_SCALAR, (value,))
+
+
 def _native(value: Any) -> tuple[int, int, Any]:
     """Return the type, the count and the data of a pyops_option."""
     if isinstance(value, str):
         return lib.PYOPS_WORD, lib.PYOPS_SCALAR, _string(value)
-    count, items = (len(value), value) if type(value) is tuple else (lib.PYOPS_SCALAR, (value,))
+    count, items = _listed(value)
     if items and isinstance(items[0], float):
         return lib.PYOPS_FLOAT, count, ffi.new("double[]", items)
     if items and max(items) >= 2**63:
         return lib.PYOPS_UINT, count, ffi.new("uint64_t[]", items)
-    return lib.PYOPS_INT, count, ffi.new("int64_t[]", items)
+    return lib.PYOPS_INT, count, ffi.new(_INTEGERS, items)

@@ -22,6 +22,7 @@ Arrays: TypeAlias = Mapping[str, Array]
 Options: TypeAlias = Mapping[str, Any]
 
 _PLAIN = {str, bool, int, type(None)}
+_SIZE_KINDS = lib.PYOPS_KIND_INTEGERS, lib.PYOPS_KIND_AXIS_INTEGERS
 
 
 class Pass:
@@ -43,6 +44,7 @@ class Pass:
             self.linear = ("grad_output", *[n for n in self.linear if n not in self.results])
         """The arguments in which the pass is linear, each while the others are held."""
         self._converters = {p.name: p.converter() for p in self.parameters}
+        self._sizes = {p.name for p in self.parameters if p.kind in _SIZE_KINDS}
 
     def title(self, options: Options) -> str:
         """Name the public function, for messages."""
@@ -76,18 +78,26 @@ class Pass:
             if options[name] is not None or not nullable
         }
 
-    def key(self, options: Options) -> list[Hashable]:
-        """Return values that are equal for two calls only if `convert` would treat them alike."""
+    def key(self, options: Options) -> tuple[list[Hashable], list[Any]]:
+        """Split the options into a key, and the (name, value) of each that may follow a shape.
+
+        Both are equal for two calls only if `convert` would treat them alike.
+        """
         if _PLAIN.issuperset(map(type, options.values())):
-            return [*options, *options.values()]
-        key = []
+            return [*options, *options.values()], []
+        key, sizes = [], []
         try:
             for name, convert in self._converters.items():
                 value = options[name]
-                key.append(value if type(value) in _PLAIN else convert(value))
+                if type(value) not in _PLAIN:
+                    value = convert(value)
+                    if name in self._sizes:
+                        sizes.append((name, value))
+                        value = ...
+                key.append(value)
         except OptionError as error:
             raise error.about(self.title(options), name) from None
-        return key
+        return key, sizes
 
     def run(
         self, apply: "Apply", arrays: Arrays, options: Options, needs: Collection[str]

@@ -1,12 +1,12 @@
 """A pass, run on Paddle's tensors. Nothing here is recorded."""
 
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import paddle
 
 from pyops._arrays import LIBRARIES
-from pyops._arrays.view import Array, Library, View, known_dtype
+from pyops._arrays.view import Array, Inspected, Library, View, known_dtype
 from pyops._backends import HOST
 from pyops._core.call import NEW, call
 from pyops._core.record import Arrays, Options, Pass
@@ -20,9 +20,9 @@ class _OnHost(NamedTuple):
 
 
 class _HostTensors(Library):
-    def inspect(self, array: Array) -> tuple[Hashable, Any, Array]:
+    def inspect(self, array: Array) -> Inspected:
         tensor = array.tensor
-        return (tuple(tensor.shape), tensor.dtype), _pointer(tensor), array
+        return tensor.dtype, (tuple(tensor.shape), None), _pointer(tensor), array
 
     def view(self, array: Array) -> View:
         dtype = known_dtype(str(array.tensor.dtype).removeprefix("paddle."))

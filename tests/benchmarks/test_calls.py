@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import timeit
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -39,6 +40,14 @@ def test_grid_sample_of_8x8(record):
     image, grid = np.ones((1, 1, 8, 8), np.float32), np.zeros((1, 8, 8, 2), np.float32)
     np.testing.assert_array_equal(pyops.grid_sample(image, grid), image)
     _record(record, _per_call(lambda: pyops.grid_sample(image, grid)), "`grid_sample` of 8x8")
+
+
+def test_grid_sample_of_a_new_shape(record):
+    """The sides are 8 on average, and no shape comes twice in a row."""
+    grid, sides = np.zeros((1, 8, 8, 2), np.float32), range(1, 16)
+    images = cycle([np.ones((1, 1, h, w), np.float32) for h in sides for w in sides])
+    times = _per_call(lambda: pyops.grid_sample(next(images), grid))
+    _record(record, times, "The same, with a new shape on each call")
 
 
 def test_import(record):
