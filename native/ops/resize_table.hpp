@@ -8,8 +8,8 @@
 
 #include <cmath>
 
+#include "ops/bspline.hpp"
 #include "ops/resize.hpp"
-#include "ops/sampling.hpp"
 
 namespace pyops {
 
@@ -47,7 +47,10 @@ class ResizeRow {
     if (axis_.has_two_taps()) return input == inputs.begin ? 1 - fraction_ : fraction_;
     if (axis_.is_nearest()) return 1;
     if (axis_.filter == Filter::area) return 1 / static_cast<double>(inputs.size());
-    if (axis_.filter == Filter::spline) return bspline(axis_.order, input - position_);
+    if (axis_.filter == Filter::spline) {
+      if (axis_.order == 1) return spline_weight<2>(input);
+      return spline_taps(axis_.order) == 4 ? spline_weight<4>(input) : spline_weight<6>(input);
+    }
     double sum = kernel(input);
     if (axis_.antialias) return sum;
     // Taps outside read the pixel at the edge.
@@ -135,17 +138,15 @@ class ResizeRow {
     return x < 2 ? a * (x - 1) * (x - 2) * (x - 2) : 0;
   }
 
-  // As a sum of truncated powers, from the nearer end of its support.
-  static PYOPS_INLINE double bspline(int order, double x) {
-    double sum = 0, factor = 1, inside = (order + 1) / 2.0 - std::fabs(x);
-    for (int k = 0; inside > 0; ++k, inside -= 1) {
-      double term = factor;
-      for (int power = 1; power <= order; ++power) term *= inside;
-      sum += term, factor = -factor * (order + 1 - k) / (k + 1);
-    }
-    int factorial = 1;
-    for (int k = 2; k <= order; ++k) factorial *= k;
-    return sum / factorial;
+  template <int kTaps>
+  PYOPS_INLINE double spline_weight(int64_t input) const {
+    const double left = std::floor(position_), t = position_ - left;
+    const int64_t tap = input - static_cast<int64_t>(left) + kTaps / 2 - 1;
+    double weights[kTaps] = {1 - t, t};
+    if constexpr (kTaps > 2) bspline_weights<kTaps, 0>(axis_.order, t, 1 - t, weights);
+    double weight = 0;
+    for (int k = 0; k < kTaps; ++k) weight = k == tap ? weights[k] : weight;
+    return weight;
   }
 
   // sinc(x) sinc(x / 3), with one sine: sin 3t = (3 - 4 sin^2 t) sin t.

@@ -37,7 +37,10 @@ bool SplineResize::needs_window(int a) const {
   if (order_ > 1) return true;
   const SplineWindow taps = taps_of(a, 3);
   const bool inside = taps.first >= 0 && taps.first + taps.count <= axis_[a].input;
-  return !inside && extension_ != Extension::edge;
+  if (inside || extension_ != Extension::edge) return !inside;
+  // A table repeats the edge itself, but its size assumes that the outputs span no more than the
+  // input.
+  return order_ == 1 && (axis_[a].output - 1) * axis_[a].step > axis_[a].input;
 }
 
 // The outermost axis goes first and always has a window, so that a slab of the result costs only
