@@ -17,7 +17,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize(
-    "name", ["pyops", "pyops.xpu", "pyops.torch", "pyops.jax", "pyops.paddle", "pyops.dask"]
+    "name", ["pyops", *(f"pyops.{m}" for m in ("xpu", "ndimage", "torch", "jax", "paddle", "dask"))]
 )
 def test_docstrings(name):
     names = {"np": np, "pyops": pyops}

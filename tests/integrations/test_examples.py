@@ -59,3 +59,10 @@ def test_torch_detr(load, capsys, monkeypatch):
     stock, _, fused = (line.split() for line in capsys.readouterr().out.splitlines()[-3:])
     assert int(fused[-2]) < int(stock[-2])  # MB kept for training
     assert float(fused[-1]) < 1e-4  # the change in a box
+
+
+def test_cubic_voxels(load, capsys, tmp_path):
+    picture, needs = tmp_path / "scan.png", ["nibabel", "scipy", "matplotlib"]
+    load("cubic_voxels", "--voxel", 3, "--output", picture, needs=needs).main()
+    assert "int16. Largest difference: 0\n" in capsys.readouterr().out
+    assert picture.stat().st_size > 0

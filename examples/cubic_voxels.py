@@ -1,0 +1,59 @@
+"""Resample an MRI scan to cubic voxels with pyops and with SciPy, and compare the two.
+
+Without an argument, the scan is example4d.nii.gz of NiBabel (MIT licence, the NiBabel developers).
+"""
+
+import argparse
+import time
+from pathlib import Path
+
+import nibabel
+import numpy as np
+import scipy.ndimage
+from matplotlib.figure import Figure
+
+import pyops.ndimage
+
+EXAMPLE = Path(nibabel.__file__).parent / "tests/data/example4d.nii.gz"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scan", nargs="?", type=Path, default=EXAMPLE, help="a NIfTI file")
+    parser.add_argument("--voxel", type=float, default=0.75, help="the new side, in mm")
+    parser.add_argument("--output", type=Path, default=Path("out/cubic_voxels.png"))
+    arguments = parser.parse_args()
+
+    try:
+        image = nibabel.load(arguments.scan)
+    except (OSError, nibabel.filebasedimages.ImageFileError) as error:
+        parser.error(str(error))
+    scan = np.asarray(image.dataobj)  # as it is stored: here int16, in Fortran order
+    scan = scan[(..., *[0] * (scan.ndim - 3))]
+    spacing = np.array(image.header.get_zooms()[:3])
+
+    panels = {f"Scan, {' x '.join(f'{side:.2g}' for side in spacing)} mm": scan}
+    for name, ndimage in {"SciPy": scipy.ndimage, "pyops": pyops.ndimage}.items():
+        start = time.perf_counter()
+        cubic = ndimage.zoom(scan, spacing / arguments.voxel, mode="mirror")
+        panels[f"{name}, {1000 * (time.perf_counter() - start):,.0f} ms"] = cubic
+    _, theirs, ours = panels.values()
+    difference = np.abs(ours.astype(float) - theirs).max()
+    title = f"{scan.shape} to {ours.shape} {ours.dtype}. Largest difference: {difference:g}"
+    print(*panels, title, sep="\n")
+
+    figure = Figure((9, 2.85), layout="constrained")
+    figure.suptitle(title)
+    width, height, _ = spacing * scan.shape
+    for axes, (name, volume) in zip(figure.subplots(1, 3), panels.items(), strict=True):
+        middle = volume[:, :, volume.shape[2] // 2].T
+        options = {"vmin": 0, "vmax": scan.max(), "origin": "lower", "interpolation": "nearest"}
+        axes.imshow(middle, "gray", extent=(0, width, 0, height), **options)
+        axes.set(title=name, xticks=[], yticks=[])
+    arguments.output.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(arguments.output)
+    print(f"Wrote {arguments.output}")
+
+
+if __name__ == "__main__":
+    main()
