@@ -84,6 +84,12 @@ ROWS = {
     "short-axes": mixed(PLANE.vary(shape=[(1, 2, m, n) for m in (1, 2, 3) for n in range(1, 9)])),
     "layouts": mixed([*PLANE.vary(layout=LAYOUTS), *VOLUME.vary(layout=LAYOUTS)]),
     "empty": PLANE.vary(shape=((0, 3, 4, 5), (2, 3, 0, 5))),
+    # Order 3 in float32 has a kernel of its own on a GPU.
+    "cubic": rotate(
+        PLANE.vary(shape=((2, 3, 70, 45), (1, 5, 2, 33, 8), (1, 1, 32, 300)), layout=PACKINGS),
+        padding_mode=PADDINGS,
+        align_corners=BOTH,
+    ),
     # Several tiles along the filtered axis, the axes after it and those before it.
     "tiles": mixed(
         PLANE.vary(

@@ -1,9 +1,11 @@
-// The spline prefilter along one axis.
+// The spline prefilter along one axis, by tiles or by runs.
 //
-// A block converts a tile into shared memory, runs the stages there, and writes it out, so the
-// image crosses global memory once. A thread keeps its elements in registers, and a stage reads
-// only their neighbours. Consecutive threads have consecutive elements of the buffer, whichever
-// axis is filtered.
+// In general, a block converts a tile into shared memory, runs the stages there, and writes
+// it out. A thread keeps its elements in registers, and a stage reads only their neighbours.
+// Consecutive threads have consecutive elements of the buffer, whichever axis is filtered.
+//
+// At order 3 in float, a thread has a run of one line in registers, with its reach on both sides.
+// The stages then need no memory and no barrier.
 #include "cuda/primitives/element.cuh"
 #include "cuda/runtime/launch.cuh"
 #include "cuda/runtime/operators.hpp"
@@ -11,6 +13,8 @@
 
 namespace pyops::cuda {
 namespace {
+
+// ---- Tiles ----
 
 constexpr int kThreads = 512, kEach = 8, kCapacity = kThreads * kEach;
 // A whole warp reads one row where it can. More lanes would leave room for few rows.
@@ -91,21 +95,26 @@ __device__ __forceinline__ void with_element(DType dtype, const Action& action) 
   }
 }
 
-// The extended line, at a position that is not plain. `start` is the offset of its first source.
+// The one source of a forward line's position, or -1 for the fill.
+__device__ __noinline__ int64_t source_at(const SplineLine& line, int64_t position) {
+  int64_t source = -1;
+  line.for_each_source(position, [&](int64_t index) { source = index; });
+  return source;
+}
+
+// The sum of an adjoint line's sources at a position. `start` is the offset of the line.
 template <class Real>
-__device__ __noinline__ Real extended(const Job<Real>& job, int64_t start, int64_t position) {
-  Real sum = job.fill;
-  bool adds = false;
+__device__ __noinline__ Real folded_sum(const Job<Real>& job, int64_t start, int64_t position) {
+  Real sum = 0;
   job.line.for_each_source(position, [&](int64_t index) {
     with_element(job.source.dtype, [&]<class S>(S) {
-      const Real term = widen(fetch(job.source.template as<S>() + (start + index * job.inner)));
-      sum = adds ? sum + term : term, adds = true;
+      sum += widen(fetch(job.source.template as<S>() + (start + index * job.inner)));
     });
   });
   return sum;
 }
 
-// The plain elements come first, so that all their loads are under way together.
+// All offsets are found first, so that the loads are under way together.
 template <class Real>
 __device__ __forceinline__ void read(const Job<Real>& job, const Tile& tile,
                                      Real (&values)[kEach]) {
@@ -115,36 +124,41 @@ __device__ __forceinline__ void read(const Job<Real>& job, const Tile& tile,
   const int high = min(max(job.plain.end - begin, int64_t{0}), int64_t{rows});
   const int64_t line_stride = job.line.sources() * job.inner;
   const int64_t corner = tile.first_line * line_stride + tile.first_lane;
-  const int64_t first = corner + (begin - job.line.source_origin()) * job.inner;
+  const int64_t first_source = begin - job.line.source_origin();
 
-  unsigned plain = 0, outside = 0;
+  unsigned loaded = 0, summed = 0;
   int64_t offsets[kEach];
 #pragma unroll
   for (int k = 0; k < kEach; ++k) {
     const Cell c = cell_of(job, k);
     const bool exists = c.line < tile.lines && c.row < rows && c.lane < tile.lanes;
-    const bool is_plain = c.row >= low && c.row < high;
-    plain |= (exists && is_plain) << k, outside |= (exists && !is_plain) << k;
-    offsets[k] = first + c.line * line_stride + c.row * job.inner + c.lane;
+    int64_t source = first_source + c.row;
+    if (exists && (c.row < low || c.row >= high)) {
+      source = job.line.adjoint ? -1 : source_at(job.line, begin + c.row);
+      summed |= job.line.adjoint << k;
+    }
+    loaded |= (exists && source >= 0) << k;
+    offsets[k] = corner + c.line * line_stride + source * job.inner + c.lane;
   }
   with_element(job.source.dtype, [&]<class S>(S) {
     S stored[kEach] = {};
 #pragma unroll
     for (int k = 0; k < kEach; ++k) {
-      if (plain >> k & 1) stored[k] = fetch(job.source.template as<S>() + offsets[k]);
+      if (loaded >> k & 1) stored[k] = fetch(job.source.template as<S>() + offsets[k]);
     }
 #pragma unroll
-    for (int k = 0; k < kEach; ++k) values[k] = widen(stored[k]);
+    for (int k = 0; k < kEach; ++k) values[k] = loaded >> k & 1 ? Real(widen(stored[k])) : job.fill;
   });
+  if (!summed) return;
 #pragma unroll
   for (int k = 0; k < kEach; ++k) {
-    if (!(outside >> k & 1)) continue;
+    if (!(summed >> k & 1)) continue;
     const Cell c = cell_of(job, k);
-    values[k] = extended(job, corner + c.line * line_stride + c.lane, begin + c.row);
+    values[k] = folded_sum(job, corner + c.line * line_stride + c.lane, begin + c.row);
   }
 }
 
-template <class Real>
+template <bool kFar, class Real>
 __device__ __forceinline__ void run_stage(const Stage<Real>& stage, Real* mine,
                                           Real (&values)[kEach]) {
 #pragma unroll
@@ -157,7 +171,7 @@ __device__ __forceinline__ void run_stage(const Stage<Real>& stage, Real* mine,
       return fma(Real(-2), value, mine[k * kThreads - d] + mine[k * kThreads + d]);
     };
     values[k] = fma(stage.near, bend(stage.distance), value);
-    if (stage.far != 0) values[k] = fma(stage.far, bend(2 * stage.distance), values[k]);
+    if constexpr (kFar) values[k] = fma(stage.far, bend(2 * stage.distance), values[k]);
   }
   __syncthreads();
 }
@@ -208,12 +222,15 @@ __global__ void __launch_bounds__(kThreads, 2) filter_tiles(const __grid_constan
   read(job, tile, values);
   Real* const mine = shared_memory<Real>() + job.guard + threadIdx.x;
 #pragma unroll 1
-  for (int i = 0; i < job.stage_count; ++i) run_stage(job.stages[i], mine, values);
+  for (int i = 0; i < job.stage_count; ++i) {
+    const Stage<Real>& stage = job.stages[i];
+    stage.far != 0 ? run_stage<true>(stage, mine, values) : run_stage<false>(stage, mine, values);
+  }
   write(job, tile, values);
 }
 
 template <class Real>
-void filter(const Context& context, const SplineFilter& request) {
+void filter_in_tiles(const Context& context, const SplineFilter& request) {
   const SplineStages& stages = request.stages;
   const SplineTiling tiling(request, kCapacity, kMostLanes);
   Job<Real> job{.source = request.source,
@@ -241,10 +258,155 @@ void filter(const Context& context, const SplineFilter& request) {
   launch(context, filter_tiles<Real>, {tiling.count, kThreads, shared_bytes}, job);
 }
 
+// ---- Runs ----
+
+// Order 3 in float has these stages, with steps of 1, 2, 4 and 8.
+constexpr int kCubicStages = 4, kCubicReach = (1 << kCubicStages) - 1;
+constexpr int kRun = kWarp, kWindow = kRun + 2 * kCubicReach, kRunThreads = 128;
+
+// Lines are numbered through `outer` and `inner`, and each is cut into runs.
+struct Runs {
+  SplineLine line;
+  int64_t lines;
+  Divisor<int64_t> inner, per_line;
+  float near[kCubicStages], fill;
+};
+
+// Leaves the run at the start of the window: each result takes the place of its first tap.
+template <int kStage = 0>
+__device__ __forceinline__ void filter_window(const Runs& job, float (&values)[kWindow]) {
+  constexpr int kStep = 1 << kStage;
+#pragma unroll
+  for (int i = 0; i < kWindow - 2 * (2 * kStep - 1); ++i) {
+    const float middle = values[i + kStep], sides = values[i] + values[i + 2 * kStep];
+    values[i] = fmaf(job.near[kStage], fmaf(-2, middle, sides), middle);
+  }
+  if constexpr (kStage + 1 < kCubicStages) filter_window<kStage + 1>(job, values);
+}
+
+// A block has the same run of neighbouring lines.
+__global__ void __launch_bounds__(kRunThreads)
+    filter_columns(const float* source, float* target, const __grid_constant__ Runs job) {
+  __shared__ int offsets[kWindow];  // of each source in its line; negative for the fill
+  const auto [group, run] = job.per_line.divide(blockIdx.x);
+  const int first = run * kRun, inner = job.inner.value;
+  if (threadIdx.x < kWindow) {
+    const int64_t position = job.line.first + first - kCubicReach + int(threadIdx.x);
+    offsets[threadIdx.x] = source_at(job.line, position) * inner;
+  }
+  __syncthreads();
+  const int64_t line = group * kRunThreads + threadIdx.x;
+  if (line >= job.lines) return;
+  const auto [outer, lane] = job.inner.divide(line);
+  source += outer * job.line.length * inner + lane;
+  target += (outer * job.line.count + first) * inner + lane;
+
+  float values[kWindow];
+#pragma unroll
+  for (int i = 0; i < kWindow; ++i) values[i] = fetch(source + max(offsets[i], 0));
+  if (job.line.extension == Extension::fill) {
+#pragma unroll
+    for (int i = 0; i < kWindow; ++i) values[i] = offsets[i] < 0 ? job.fill : values[i];
+  }
+  filter_window(job, values);
+  const int rows = job.line.count - first;
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) {
+    if (i < rows) target[i * inner] = values[i];
+  }
+}
+
+// Along the last axis, a warp moves its threads' windows through shared memory, one at a time.
+__global__ void __launch_bounds__(kRunThreads)
+    filter_rows(const float* source, float* target, const __grid_constant__ Runs job) {
+  // The odd pitch keeps the threads of a warp on different banks.
+  __shared__ float windows[kRunThreads][kWindow + 1];
+  struct Place {
+    int64_t source, target;  // of the window, and of the run
+    int low, high, outputs;  // The window's elements [low, high) lie within the line.
+  };
+  __shared__ Place places[kRunThreads];
+  const int lane = threadIdx.x % kWarp, leader = threadIdx.x - lane;
+  const auto [line, run] = job.per_line.divide(thread_index());
+  const int64_t length = job.line.length, begin = job.line.first + run * kRun - kCubicReach;
+  const bool exists = line < job.lines;
+  const int low = min(max(-begin, int64_t{0}), int64_t{kWindow});
+  const int high = exists ? min(max(length - begin, int64_t{low}), int64_t{kWindow}) : low;
+  const int outputs = exists ? min(job.line.count - run * kRun, int64_t{kRun}) : 0;
+  places[threadIdx.x] = {line * length + begin, line * job.line.count + run * kRun, low, high,
+                         outputs};
+  __syncwarp();
+
+  constexpr int kBatch = 8;  // of windows whose loads are under way together
+#pragma unroll 1
+  for (int first = leader; first < leader + kWarp; first += kBatch) {
+    float loaded[kBatch][2];
+#pragma unroll
+    for (int k = 0; k < 2 * kBatch; ++k) {
+      const Place& place = places[first + k / 2];
+      const int i = lane + k % 2 * kWarp;
+      loaded[k / 2][k % 2] =
+          fetch(source + (i >= place.low && i < place.high ? place.source + i : 0));
+    }
+#pragma unroll
+    for (int k = 0; k < 2 * kBatch; ++k) {
+      const int i = lane + k % 2 * kWarp;
+      if (i < kWindow) windows[first + k / 2][i] = loaded[k / 2][k % 2];
+    }
+  }
+  __syncwarp();
+
+  // What lies past an end is mostly the image of something in the same window.
+  float* const mine = windows[threadIdx.x];
+  const int needed = exists ? outputs + 2 * kCubicReach : 0;
+#pragma unroll 1
+  for (int i = low > 0 ? 0 : high; i < needed; i = i + 1 == low ? high : i + 1) {
+    const int64_t at = source_at(job.line, begin + i);
+    const bool held = at - begin >= low && at - begin < high;
+    mine[i] = at < 0 ? job.fill : held ? mine[at - begin] : fetch(source + (line * length + at));
+  }
+  float values[kWindow];
+#pragma unroll
+  for (int i = 0; i < kWindow; ++i) values[i] = mine[i];
+  filter_window(job, values);
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) mine[i] = values[i];
+  __syncwarp();
+#pragma unroll 8
+  for (int k = leader; k < leader + kWarp; ++k) {
+    if (lane < places[k].outputs) target[places[k].target + lane] = windows[k][lane];
+  }
+}
+
+// A warp's accesses must fill sectors, and a line's offsets fit 32 bits.
+bool suits_runs(const SplineFilter& r) {
+  const bool floats = r.source.dtype == DType::f32 && r.target.dtype == DType::f32;
+  const bool cubic = r.stages.count == kCubicStages && r.stages.reach == kCubicReach;
+  constexpr int kSectorFloats = 8;
+  const bool fills = r.inner == 1 ? r.line.count >= kSectorFloats
+                                  : r.inner >= kSectorFloats && r.outer * r.inner >= kWarp;
+  return floats && r.real == DType::f32 && cubic && !r.line.adjoint && fills &&
+         std::max(r.line.length, r.line.count) * r.inner < INT32_MAX;
+}
+
+void filter_in_runs(const Context& context, const SplineFilter& request) {
+  const int64_t lines = request.outer * request.inner, runs = divide_up(request.line.count, kRun);
+  Runs job{request.line, lines, request.inner, runs};
+  for (int i = 0; i < kCubicStages; ++i) job.near[i] = request.stages.at[i].near;
+  job.fill = request.fill;
+  const bool rows = request.inner == 1;
+  const Grid grid = rows ? cover(lines * runs, kRunThreads)
+                         : Grid{divide_up(lines, kRunThreads) * runs, kRunThreads};
+  launch(context, rows ? filter_rows : filter_columns, grid, request.source.as<float>(),
+         request.target.as<float>(), job);
+}
+
 }  // namespace
 
 void run(const Context& context, const SplineFilter& request) {
-  with_type<float, double>(request.real, [&]<class Real>(Real) { filter<Real>(context, request); });
+  if (suits_runs(request)) return filter_in_runs(context, request);
+  with_type<float, double>(request.real,
+                           [&]<class Real>(Real) { filter_in_tiles<Real>(context, request); });
 }
 
 }  // namespace pyops::cuda
