@@ -56,7 +56,9 @@ def pytest_generate_tests(metafunc):
 def _call(device, workload, contender):
     name, arrays, options = WORKLOADS[workload]()
     if device == "cuda":
-        arrays = [*map(pytest.importorskip("cupy").asarray, arrays)]
+        # CuPy needs the matrix on the device. pyops would wait to read it back.
+        count = 1 if (name, contender) == ("affine_transform", "pyops") else len(arrays)
+        arrays[:count] = map(pytest.importorskip("cupy").asarray, arrays[:count])
     function = getattr(importlib.import_module(MODULES[contender]), name)
     return lambda: function(*arrays, **options)
 
