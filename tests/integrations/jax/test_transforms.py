@@ -18,6 +18,10 @@ from tests.support.processes import run_silently
 from .support import assert_close, bind, floating, jax, jnp, loss_of, of_floats, ops, passes_of
 
 check_grads = peer("jax.test_util").check_grads
+# Compiling takes too long for every case. So: one of each function, and the other rules.
+KINDS = {case.function: name for name, case in reversed(CASES.items())}.values()
+KINDS = [*KINDS, "sample_spline", "sample_shared_image", "warp_spline", "prefilter_axes"]
+on_each_kind = pytest.mark.parametrize("case", [CASES[name] for name in KINDS], ids=KINDS)
 
 
 @on_each_case
@@ -36,7 +40,7 @@ def test_values_and_gradients(case, device):
     assert_gradients(case, arrays, dict(zip(arrays, map(np.asarray, grads), strict=False)))
 
 
-@on_each_function
+@on_each_kind
 def test_check_grads(case, device):
     call, floats = of_floats(*bind(case))
     order = 1 if case.is_deformable else 2
@@ -122,7 +126,7 @@ def examples_of(case):
     return drawn[0][0], [np.stack(each) for each in zip(*[d[1] for d in drawn], strict=True)]
 
 
-@on_each_function
+@on_each_kind
 def test_vmap_gives_each_examples_values_and_gradients(case, device):
     call, stacks = examples_of(case)
     one = jax.jit(jax.value_and_grad(loss_of(call), floating(stacks)))
