@@ -31,6 +31,7 @@ from pyops._ops.max_unpool import (
     max_unpool3d_backward,
 )
 from pyops._ops.resize import resize, resize_backward
+from pyops._ops.splat import SplatGrads, splat, splat_backward
 from pyops._ops.spline_filter import spline_filter, spline_filter_backward
 from pyops._ops.upsample import (
     upsample_bilinear,
@@ -51,6 +52,7 @@ __all__ = [
     "DeformConvGrads",
     "DeviceArray",
     "GridSampleGrads",
+    "SplatGrads",
     "WarpGrads",
     "available_backends",
     "backend_info",
@@ -76,6 +78,8 @@ __all__ = [
     "release_memory",
     "resize",
     "resize_backward",
+    "splat",
+    "splat_backward",
     "spline_filter",
     "spline_filter_backward",
     "to_device",

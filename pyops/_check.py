@@ -47,6 +47,8 @@ def _cases(dims: int, rng: np.random.Generator) -> Iterator[Case]:
         passes = pair("grid_sample", mode=mode, coords="displacement")
         yield Case(f"grid_sample {dims}-D {mode}", [image, flow], *passes)
 
+    yield Case(f"splat {dims}-D", [image, flow], *pair("splat", coords="displacement"))
+
     # A turn by atan(3 / 4) moves pixels by fifths, which the shift keeps clear of those too.
     matrix = np.eye(dims + 1, dtype=np.float32)
     matrix[:2, :2], matrix[:dims, dims] = [[0.8, 0.6], [-0.6, 0.8]], 1.05

@@ -29,6 +29,7 @@ cpu_sources = files(
   'sampling/grid_source.cpp',
   'sampling/interpolate.cpp',
   'sampling/locator.cpp',
+  'sampling/moving_source.cpp',
   'sampling/nearest.cpp',
   'sampling/pixels.cpp',
   'sampling/sampled_image.cpp',

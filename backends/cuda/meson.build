@@ -59,6 +59,8 @@ cuda_sources = files(
   'ops/resize/two_taps/backward.cu',
   'ops/resize/two_taps/forward.cu',
   'ops/spline_filter/spline_filter.cu',
+  'ops/tangent/backward.cu',
+  'ops/tangent/forward.cu',
   'ops/warp/dispatch.cu',
   'ops/warp/forward.cu',
   'ops/warp/frames.cu',

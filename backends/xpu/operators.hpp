@@ -17,6 +17,8 @@ void run(Card& card, const DeformConv& request);
 void run(Card& card, const DeformConvBackward& request);
 void run(Card& card, const GridSample& request);
 void run(Card& card, const GridSampleBackward& request);
+void run(Card& card, const GridSampleTangent& request);
+void run(Card& card, const GridSampleSecond& request);
 void run(Card& card, const MaxPool& request);
 void run(Card& card, const MaxPoolBackward& request);
 void run(Card& card, const MaxUnpool& request);
@@ -26,6 +28,8 @@ void run(Card& card, const ResizeBackward& request);
 void run(Card& card, const SplineFilter& request);
 void run(Card& card, const Warp& request);
 void run(Card& card, const WarpBackward& request);
+void run(Card& card, const WarpTangent& request);
+void run(Card& card, const WarpSecond& request);
 
 // Elements in a local buffer. Seven of float32 fit in the smallest core, with room to spare.
 inline constexpr int64_t kTile = 256;

@@ -226,6 +226,31 @@ pyops_status pyops_warp_backward(const pyops_context* context, const pyops_warp_
                                  const pyops_tensor* matrix, const pyops_tensor* grad_input,
                                  const pyops_tensor* grad_matrix);
 
+/* ---- splat ----------------------------------------------------------------------------------- */
+
+/* The other fields are those of pyops_grid_sample_options, with the output as the image. */
+typedef struct pyops_splat_options {
+  uint32_t size;
+  int32_t mode; /* PYOPS_MODE_LINEAR, PYOPS_MODE_NEAREST or PYOPS_MODE_CUBIC */
+  int32_t padding_mode;
+  int32_t align_corners;
+  int32_t coords;
+  int32_t deterministic;
+  int64_t output_size[3]; /* all 0 for the input's; backward reads it from grad_output */
+} pyops_splat_options;
+
+/* The adjoint of pyops_grid_sample. input (N,C,H,W) with grid (N,H,W,2), or (N,C,D,H,W) with
+ * (N,D,H,W,3). The grid's N may be 1. */
+pyops_status pyops_splat_layout(const pyops_splat_options* options, const pyops_tensor* input,
+                                const pyops_tensor* grid, pyops_layout* output);
+pyops_status pyops_splat(const pyops_context* context, const pyops_splat_options* options,
+                         const pyops_tensor* input, const pyops_tensor* grid,
+                         const pyops_tensor* output);
+pyops_status pyops_splat_backward(const pyops_context* context, const pyops_splat_options* options,
+                                  const pyops_tensor* grad_output, const pyops_tensor* input,
+                                  const pyops_tensor* grid, const pyops_tensor* grad_input,
+                                  const pyops_tensor* grad_grid);
+
 /* ---- deform_attention ------------------------------------------------------------------------ */
 
 enum { PYOPS_ATTENTION_BILINEAR = 0, PYOPS_ATTENTION_DISCRETE = 1 };

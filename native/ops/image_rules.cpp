@@ -197,11 +197,6 @@ Image ImageRules::source(Call& call, const Tensor& input, DType dtype, const Ten
   return prefilter_->coefficients(call, input, dtype, fills).image();
 }
 
-Image ImageRules::tangent_source(Call& call, const Tensor& tangent, DType dtype) const {
-  return prefilter_ ? prefilter_->coefficients(call, tangent, dtype).image()
-                    : call.image(tangent, dtype, Form::any);
-}
-
 Tensor ImageRules::source_gradient(Call& call, const Tensor& input, const Tensor& grad_input,
                                    DType dtype) const {
   return prefilter_ && grad_input ? prefilter_->allocate(call, input, dtype)

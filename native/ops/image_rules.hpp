@@ -54,8 +54,6 @@ class ImageRules {
   // What kernels read for `input`: its pixels, or its spline's coefficients. `dtype` is theirs, and
   // `output` describes the samples.
   Image source(Call& call, const Tensor& input, DType dtype, const Tensor& output) const;
-  // The same for a tangent of the input, beyond whose edges no fill lies.
-  Image tangent_source(Call& call, const Tensor& tangent, DType dtype) const;
 
   // The gradient of source(), for kernels to overwrite. It is absent if grad_input is, and
   // carry_back() must follow them.

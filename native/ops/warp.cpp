@@ -1,3 +1,4 @@
+#include "ops/along.hpp"
 #include "ops/checks.hpp"
 #include "ops/image_rules.hpp"
 #include "ops/named_axes.hpp"
@@ -184,20 +185,26 @@ struct Backward : Warping {
       grad_matrix = {};
       if (!grad_input) return;
     }
+    differentiate<WarpBackward>(call);
+  }
 
+  // `more` completes a request that extends the ordinary one.
+  template <class Request>
+  void differentiate(Call& call, const auto&... more) {
     const DType dtype = rules.kernel_dtype(backward_dtype(input.dtype));
     const Tensor image = axes.batched(input),
                  grad_image = grad_input ? axes.batched(grad_input) : Tensor{};
     const Tensor sums = rules.source_gradient(call, image, grad_image, dtype);
-    WarpBackward request{
-        warper(call, rules.backward_source(call, image, dtype, axes.batched(expected), sums,
-                                           bool(grad_matrix)))};
+    Request request{
+        WarpBackward{warper(call, rules.backward_source(call, image, dtype, axes.batched(expected),
+                                                        sums, bool(grad_matrix)))},
+        more...};
     request.deterministic = options.deterministic;
     request.grad_output = rules.upstream(call, axes.batched(grad_output), dtype, grad_matrix);
     request.grad_input = sums ? sums.image() : Image{};
     if (request.grad_input.batch != request.input.batch) request.grad_input.batch_stride = 0;
     rules.differentiate(call, request, grad_matrix, request.matrix.dtype,
-                        [&](WarpBackward part, const Tensor& grad) {
+                        [&](Request part, const Tensor& grad) {
                           part.grad_matrix = call.result_array(grad, part.matrix.dtype);
                           call.run(part);
                         });
@@ -205,9 +212,37 @@ struct Backward : Warping {
   }
 };
 
+template <class Base>
+struct AlongMatrix : Along<Base> {
+  const char* forward_name() const override { return "warp_tangent"; }
+  const Tensor& points() const override { return this->matrix; }
+
+  Array change(Call& call) const {
+    return call.array(this->direction, sum_dtype(this->matrix.dtype));
+  }
+};
+
+struct Tangent : AlongMatrix<Forward> {
+  void compute(Call& call) override {
+    if (output.empty() || options.mode == PYOPS_MODE_NEAREST) return call.clear(results());
+    const Image source = rules.source(call, axes.batched(input), rules.kernel_dtype(input.dtype),
+                                      axes.batched(expected));
+    rules.sample(call, WarpTangent{{warper(call, source), result_image(call, output, input.dtype)},
+                                   change(call)});
+  }
+};
+
+struct Second : AlongMatrix<Backward> {
+  void compute(Call& call) override {
+    if (grad_output.empty() || options.mode == PYOPS_MODE_NEAREST) return call.clear(results());
+    differentiate<WarpSecond>(call, change(call));
+  }
+};
+
 }  // namespace
 
 constinit const Operator pyops::kWarp = make_operator<Forward, Backward>("warp");
+constinit const Operator pyops::kWarpTangent = make_operator<Tangent, Second>("warp_tangent");
 constinit const Operator pyops::kAffineTransform =
     make_operator<AsScipy<Forward>>("affine_transform");
 

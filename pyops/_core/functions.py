@@ -17,6 +17,7 @@ from pyops._ops.grid_sample import GRID_SAMPLE
 from pyops._ops.max_pool import MAX_POOL
 from pyops._ops.max_unpool import MAX_UNPOOL
 from pyops._ops.resize import RESIZE
+from pyops._ops.splat import SPLAT
 from pyops._ops.spline_filter import SPLINE_FILTER
 from pyops._ops.upsample import UPSAMPLE
 from pyops._ops.warp import WARP
@@ -137,6 +138,31 @@ class Functions(ABC, Generic[T]):
             **fill_options(fill_value),
         }
         return self._output(WARP, {"input": input, "matrix": matrix}, options, backend)
+
+    def splat(
+        self,
+        input: T,
+        grid: T,
+        size: Ints | None = None,
+        mode: str = "bilinear",
+        padding_mode: str = "zeros",
+        align_corners: bool = False,
+        *,
+        coords: str = "normalized",
+        backend: str | None = None,
+    ) -> T:
+        """Add each pixel of an image or a volume to a new one at its point, differentiably.
+
+        Parameters and result are those of `pyops.splat`.
+        """
+        options = {
+            "size": size,
+            "mode": mode,
+            "padding_mode": padding_mode,
+            "align_corners": align_corners,
+            "coords": coords,
+        }
+        return self._output(SPLAT, {"input": input, "grid": grid}, options, backend)
 
     def deform_attention(
         self,

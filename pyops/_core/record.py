@@ -231,6 +231,8 @@ class Operator:
         self.name, self.shape, self.functions, self.floating = name, shape, functions, floating
         self.input_shape, self.linear = input_shape, linear
         self.forward, self._first = Pass(self, ""), first
+        self.backward_suffices = first is None
+        """Whether `first` is one call of the backward pass."""
         self.second, self.batching = second, batching
 
     @cached_property

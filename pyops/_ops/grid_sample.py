@@ -1,6 +1,6 @@
 """Sampling images and volumes at arbitrary points."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pyops._arrays.view import Array, Shape
@@ -8,6 +8,7 @@ from pyops._core.batching import Batching, Fold
 from pyops._core.call import Needs, gradients, single
 from pyops._core.options import Floats, fill_options
 from pyops._core.record import Operator
+from pyops._ops.sampler import SAMPLING, Sampler
 
 
 class GridSampleGrads(NamedTuple):
@@ -21,17 +22,6 @@ def _shape(input: Shape, grid: Shape, **_: Any) -> Shape:
     return (grid[0] if input[0] == 1 else input[0], input[1], *grid[1:-1])
 
 
-def sampler(name: str, shape: Callable[..., Shape], batching: Batching) -> Operator:
-    """Make the record of an operator that samples an image, which may be one of labels."""
-    return Operator(
-        name,
-        shape,
-        batching=batching,
-        floating=lambda name, options: True,
-        labels=lambda options: options["mode"] == "nearest",
-    )
-
-
 _BATCHING = Batching(
     (
         Fold(shared=("input", "grid")),
@@ -41,8 +31,9 @@ _BATCHING = Batching(
     alike={"direction": "grid"},
 )
 
-GRID_SAMPLE = sampler("grid_sample", _shape, _BATCHING)
-MAP_COORDINATES = sampler("map_coordinates", _shape, _BATCHING)
+GRID_SAMPLE = Sampler("grid_sample", _shape, batching=_BATCHING)
+GRID_SAMPLE_TANGENT = GRID_SAMPLE.along
+MAP_COORDINATES = Operator("map_coordinates", _shape, batching=_BATCHING, **SAMPLING)
 """The same in pixels, with the modes of `scipy.ndimage` for `padding_mode`."""
 
 

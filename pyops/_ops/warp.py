@@ -8,8 +8,8 @@ from pyops._core.batching import Batching, Fold, Shapes, by_layout
 from pyops._core.call import Needs, gradients, single
 from pyops._core.layout import with_size
 from pyops._core.options import Floats, Ints, fill_options
-from pyops._core.record import Options
-from pyops._ops.grid_sample import sampler
+from pyops._core.record import Operator, Options
+from pyops._ops.sampler import SAMPLING, Sampler
 
 
 class WarpGrads(NamedTuple):
@@ -33,8 +33,9 @@ def _unbatched(shapes: Shapes, options: Options) -> tuple[Collection[str], Optio
 
 _BATCHING = Batching((Fold(shared=("input", "matrix")),), _unbatched, {"direction": "matrix"})
 
-WARP = sampler("warp", _shape, _BATCHING)
-AFFINE_TRANSFORM = sampler("affine_transform", _shape, _BATCHING)
+WARP = Sampler("warp", _shape, batching=_BATCHING)
+WARP_TANGENT = WARP.along
+AFFINE_TRANSFORM = Operator("affine_transform", _shape, batching=_BATCHING, **SAMPLING)
 """The same in pixels, with the modes of `scipy.ndimage` for `padding_mode`."""
 
 

@@ -37,6 +37,7 @@ max_pool3d = _FUNCTIONS.max_pool3d
 max_unpool2d = _FUNCTIONS.max_unpool2d
 max_unpool3d = _FUNCTIONS.max_unpool3d
 resize = _FUNCTIONS.resize
+splat = _FUNCTIONS.splat
 spline_filter = _FUNCTIONS.spline_filter
 upsample_bilinear = _FUNCTIONS.upsample_bilinear
 upsample_trilinear = _FUNCTIONS.upsample_trilinear
@@ -53,6 +54,7 @@ __all__ = [
     "max_unpool2d",
     "max_unpool3d",
     "resize",
+    "splat",
     "spline_filter",
     "upsample_bilinear",
     "upsample_trilinear",

@@ -57,7 +57,8 @@ class Adapter:
         self._options = {p.name: (KINDS[p.kind][1], p.nullable) for p in step.parameters}
         second_order = Gradient(second or record.second, {}, follows_upstream)
         backward = CustomOperator(record.backward, second_order).kernel
-        first_order = Gradient(first or record.first, saved_for or {}, follows_upstream, backward)
+        whole = backward if record.backward_suffices else None
+        first_order = Gradient(first or record.first, saved_for or {}, follows_upstream, whole)
         self.forward = CustomOperator(step, first_order)
         self._known = lru_cache(maxsize=256)(self._bind)
 

@@ -112,7 +112,7 @@ def recorder(step: Pass, gradient: Gradient, apply: Apply) -> Callable[..., Any]
             saved["mask"] = None
         shapes = (*ctx.shapes, *[(n, t.shape) for n, t in saved.items() if t is not None])
         layout = follows_upstream and is_channels_last(grads[0])
-        made = made_by(ctx.call, ctx.needs_input_grad, shapes, layout)._replace(saved=saved)
+        made = made_by(ctx.call, _asked_for(ctx), shapes, layout)._replace(saved=saved)
         found = derivative.rule(apply, made, upstream)
         return _SETTINGS + tuple(
             [found.get(n) if n in made.needs else None for n in step.arguments]
@@ -143,6 +143,25 @@ def recorder(step: Pass, gradient: Gradient, apply: Apply) -> Callable[..., Any]
     function: Any = type(f"pyops_{step.name}", (_SingleLevelFunction,), methods)
     record: Callable[..., Any] = function.apply
     return record
+
+
+def _asked_for(ctx: Any) -> tuple[bool, ...]:
+    """Narrow `needs_input_grad` to the gradients that this run of autograd will use.
+
+    The gradient by a field's points, for one, has no use for that of its features.
+    """
+    flags: tuple[bool, ...] = ctx.needs_input_grad
+    if sum(flags) < 2 or torch.compiler.is_compiling():
+        return flags
+    nodes = (node for node, _ in ctx.next_functions if node is not None)
+    return tuple([flag and _is_reached(next(nodes)) for flag in flags])
+
+
+def _is_reached(node: Any) -> bool:
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # It is a leaf that `torch.autograd.grad` was asked for.
+        return True
 
 
 def _zeros(output: Any) -> Any:

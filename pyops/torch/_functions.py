@@ -71,6 +71,7 @@ max_pool3d = FUNCTIONS.max_pool3d
 max_unpool2d = FUNCTIONS.max_unpool2d
 max_unpool3d = FUNCTIONS.max_unpool3d
 resize = FUNCTIONS.resize
+splat = FUNCTIONS.splat
 spline_filter = FUNCTIONS.spline_filter
 upsample_bilinear = FUNCTIONS.upsample_bilinear
 upsample_trilinear = FUNCTIONS.upsample_trilinear

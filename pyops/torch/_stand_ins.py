@@ -24,9 +24,12 @@ from pyops.torch._arguments import (
     widened,
     wraps_scalar,
 )
-from pyops.torch._rules import ATEN_MODES, ATEN_PADDINGS
 from pyops.torch._run import DTYPE, INVALID, SCALE
 from pyops.torch._table import CROSS, DEFORM_CONV, GRID_SAMPLE, MAX_UNPOOL, RESIZE, UPSAMPLE
+
+# The options for which PyTorch has a kernel, in the order of its codes for them.
+ATEN_MODES = ("bilinear", "nearest", "bicubic")
+ATEN_PADDINGS = ("zeros", "border", "reflection")
 
 
 def _serve(adapter: Adapter, tensors: Arrays, cast: bool = True, **options: Any) -> Tensor:

@@ -13,6 +13,7 @@ from pyops._ops import (
     max_pool,
     max_unpool,
     resize,
+    splat,
     spline_filter,
     upsample,
     warp,
@@ -40,8 +41,8 @@ GRID_SAMPLE = Adapter(
     grid_sample.GRID_SAMPLE,
     autocast={"cpu": in_float32, "cuda": in_widest},
     first=grid_sample.GRID_SAMPLE.first._replace(saves=("grid", "input")),
-    second=Derivative(("grad_output", "input", "grid"), _rules.grid_sample_second),
 )
+GRID_SAMPLE_TANGENT = Adapter(grid_sample.GRID_SAMPLE_TANGENT)
 MAX_POOL = Adapter(max_pool.MAX_POOL)
 MAX_UNPOOL = Adapter(
     max_unpool.MAX_UNPOOL,
@@ -49,8 +50,10 @@ MAX_UNPOOL = Adapter(
     second=Derivative(("indices",), _rules.max_unpool_second),
 )
 RESIZE = Adapter(resize.RESIZE, autocast={"cuda": in_float32}, follows_upstream=True)
+SPLAT = Adapter(splat.SPLAT)
 SPLINE_FILTER = Adapter(
     spline_filter.SPLINE_FILTER, autocast={"cuda": in_float32}, follows_upstream=True
 )
 UPSAMPLE = Adapter(upsample.UPSAMPLE, autocast={"cuda": in_float32}, follows_upstream=True)
 WARP = Adapter(warp.WARP)
+WARP_TANGENT = Adapter(warp.WARP_TANGENT)

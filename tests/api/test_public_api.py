@@ -26,6 +26,7 @@ WARP = (
     "mode='bilinear', padding_mode='constant', align_corners=False, *, coords='pixel', "
     "fill_value=0, ties='up', layout=None, order=3, prefilter=True"
 )
+SPLAT = "mode='bilinear', padding_mode='zeros', align_corners=False, *, coords='normalized'"
 CONV = (
     "bias=None, stride=1, padding=0, dilation=1, mask=None, *, im2col_step=None, allow_tf32=False"
 )
@@ -60,6 +61,8 @@ SIGNATURES = {
     "grid_sample_backward": f"grad_output, input, grid, {GRID}, {BACKWARD}",
     "warp": f"input, matrix, size=None, {WARP}, {COMMON}",
     "warp_backward": f"grad_output, input, matrix, {WARP}, {BACKWARD}",
+    "splat": f"input, grid, size=None, {SPLAT}, deterministic=False, {COMMON}",
+    "splat_backward": f"grad_output, input, grid, {SPLAT}, {BACKWARD}",
     "deform_attention": f"{ATTENTION}, {COMMON}",
     "deform_attention_backward": f"grad_output, {ATTENTION}, {BACKWARD}",
     "resize": (
@@ -85,6 +88,7 @@ SIGNATURES = {
     "DeformAttentionGrads": "value, locations, weights",
     "DeformConvGrads": "input, offset, weight, bias, mask",
     "GridSampleGrads": "input, grid",
+    "SplatGrads": "input, grid",
     "WarpGrads": "input, matrix",
 }
 
@@ -96,6 +100,7 @@ OPERATORS = (
     "max_pool",
     "max_unpool",
     "resize",
+    "splat",
     "spline_filter",
     "upsample",
     "warp",

@@ -2,6 +2,7 @@
 operators = [
   'grid_sample',
   'warp',
+  'splat',
   'deform_attention',
   'deform_conv',
   'resize',

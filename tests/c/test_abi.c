@@ -102,6 +102,15 @@ FIELD(warp_options, output_size, 56, 24);
 FIELD(warp_options, order, 80, 4);
 FIELD(warp_options, prefiltered, 84, 4);
 
+PIN(sizeof(pyops_splat_options) == 48);
+FIELD(splat_options, size, 0, 4);
+FIELD(splat_options, mode, 4, 4);
+FIELD(splat_options, padding_mode, 8, 4);
+FIELD(splat_options, align_corners, 12, 4);
+FIELD(splat_options, coords, 16, 4);
+FIELD(splat_options, deterministic, 20, 4);
+FIELD(splat_options, output_size, 24, 24);
+
 PIN(sizeof(pyops_deform_attention_options) == 40);
 FIELD(deform_attention_options, size, 0, 4);
 FIELD(deform_attention_options, mode, 4, 4);

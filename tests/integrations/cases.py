@@ -64,6 +64,10 @@ def warping(image, matrix, **options):
     return Case("warp", draw, options)
 
 
+def splatting(image, grid, **options):
+    return sampling(image, grid, **options)._replace(function="splat")
+
+
 def deforming(dims, extras, batch=1, **options):
     def draw(d):
         points, taps = (2,) * dims, 2**dims
@@ -119,6 +123,9 @@ CASES = {
     "sample_spline": sampling(IMAGE, GRID, mode="spline", padding_mode="reflection"),
     "warp_spline": warping(IMAGE, (2, 3), size=2, mode="spline", order=4, fill_value=0.5),
     "warp_frames": warping((2, 3, 4, 2), (3, 3), size=2, layout="NHWC"),
+    "splat": splatting(IMAGE, (2, 3, 4, 2), size=(2, 3)),
+    "splat_flow": splatting(IMAGE, (1, 3, 4, 2), coords="displacement", mode="cubic"),
+    "splat_volume": splatting(VOLUME, (1, 2, 3, 4, 3), size=3, padding_mode="wrap"),
     "deform": deforming(2, extras=True, batch=2, im2col_step=1),
     "deform_v1_strided": deforming(2, extras=False, stride=2, padding=1, dilation=(2, 1)),
     "deform_volume": deforming(3, extras=True),

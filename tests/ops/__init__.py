@@ -3,6 +3,7 @@
 NAMES = (
     "grid_sample",
     "warp",
+    "splat",
     "deform_attention",
     "deform_conv",
     "resize",

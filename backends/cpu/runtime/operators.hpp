@@ -37,8 +37,12 @@ void run(const Context&, const MaxUnpoolBackward&);
 
 void run(const Context&, const GridSample&);
 void run(const Context&, const GridSampleBackward&);
+void run(const Context&, const GridSampleTangent&);
+void run(const Context&, const GridSampleSecond&);
 
 void run(const Context&, const Warp&);
 void run(const Context&, const WarpBackward&);
+void run(const Context&, const WarpTangent&);
+void run(const Context&, const WarpSecond&);
 
 }  // namespace pyops::cpu

@@ -60,7 +60,11 @@ class CoordinateSource {
   virtual Located<float> locate(const Locator&, const Tile&, Group<float>* groups) const = 0;
   virtual Located<double> locate(const Locator&, const Tile&, Group<double>* groups) const = 0;
 
+  // It needs room for this many times the groups that its points make.
+  const int copies;
+
  protected:
+  explicit CoordinateSource(int copies = 1) : copies(copies) {}
   ~CoordinateSource() = default;
 };
 
@@ -68,6 +72,7 @@ struct Locator {
   const Sampler& sampler;
   Footprint footprint;
   bool slopes;
+  bool curvatures = false;  // take the place of the slopes
   std::tuple<std::array<Axis<float>, 3>, std::array<Axis<double>, 3>> axes;
 
   // Origins are offsets into `image`, which has the input's size.
@@ -77,7 +82,7 @@ struct Locator {
   template <class Real>
   int64_t capacity(int64_t points) const {
     const int vectors = size_of(sampler.coordinate) / sizeof(Real);
-    return divide_up(points, kLanes<Real>) *
+    return divide_up(points, kLanes<Real>) * sampler.source.copies *
            (sampler.padding == Padding::wrap ? vectors << sampler.dims : 1);
   }
 

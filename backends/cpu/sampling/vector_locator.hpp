@@ -41,13 +41,15 @@ class VectorLocator {
       : sampler_(locator.sampler),
         axes_(std::get<std::array<Axis<Coord>, 3>>(locator.axes)),
         dims_(sampler_.dims),
-        slopes_(locator.slopes) {
+        slopes_(locator.slopes),
+        curvatures_(locator.curvatures) {
     const Padding padding = sampler_.padding;
     clips_ =
         (padding == Padding::border || padding == Padding::reflection) && !axes_[0].rounds_last;
     // Exactly on the first pixel, the paddings that clip have no slope.
     lowest_ = slopes_ && clips_;
-    if (axes_[0].rounds_last) lowest_ = std::numeric_limits<Offset>::max();  // has no interior
+    // These have no interior.
+    if (axes_[0].rounds_last || curvatures_) lowest_ = std::numeric_limits<Offset>::max();
     for (int a = 0; a < 3; ++a) {
       highest_[a] = static_cast<Offset>(sampler_.input.size[a] - kSide);
       strides_[a] = static_cast<Offset>(locator.footprint.stride[a]);
@@ -92,8 +94,10 @@ class VectorLocator {
     return true;
   }
 
-  // Whether there is neither a seam nor a fill value.
-  bool has_plain_edges() const { return sampler_.padding != Padding::wrap && sampler_.fill == 0; }
+  // Whether there is no seam, no fill value and no call for curvatures.
+  bool has_plain_edges() const {
+    return sampler_.padding != Padding::wrap && sampler_.fill == 0 && !curvatures_;
+  }
 
   // Needs has_plain_edges().
   PYOPS_INLINE void place_at_edge(const Input& input, G& group, int lane, Extent& extent) const {
@@ -130,6 +134,7 @@ class VectorLocator {
     for (int a = 0; a < dims_; ++a) {
       AxisTaps& taps = point.axis[a];
       taps.locate(axes_[a], input.coordinate[a], input.origin[a]);
+      if (AxisTaps::kWide && curvatures_) std::copy_n(taps.curvature, kSide, taps.slope);
       const Index least = least_of(taps);
       const Index start = starts[a] = start_near(wraps ? taps.index[0] : least, a);
       placed.add(taps, start * strides_[a], fill_slots(taps, a, start, start + kSide, group, lane));
@@ -292,7 +297,7 @@ class VectorLocator {
   const Sampler& sampler_;
   const std::array<Axis<Coord>, 3> axes_;
   const int dims_;
-  const bool slopes_;
+  const bool slopes_, curvatures_;
   bool clips_;
   Offset lowest_, highest_[3], strides_[3];
 };

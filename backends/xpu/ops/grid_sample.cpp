@@ -1,12 +1,17 @@
 // grid_sample: the passes of points.hpp, with coordinates from a grid.
+#include "ops/tangent.hpp"
 #include "xpu/ops/points.hpp"
 
 namespace pyops::xpu {
 namespace {
 
 struct Grid : Points {
-  Grid(const Card& card, const GridSampler& call)
-      : Points(call), call(call), start(card.global<float>(call.grid)) {}
+  Grid(const Card& card, const GridSampler& call, const GridDirection& direction = {})
+      : Points(call),
+        call(call),
+        direction(direction),
+        start(card.global<float>(call.grid)),
+        velocities(card.global<float>(direction)) {}
 
   class Reader {
    public:
@@ -14,12 +19,17 @@ struct Grid : Points {
         : core_(core),
           grid_(grid),
           tile_(core.local<float>(3 * kPoints)),
-          plane_(core.local<float>(grid.call.grid_plane_stride ? kPoints : 0)) {}
+          plane_(core.local<float>(grid.call.grid_plane_stride ? kPoints : 0)),
+          velocities_(core.local<float>(grid.direction ? 3 * kPoints : 0)) {}
 
     void load(int64_t image, int64_t first, int64_t count) {
       const GridSampler& call = grid_.call;
       const auto start = grid_.start + image * call.grid_batch_stride;
       first_ = first;
+      if (grid_.direction) {
+        const int64_t offset = image * grid_.direction.batch_stride + first * call.dims;
+        core_.read(velocities_, grid_.velocities + offset, count * call.dims);
+      }
       if (!call.grid_plane_stride)
         return core_.read(tile_, start + first * call.dims, count * call.dims);
       for (int a = 0; a < call.dims; ++a) {
@@ -30,20 +40,25 @@ struct Grid : Points {
 
     void move(Sampler& sampler, int64_t point) const {
       const GridSampler& call = grid_.call;
-      float coordinate[3] = {};
-      for (int a = 0; a < call.dims; ++a) coordinate[a] = tile_[(point - first_) * call.dims + a];
-      sampler.locate(coordinate, call.displacement ? pixel_of(point, call.size) : Pixel{});
+      float coordinate[3] = {}, velocity[3];
+      for (int64_t a = 0, at = (point - first_) * call.dims; a < call.dims; ++a, ++at) {
+        coordinate[a] = tile_[at];
+        if (grid_.direction) velocity[a] = velocities_[at];
+      }
+      sampler.locate(coordinate, call.displacement ? pixel_of(point, call.size) : Pixel{},
+                     grid_.direction ? velocity : nullptr);
     }
 
    private:
     Core& core_;
     const Grid& grid_;
-    Local<float> tile_, plane_;
+    Local<float> tile_, plane_, velocities_;
     int64_t first_ = 0;
   };
 
   const GridSampler& call;
-  Global<float> start;
+  GridDirection direction;  // null for points at rest
+  Global<float> start, velocities;
 };
 
 void grid_gradient(Launch& launch, const Grid& grid, const GridSampleBackward& request) {
@@ -66,22 +81,36 @@ void grid_gradient(Launch& launch, const Grid& grid, const GridSampleBackward& r
   });
 }
 
-}  // namespace
-
-void run(Card& card, const GridSample& request) {
-  const Grid grid(card, request);
-  Launch launch(card, "grid_sample");
+void forward(Card& card, const char* name, const Grid& grid, const GridSample& request) {
+  Launch launch(card, name);
   sample(launch, grid, request);
   launch.finish();
 }
 
-void run(Card& card, const GridSampleBackward& request) {
-  const Grid grid(card, request);
+void backward(Card& card, const char* name, const Grid& grid, const GridSampleBackward& request) {
   clear(card, request.grad_input);
-  Launch launch(card, "grid_sample_backward");
+  Launch launch(card, name);
   if (request.grad_grid) grid_gradient(launch, grid, request);
   if (request.grad_input) input_gradient(launch, grid, request);
   launch.finish();
+}
+
+}  // namespace
+
+void run(Card& card, const GridSample& request) {
+  forward(card, "grid_sample", {card, request}, request);
+}
+
+void run(Card& card, const GridSampleBackward& request) {
+  backward(card, "grid_sample_backward", {card, request}, request);
+}
+
+void run(Card& card, const GridSampleTangent& request) {
+  forward(card, "grid_sample_tangent", {card, request, request.direction}, request);
+}
+
+void run(Card& card, const GridSampleSecond& request) {
+  backward(card, "grid_sample_tangent_backward", {card, request, request.direction}, request);
 }
 
 }  // namespace pyops::xpu

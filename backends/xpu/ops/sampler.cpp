@@ -10,6 +10,15 @@ Image moved_to(void* address, Image image) {
   return image;
 }
 
+Pullback parts_of(const TapWeight<float>& tap, bool moving) {
+  Pullback parts{moving ? tap.weight.change : tap.weight.value};
+  for (int a = 0; a < 3; ++a) {
+    parts.slope[a] = moving ? tap.slope[a].change : tap.slope[a].value;
+    parts.resting_slope[a] = tap.slope[a].value;
+  }
+  return parts;
+}
+
 }  // namespace
 
 ScatterTarget::ScatterTarget(Card& card, const Image& gradient)
@@ -43,7 +52,7 @@ Sampler::Sampler(Core& core, const SamplerOptions& options)
       rests_(core.local<float>(kTile)) {}
 
 template <int kDims, Mode kMode>
-void Sampler::locate_as(const float (&coordinate)[3], const Pixel& origin) {
+void Sampler::locate_as(const float (&coordinate)[3], const Pixel& origin, const float* velocity) {
   constexpr int kSide = taps_of(kMode);
   Point<kDims, kMode, float> point;
   for (int a = 0; a < kDims; ++a) {
@@ -54,32 +63,36 @@ void Sampler::locate_as(const float (&coordinate)[3], const Pixel& origin) {
   for (int a = 0; a < kDims; ++a)
     background_.slope[a] = point.background_slope(a, options_.fill, options_.nan);
 
+  moving_ = velocity;
+  TapWeight<float> inside;
   for (int a = 0; a < kDims; ++a) {
     const auto& axis = point.axis[a];
+    const float speed = moving_ ? velocity[a] : 0;
+    inside = inside.times(a, Factor<float>::of_inside(axis, speed));
     counts_[a] = 0;
     for (int k = 0; k < kSide; ++k) {
       if (axis.inside[k])
-        taps_[a * kSide + counts_[a]++] = {axis.index[k], axis.weight[k], axis.slope[k]};
+        taps_[a * kSide + counts_[a]++] = {axis.index[k], Factor<float>::of_tap(axis, k, speed)};
     }
   }
   count_ = counts_[0] * counts_[1] * counts_[2];
+  if (moving_ && !undefined_) background_ = parts_of(inside.background(options_.fill), true);
 }
 
 Sampler::Tap Sampler::tap_at(int number) const {
-  Tap tap{{}, 1, {1, 1, 1}};
+  Pixel pixel{};
+  TapWeight<float> weight;
   for (int a = 0; a < options_.dims; number /= counts_[a++]) {
     const AxisTap along = taps_[a * taps_of(options_.mode) + number % counts_[a]];
-    tap.pixel.at[a] = along.index;
-    tap.weight *= along.weight;
-    for (int b = 0; b < options_.dims; ++b) tap.slope[b] *= a == b ? along.slope : along.weight;
+    pixel.at[a] = along.index, weight = weight.times(a, along.factor);
   }
-  return tap;
+  return {parts_of(weight, moving_), pixel};
 }
 
-void Sampler::locate(const float (&coordinate)[3], const Pixel& origin) {
+void Sampler::locate(const float (&coordinate)[3], const Pixel& origin, const float* velocity) {
   const auto in_mode = [&]<Mode kMode>() {
-    options_.dims == 2 ? locate_as<2, kMode>(coordinate, origin)
-                       : locate_as<3, kMode>(coordinate, origin);
+    options_.dims == 2 ? locate_as<2, kMode>(coordinate, origin, velocity)
+                       : locate_as<3, kMode>(coordinate, origin, velocity);
   };
   switch (options_.mode) {
     case Mode::linear:
@@ -97,43 +110,46 @@ void Sampler::sample(const Planes<float>& input, const Run& run, Local<float> re
   result.fill(run.count, background_.value);
   for (int t = 0; t < count_; ++t) {
     const Tap tap = tap_at(t);
-    if (tap.weight == 0) continue;
+    if (tap.value == 0) continue;
     core_.read(pixels_, input.at(run.image, run.first, tap.pixel), run.count, input.channel_stride);
-    for (int64_t c = 0; c < run.count; ++c) result[c] += tap.weight * pixels_[c];
+    for (int64_t c = 0; c < run.count; ++c) result[c] += tap.value * pixels_[c];
   }
 }
 
 void Sampler::pull_back(const Planes<float>& input, const Run& run, Local<float> upstream,
                         Pullback& sum) {
-  const auto add = [&](float amount, float weight, const float (&slope)[3]) {
-    sum.value += weighted(weight, amount);
-    for (int a = 0; a < options_.dims; ++a) sum.slope[a] += weighted(slope[a], amount);
+  const auto add = [&](float amount, const Pullback& unit) {
+    sum.value += weighted(unit.value, amount);
+    for (int a = 0; a < options_.dims; ++a) {
+      sum.slope[a] += weighted(unit.slope[a], amount);
+      sum.resting_slope[a] += weighted(unit.resting_slope[a], amount);
+    }
   };
   if (undefined_ || options_.fill != 0) {
     float total = 0;
     for (int64_t c = 0; c < run.count; ++c) total += upstream[c];
-    add(total, background_.value, background_.slope);
+    add(total, background_);
   }
   for (int t = 0; t < count_; ++t) {
     const Tap tap = tap_at(t);
     core_.read(pixels_, input.at(run.image, run.first, tap.pixel), run.count, input.channel_stride);
     float product = 0;
     for (int64_t c = 0; c < run.count; ++c) product += upstream[c] * pixels_[c];
-    add(product, tap.weight, tap.slope);
+    add(product, tap);
   }
 }
 
 void Sampler::scatter(const ScatterTarget& grad, const Run& run, Local<float> upstream) {
   for (int t = 0; t < count_; ++t) {
     const Tap tap = tap_at(t);
-    if (tap.weight == 0) continue;
+    if (tap.value == 0) continue;
     const auto sums = grad.sums.at(run.image, run.first, tap.pixel);
     const auto rests = grad.rests.at(run.image, run.first, tap.pixel);
     const int64_t stride = grad.sums.channel_stride;
     core_.read(pixels_, sums, run.count, stride);
     core_.read(rests_, rests, run.count, stride);
     for (int64_t c = 0; c < run.count; ++c) {
-      add_compensated(pixels_[c], rests_[c], tap.weight * upstream[c]);
+      add_compensated(pixels_[c], rests_[c], tap.value * upstream[c]);
     }
     core_.write(sums, pixels_, run.count, stride);
     core_.write(rests, rests_, run.count, stride);

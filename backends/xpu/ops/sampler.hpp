@@ -7,7 +7,7 @@
 
 #include <optional>
 
-#include "ops/sampling.hpp"
+#include "ops/motion.hpp"
 #include "xpu/operators.hpp"
 #include "xpu/ops/planes.hpp"
 
@@ -31,6 +31,7 @@ struct Run {
 // A point's share of its gradients: the sum over channels of upstream * sample, and its slopes.
 struct Pullback {
   float value = 0, slope[3] = {};
+  float resting_slope[3] = {};  // of a moving point: what `slope` would be at rest
 };
 
 // A scatter has no atomics, so a core owns whole channels. Each owner goes through all points, and
@@ -63,7 +64,8 @@ class Sampler {
  public:
   Sampler(Core& core, const SamplerOptions& options);
 
-  void locate(const float (&coordinate)[3], const Pixel& origin);
+  // With a `velocity` for each coordinate, all that follows gives its result's rate of change.
+  void locate(const float (&coordinate)[3], const Pixel& origin, const float* velocity = nullptr);
   bool undefined() const { return undefined_; }
   // The only tap under `nearest`, unless it lies outside.
   std::optional<Pixel> nearest() const {
@@ -78,15 +80,14 @@ class Sampler {
  private:
   struct AxisTap {
     int32_t index;
-    float weight, slope;
+    Factor<float> factor;
   };
-  struct Tap {
+  struct Tap : Pullback {  // of an upstream gradient and a pixel of 1
     Pixel pixel;
-    float weight, slope[3];
   };
 
   template <int kDims, Mode kMode>
-  void locate_as(const float (&coordinate)[3], const Pixel& origin);
+  void locate_as(const float (&coordinate)[3], const Pixel& origin, const float* velocity);
   Tap tap_at(int number) const;  // x runs fastest
 
   Core& core_;
@@ -94,7 +95,7 @@ class Sampler {
   Local<AxisTap> taps_;  // by axis, those inside
   Local<float> pixels_, rests_;
   int counts_[3] = {1, 1, 1}, count_ = 0;
-  bool undefined_ = false;
+  bool undefined_ = false, moving_ = false;
   Pullback background_;
 };
 

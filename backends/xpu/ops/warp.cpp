@@ -2,7 +2,7 @@
 // doubles of ops/transform.hpp.
 #include <utility>
 
-#include "ops/transform.hpp"
+#include "ops/tangent.hpp"
 #include "xpu/device/float_pair.hpp"
 #include "xpu/device/total.hpp"
 #include "xpu/ops/points.hpp"
@@ -11,8 +11,13 @@ namespace pyops::xpu {
 namespace {
 
 struct Matrices : Points {
-  Matrices(const Card& card, const Warper& call)
-      : Points(call), call(call), geometry(call), start(card.global<float>(call.matrix)) {}
+  Matrices(const Card& card, const Warper& call, const Array& direction = {})
+      : Points(call),
+        call(call),
+        geometry(call),
+        moves(direction),
+        start(card.global<float>(call.matrix)),
+        directions(card.global<float>(direction)) {}
 
   class Reader {
    public:
@@ -26,6 +31,9 @@ struct Matrices : Points {
       core_.read(given_, source_.start + number * call.entries(), call.entries());
       for (int e = 0; e < call.entries(); ++e) matrix_[e] = given_[e];
       source_.geometry.to_pixels(matrix_);
+      if (!source_.moves) return;
+      core_.read(given_, source_.directions + number * call.entries(), call.entries());
+      for (int e = 0; e < call.entries(); ++e) direction_[e] = given_[e];
     }
 
     void move(Sampler& sampler, int64_t point) {
@@ -50,7 +58,18 @@ struct Matrices : Points {
                   : near != at.high       ? 0
                                           : (near - whole.at[a]) + at.low;
       }
-      sampler.locate(rest, whole);
+      if (!source_.moves) return sampler.locate(rest, whole);
+      call.dims == 2 ? sampler.locate(rest, whole, motion<2>(own).velocity)
+                     : sampler.locate(rest, whole, motion<3>(own).velocity);
+    }
+
+    // Of the last point, which is that of the output's pixel `own`.
+    template <int kDims>
+    Motion<kDims, float> motion(const Pixel& own) const {
+      const float pixel[] = {float(own.at[0]), float(own.at[1]), float(own.at[2])};
+      float at[kDims];
+      std::copy_n(position, kDims, at);
+      return {source_.geometry, direction_, pixel, at, inverse};
     }
 
     float position[3], inverse;  // of the last point, as Geometry::pull_back takes them
@@ -60,24 +79,30 @@ struct Matrices : Points {
     const Matrices& source_;
     Local<float> given_;
     FloatPair matrix_[kMostEntries];
+    float direction_[kMostEntries];
     int64_t loaded_ = -1;
   };
 
   const Warper& call;
   Geometry<float> geometry;
-  Global<float> start;
+  bool moves;
+  Global<float> start, directions;
 };
 
 template <int kDims>
 void add_point(const Matrices& source, const Matrices::Reader& at, const Pixel& pixel,
                const Pullback& point, Total (&sums)[kMostEntries]) {
-  float slopes[kDims], position[kDims], by_row[kDims + 1];
+  float slopes[kDims], position[kDims], by_row[kDims + 1], more[kDims + 1] = {};
   std::copy_n(point.slope, kDims, slopes), std::copy_n(at.position, kDims, position);
   source.geometry.pull_back(slopes, position, at.inverse, by_row);
+  if (source.moves && source.call.projective) {
+    std::copy_n(point.resting_slope, kDims, slopes);
+    at.motion<kDims>(pixel).pull_back_change(source.geometry, slopes, position, at.inverse, more);
+  }
   for (int e = 0; e < source.call.entries(); ++e) {
-    const int b = e % (kDims + 1);
+    const int r = e / (kDims + 1), b = e % (kDims + 1);
     const float factor = b < kDims ? source.geometry.output.coordinate(b, pixel.at[b]) : 1;
-    sums[e].add(by_row[e / (kDims + 1)] * factor);
+    sums[e].add((by_row[r] + more[r]) * factor);
   }
 }
 
@@ -107,22 +132,34 @@ void matrix_gradient(Launch& launch, const Matrices& source, const WarpBackward&
   });
 }
 
-}  // namespace
-
-void run(Card& card, const Warp& request) {
-  const Matrices source(card, request);
-  Launch launch(card, "warp");
+void forward(Card& card, const char* name, const Matrices& source, const Warp& request) {
+  Launch launch(card, name);
   sample(launch, source, request);
   launch.finish();
 }
 
-void run(Card& card, const WarpBackward& request) {
-  const Matrices source(card, request);
+void backward(Card& card, const char* name, const Matrices& source, const WarpBackward& request) {
   clear(card, request.grad_input);
-  Launch launch(card, "warp_backward");
+  Launch launch(card, name);
   if (request.grad_matrix) matrix_gradient(launch, source, request);
   if (request.grad_input) input_gradient(launch, source, request);
   launch.finish();
+}
+
+}  // namespace
+
+void run(Card& card, const Warp& request) { forward(card, "warp", {card, request}, request); }
+
+void run(Card& card, const WarpBackward& request) {
+  backward(card, "warp_backward", {card, request}, request);
+}
+
+void run(Card& card, const WarpTangent& request) {
+  forward(card, "warp_tangent", {card, request, request.direction}, request);
+}
+
+void run(Card& card, const WarpSecond& request) {
+  backward(card, "warp_tangent_backward", {card, request, request.direction}, request);
 }
 
 }  // namespace pyops::xpu

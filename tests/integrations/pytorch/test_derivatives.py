@@ -1,6 +1,7 @@
 """The derivatives of pyops.torch's functions."""
 
 import weakref
+from functools import partial
 
 import pytest
 
@@ -19,18 +20,22 @@ from .support import (
     upstream_for,
 )
 
-TORCH_HAS_SECOND_DERIVATIVE = torch.__version__ >= (2, 14)
+ONLY_ONCE = (
+    "deform_conv",
+    "deform_attention",
+)  # These have first derivatives in reverse mode alone.
 
 
 @on_each_device
 @on_each_case
 def test_gradcheck(case, device):
     call, tensors = bind(case, device)
-    options = {"nondet_tol": 1e-12, "fast_mode": device == "cuda"}
-    assert torch.autograd.gradcheck(call, tensors, **options)
-    borrowed = TORCH_HAS_SECOND_DERIVATIVE and case in (CASES["sample"], CASES["sample_volume"])
-    if borrowed or pass_of(case.function) in (*LINEAR, "max_pool"):
-        assert torch.autograd.gradgradcheck(call, tensors, **options)
+    twice, fast = pass_of(case.function) not in ONLY_ONCE, {"nondet_tol": 1e-12, "fast_mode": True}
+    assert torch.autograd.gradcheck(call, tensors, nondet_tol=1e-12, fast_mode=device == "cuda")
+    forward = {"check_forward_ad": twice, "check_batched_forward_grad": twice}
+    assert torch.autograd.gradcheck(call, tensors, check_batched_grad=True, **forward, **fast)
+    if twice:
+        assert torch.autograd.gradgradcheck(call, tensors, check_fwd_over_rev=True, **fast)
 
 
 @on_each_device
@@ -61,15 +66,12 @@ def test_second_derivative_of_unpooling_sums_duplicates_and_skips_bad_indices():
     assert torch.autograd.grad(grad.sum(), upstream)[0].flatten().tolist() == [0, 2, 0]
 
 
-@pytest.mark.parametrize("name", ["deform", "sample_flow", "sample_cubic_wrap", "sample_fill"])
+@pytest.mark.parametrize("name", ["deform", "attend"])
 def test_missing_second_derivative_raises(name):
     call, tensors = bind(CASES[name])
     first = gradients(call(*tensors), tensors, create_graph=True)
     with pytest.raises(NotImplementedError, match="second derivatives"):
         sum(grad.sum() for grad in first).backward()
-
-
-LINEAR = ("resize", "spline_filter", "upsample", "max_unpool", "cross")
 
 
 def forward_mode(function, primal, tangent):
@@ -87,7 +89,7 @@ def func_jvp(function, primal, tangent):
 def test_forward_mode_is_right_or_raises(case, jvp):
     call, tensors = bind(case)
     first, *others = (tensor.detach() for tensor in tensors)
-    if pass_of(case.function) in (*LINEAR, "max_pool"):
+    if pass_of(case.function) not in ONLY_ONCE:
         above, below = (call(first + step * first.cos(), *others) for step in (1e-6, -1e-6))
         assert_close(jvp(lambda x: call(x, *others), first, first.cos()), (above - below) / 2e-6)
     else:
@@ -151,17 +153,82 @@ def test_only_saved_tensors_are_held(case):
     assert held() is None and result.grad_fn
 
 
-@pytest.mark.skipif(not TORCH_HAS_SECOND_DERIVATIVE, reason="PyTorch has no formula")
-@pytest.mark.filterwarnings("ignore:There is a performance drop")
-@pytest.mark.parametrize("name", ["sample", "sample_volume"])
-def test_second_derivatives_of_grid_sample_under_torch_func(name):
-    call, tensors = bind(CASES[name])
+on_each_sampler = pytest.mark.parametrize(
+    "name", ["sample_cubic_wrap", "sample_fills", "warp_frames", "warp_spline", "splat_flow"]
+)
 
-    def loss(*values):
-        return call(*values).pow(3).sum()
 
-    actual = torch.func.jacrev(torch.func.grad(loss, (0, 1)), (0, 1))(*tensors)
-    assert_close(actual, torch.autograd.functional.hessian(loss, tensors))
+def cubed(name, device="cpu"):
+    """Return a loss with second derivatives by all of a case's tensors, and the tensors."""
+    call, tensors = bind(CASES[name], device)
+    return lambda *values: call(*values).pow(3).sum(), tensors
+
+
+@on_each_device
+@on_each_sampler
+def test_every_way_to_a_product_with_the_hessian(name, device):
+    loss, tensors = cubed(name, device)
+    vectors = tuple(tensor.detach().cos() for tensor in tensors)
+    expected = torch.autograd.functional.vhp(loss, tensors, vectors)[1]
+    forward_over_reverse = torch.func.jvp(torch.func.grad(loss, (0, 1)), tensors, vectors)[1]
+    reverse_over_forward = torch.func.grad(lambda *t: torch.func.jvp(loss, t, vectors)[1], (0, 1))
+    assert_close(forward_over_reverse, expected)
+    assert_close(reverse_over_forward(*tensors), expected)
+    assert_close(torch.autograd.functional.hvp(loss, tensors, vectors)[1], expected)
+
+
+@on_each_sampler
+def test_what_lies_past_the_second_derivative_raises(name):
+    loss, (image, points) = cubed(name)
+
+    def by_points(function, mode):
+        return lambda at: mode(function, at, torch.ones_like(at)).sum()
+
+    def reverse(function, at, _):
+        return torch.func.grad(function)(at)
+
+    for modes in ([reverse] * 3, [func_jvp] * 2):
+        function = partial(loss, image.detach())
+        for mode in modes:
+            function = by_points(function, mode)
+        with pytest.raises(NotImplementedError, match="third derivatives, and forward mode over"):
+            function(points.detach())
+
+
+def test_forward_mode_over_forward_mode_serves_the_image():
+    loss, (image, grid) = cubed("sample_fill")
+
+    def slope(mode):
+        return lambda image: mode(partial(loss, image), grid.detach(), grid.detach().cos())
+
+    def reverse(function, at, tangent):
+        return (torch.func.grad(function)(at) * tangent).sum()
+
+    at = image.detach(), image.detach().cos()
+    assert_close(func_jvp(slope(func_jvp), *at), reverse(slope(reverse), *at))
+
+
+def test_an_eikonal_step_computes_only_what_it_uses(monkeypatch):
+    call, (planes, points) = bind(CASES["sample"])
+    first, second = (Spy(monkeypatch, f"grid_sample{n}_backward") for n in ("", "_tangent"))
+    (normal,) = torch.autograd.grad(call(planes, points).sum(), points, create_graph=True)
+    torch.autograd.grad(normal.square().sum(), planes)
+    assert (first.option("needs"), second.option("needs")) == ([("grid",)], [("input",)])
+
+
+@pytest.mark.skipif(torch.__version__ < (2, 14), reason="PyTorch has no formula")
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("padding_mode", ["zeros", "border", "reflection"])
+def test_second_derivatives_of_grid_sample_are_pytorchs(mode, padding_mode):
+    tensors = bind(CASES["sample"])[1]
+
+    def product(sample):
+        def loss(*values):
+            return sample(*values, mode, padding_mode, False).pow(3).sum()
+
+        return torch.autograd.functional.vhp(loss, tensors, tuple(t.cos() for t in tensors))
+
+    assert_close(product(ops.grid_sample), product(torch.nn.functional.grid_sample))
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

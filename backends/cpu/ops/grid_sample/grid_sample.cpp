@@ -1,4 +1,5 @@
 // grid_sample: the shared sampling passes, with coordinates from a grid.
+#include "cpu/ops/grid_sample/moving_grid.hpp"
 #include "cpu/ops/grid_sample/stack.hpp"
 #include "cpu/runtime/operators.hpp"
 #include "cpu/sampling/grid_source.hpp"
@@ -10,7 +11,7 @@ namespace {
 
 using namespace sampling;
 
-Sampler sampler_of(const GridSampler& request, const GridSource& source) {
+Sampler sampler_of(const GridSampler& request, const CoordinateSource& source) {
   const Coords in_pixels = request.displacement ? Coords::displacement : Coords::pixel;
   return {request, source, request.normalized ? Coords::normalized : in_pixels};
 }
@@ -85,6 +86,25 @@ void run(const Context& context, const GridSampleBackward& request) {
   if (in_place) {
     scatter_in_place(context, sampler, request.grad_output, request.grad_input);
   } else if (request.grad_input) {
+    scatter(context, sampler, request.grad_output, request.grad_input, reaches);
+  }
+}
+
+void run(const Context& context, const GridSampleTangent& request) {
+  const GridSource at_rest(request.grid, request.grid_batch_stride);
+  const MovingGrid source(at_rest, request.dims, request.direction);
+  interpolate(context, sampler_of(request, source), request.output);
+}
+
+void run(const Context& context, const GridSampleSecond& request) {
+  const GridSource at_rest(request.grid, request.grid_batch_stride);
+  const MovingGrid source(at_rest, request.dims, request.direction);
+  const Sampler sampler = sampler_of(request, source);
+  Reaches reaches = request.grad_input ? Reaches(context, sampler) : Reaches();
+  if (request.grad_grid) {
+    find_slopes(context, sampler, request.grad_output, grid_writer(request), reaches);
+  }
+  if (request.grad_input) {
     scatter(context, sampler, request.grad_output, request.grad_input, reaches);
   }
 }

@@ -5,9 +5,8 @@
 
 #include "cuda/ops/grid_sample/passes.hpp"
 #include "cuda/primitives/access.hpp"
-#include "cuda/runtime/operators.hpp"
-#include "runtime/loops.hpp"
-#include "runtime/workspace.hpp"
+#include "cuda/primitives/scratch.hpp"
+#include "cuda/sampling/density.hpp"
 
 namespace pyops::cuda {
 namespace {
@@ -16,21 +15,6 @@ using namespace grid;
 
 constexpr int64_t kShortestSide = 24;  // of an output that counts as a picture
 constexpr int64_t kManyChannels = 8;   // a sector of floats
-constexpr int kMostFloatTerms = 256;   // of a sum that is sure to keep five digits
-
-int taps_per_point(const GridSampler& call) {
-  const int side = taps_of(call.mode);
-  return side * side * (call.dims == 3 ? side : 1);
-}
-
-double points_per_pixel(const GridSampler& call) {
-  const int64_t sharers = call.input.batch_stride == 0 ? call.input.batch : 1;
-  return double(call.points()) * sharers / call.input.pixels();
-}
-
-double taps_per_pixel(const GridSampler& call) {
-  return points_per_pixel(call) * taps_per_point(call);
-}
 
 // Whether the output is a picture, rather than lists of queries with a few points each.
 bool is_picture(const GridSampler& call) {
@@ -51,32 +35,6 @@ bool repacking_pays(const GridSampler& call) {
   if (!is_picture(call) || call.input.channel_stride == 1) return taps_per_pixel(call) >= 0.5;
   return points_per_pixel(call) >= (call.dims == 3 ? 0.5 : 2);
 }
-
-// A dense image in workspace, shaped as another.
-struct Scratch : Image {
-  Scratch() = default;
-
-  // If `pack` is not 0, it is channels-last, with channels padded to a multiple of that.
-  Scratch(const Context& context, const Image& like, DType type, int pack) : Image(like) {
-    const int64_t padded = pack ? round_up(channels, pack) : channels;
-    stride[0] = pack ? padded : 1, stride[1] = stride[0] * size[0], stride[2] = stride[1] * size[1];
-    channel_stride = pack ? 1 : pixels();
-    if (batch_stride != 0) batch_stride = padded * pixels();
-    bytes = (batch_stride ? batch : 1) * padded * pixels() * size_of(type);
-    memory = Workspace<char>(context, bytes);
-    data = memory.get(), dtype = type;
-  }
-
-  static Scratch repacked(const Context& context, const Image& image, int pack) {
-    Scratch scratch(context, image, image.dtype, pack);
-    if (image.channels % pack) run(context, Clear{scratch.data, scratch.bytes});
-    run(context, image_copy(image, scratch));
-    return scratch;
-  }
-
-  std::size_t bytes = 0;
-  Workspace<char> memory;
-};
 
 // The float32 kernels number a batch's points in 32 bits. A batch with too many goes in halves,
 // unless each image has too many by itself.

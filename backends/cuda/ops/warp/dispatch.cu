@@ -1,4 +1,5 @@
 // Brings a warp's matrices into pixels, and chooses its kernels.
+#include "cuda/ops/tangent/passes.hpp"
 #include "cuda/ops/warp/passes.hpp"
 #include "cuda/runtime/launch.cuh"
 #include "cuda/runtime/operators.hpp"
@@ -49,6 +50,18 @@ void run(const Context& context, const WarpBackward& request) {
   const auto matrices = prepare(context, call);
   if (call.grad_matrix) find_matrix_gradient(context, call);
   if (call.grad_input) find_input_gradient(context, call);
+}
+
+void run(const Context& context, const WarpTangent& request) {
+  WarpTangent call = request;
+  const auto matrices = prepare(context, call);
+  tangent::find_tangent(context, call);
+}
+
+void run(const Context& context, const WarpSecond& request) {
+  WarpSecond call = request;
+  const auto matrices = prepare(context, call);
+  tangent::find_gradients(context, call);
 }
 
 }  // namespace pyops::cuda
