@@ -207,6 +207,17 @@ ROWS = {
         ],
         layout=("channels_last", *PACKINGS),
     ),
+    "nearest-long-axes": rotate(
+        [
+            *TWO_TAPS.but(batch=1, input_size=(1, 1401)).vary(size=((1, 1120), (1, 2900))),
+            *TWO_TAPS.but(batch=1, input_size=(1103, 4)).vary(size=((990, 4), (1210, 3), (150, 1))),
+            *TWO_TAPS.but(channels=9, input_size=(601, 1), size=(700, 1)).vary(layout=PACKINGS),
+        ]
+        * 2,
+        mode=NEAREST,
+        dtype=FLOATS,
+        layout=PACKINGS,
+    ),
     "two-taps-wide-pixels": _two_taps(
         TWO_TAPS.but(layout="channels_last").vary(
             channels=CHANNELS[5:], size=((2, 5), (6, 15), (17, 31))

@@ -1,4 +1,4 @@
-// Resizing with two taps an axis, straight from the source to the result.
+// Resizing with two taps an axis, and the gradient of `nearest`, straight from source to result.
 //
 // The separable method (resize.cpp) copies whole rows, and makes tables that serve many of them.
 // That is wasted where few pixels are read, where the tables would be as large as the data, and
@@ -44,7 +44,7 @@ template <class T, class Real>
 [[gnu::noinline]] void blend_elements(const TapList<Real>& list, const Entries& entries,
                                       int64_t count, const T* input, T* output) {
   using V = Vec<Real>;
-  const int axes = entries.resized;
+  const int axes = entries.blended;
   cover<V::kSize>(count, [&](int64_t i, auto... tail) __attribute__((always_inline)) {
     V values[8];
 #pragma GCC unroll 1
@@ -112,11 +112,11 @@ void gather(const Entries& entries) {
   const int64_t length = divide_up(entries.per_unit, pieces);
   const int64_t in_row = divide_up(units.size[0], group),
                 groups = in_row * (units.count() / units.size[0]);
-  const int64_t taps_per_group = group * length * entries.width << entries.resized;
+  const int64_t taps_per_group = group * length * entries.width << entries.blended;
   const int64_t share = divide_up(kTaskElements, taps_per_group), shares = divide_up(groups, share);
   const auto kernel = entries.width == 1     ? blend_elements<T, Real>
-                      : entries.resized == 1 ? blend_pixels<1, T, Real>
-                      : entries.resized == 2 ? blend_pixels<2, T, Real>
+                      : entries.blended == 1 ? blend_pixels<1, T, Real>
+                      : entries.blended == 2 ? blend_pixels<2, T, Real>
                                              : blend_pixels<3, T, Real>;
   const int64_t work = pieces * groups * taps_per_group;
   const int team = team_size(pieces * shares, entries.width == 1 ? 2 * work : work);
@@ -185,10 +185,10 @@ template <int kAxes, class Real>
 
 template <class Real>
 auto choose_adder(const Entries& entries) {
-  constexpr decltype(&add_pixels<1, Real>) kAdders[][3] = {
-      {add_elements<1, Real>, add_elements<2, Real>, add_elements<3, Real>},
-      {add_pixels<1, Real>, add_pixels<2, Real>, add_pixels<3, Real>}};
-  return kAdders[entries.width > 1][entries.resized - 1];
+  constexpr decltype(&add_pixels<1, Real>) kAdders[][4] = {
+      {add_elements<0, Real>, add_elements<1, Real>, add_elements<2, Real>, add_elements<3, Real>},
+      {add_pixels<0, Real>, add_pixels<1, Real>, add_pixels<2, Real>, add_pixels<3, Real>}};
+  return kAdders[entries.width > 1][entries.blended];
 }
 
 // Both images are dense. Halves are widened, and summed in scratch memory.
@@ -204,7 +204,7 @@ void scatter(const Context& context, const Entries& entries) {
   const int64_t group = bands == 1 ? std::clamp<int64_t>(longest / entries.per_unit, 1, share) : 1;
   const int64_t tasks = bands * divide_up(units, share);
   const int team = team_size(
-      tasks, entries.input.elements() / 4 + (entries.output.elements() << entries.resized));
+      tasks, entries.input.elements() / 4 + (entries.output.elements() << entries.blended));
   const int64_t room = round_up(share * length * slab + longest * width, kCacheLine);
   const Workspace<Real> scratch(context, kIsHalf<T> ? team * room : 0);
   const auto add = choose_adder<Real>(entries);
@@ -247,7 +247,7 @@ void scatter(const Context& context, const Entries& entries) {
 
 // How many inputs there are for each tap that is read.
 double sparsity(const Entries& entries) {
-  return double(entries.input.elements()) / double(entries.output.elements() << entries.resized);
+  return double(entries.input.elements()) / double(entries.output.elements() << entries.blended);
 }
 
 bool pixels_pay(const Entries& entries, bool backward) {
@@ -269,7 +269,7 @@ bool elements_pay(const Entries& entries, bool backward) {
   constexpr int64_t kTapsPerPlane = 48, kTapsPerEntry = 32, kUnitsPerList = 2;
   // It moves rows this long so fast that it is beaten only where next to nothing is read.
   constexpr int64_t kLongRow = 32, kFarSparsity = 16;
-  const int64_t taps = entries.per_unit << entries.resized;
+  const int64_t taps = entries.per_unit << entries.blended;
   const double listed = double(taps) * double(entries.units.count() + kUnitsPerList);
   if (listed <= double(kTapsPerEntry * entries.outermost.count)) return true;
   if (entries.resized > 1 && entries.input.size[0] * entries.input.stride[0] > kLongRow) {
@@ -284,7 +284,8 @@ bool suits_direct(const Problem& problem) {
   const bool backward = problem.table[0].backward;
   double terms = 1;
   for (const Table& table : problem.table) {
-    if (!table.axis.copies() && !table.axis.has_two_taps()) return false;
+    const ResizeAxis& axis = table.axis;
+    if (!axis.copies() && !axis.has_two_taps() && !(backward && axis.is_nearest())) return false;
     terms *= table.most_sources();
   }
   if (!is_floating(problem.source.dtype)) return false;

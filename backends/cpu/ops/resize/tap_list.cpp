@@ -68,12 +68,16 @@ Entries::Entries(const Problem& problem, bool by_pixels)
   // In a plane, this order gives the same bits as resize.cpp.
   const bool y_after = output.size[1] > input.size[1];
   const int order[] = {2, y_after ? 0 : 1, y_after ? 1 : 0};
+  const auto blends = [&](int a) {
+    return spatial[a].table && !spatial[a].table->axis.is_nearest();
+  };
   for (int a : order) {
-    if (spatial[a].table) axes[count++] = spatial[a];
+    if (blends(a)) axes[count++] = spatial[a];
   }
-  resized = count;
-  for (int a = 0; a < last; ++a) {
-    if (!spatial[a].table && spatial[a].count > 1) axes[count++] = spatial[a];
+  blended = count;
+  for (int a = 0; a <= last; ++a) {
+    resized += spatial[a].table != nullptr;
+    if (!blends(a) && (spatial[a].table || spatial[a].count > 1)) axes[count++] = spatial[a];
   }
   if (per_unit > 1) axes[count++] = {per_unit, 1, 1, nullptr};
   per_unit = outermost.count * outermost.pitch;
@@ -85,25 +89,28 @@ void TapList<Real>::build(const Entries& entries, Range some, Range band) {
   int64_t low[kLongest], high[kLongest];
   Real unused[kLongest];
   std::fill_n(offsets[0], count, 0);
-  const auto add_copied = [&](const Entries::Axis& axis) {
-    list_axis<Real>(axis, some, {low, high}, {unused, unused},
-                    [&](int64_t position) { return ResizeTaps<Real>{{position * axis.stride}}; });
+  const auto offset_of = [&](const Entries::Axis& axis, int64_t index) {
+    if (axis.table != entries.outermost.table) return index * axis.stride;
+    return band.contains(index) ? (index - band.begin) * axis.stride : kNowhere;
+  };
+  const auto add_one_tap = [&](const Entries::Axis axis) {
+    list_axis<Real>(axis, some, {low, high}, {unused, unused}, [&](int64_t position) {
+      if (axis.table) position = ResizeRow::nearest_input(axis.table->axis, position);
+      return ResizeTaps<Real>{{offset_of(axis, position)}};
+    });
     for (int64_t i = 0; i < count; ++i) offsets[0][i] += low[i];
   };
-  for (int a = entries.resized; a < entries.count; ++a) add_copied(entries.axes[a]);
+  for (int a = entries.blended; a < entries.count; ++a) add_one_tap(entries.axes[a]);
   if (some.end > entries.per_unit) {
-    add_copied({entries.units.size[0], entries.per_unit, entries.units.source_stride[0], nullptr});
+    add_one_tap({entries.units.size[0], entries.per_unit, entries.units.source_stride[0], nullptr});
   }
 
-  for (int a = 0; a < entries.resized; ++a) {
+  for (int a = 0; a < entries.blended; ++a) {
     const Entries::Axis axis = entries.axes[a];
     const ResizeAxis rule = axis.table->axis;
-    const Range held = axis.table == entries.outermost.table ? band : Range{0, rule.input};
     list_axis<Real>(axis, some, {low, high}, {weights[a][0], weights[a][1]}, [&](int64_t position) {
       ResizeTaps<Real> taps = rule.taps<Real>(position);
-      for (int64_t& index : taps.index) {
-        index = held.contains(index) ? (index - held.begin) * axis.stride : kNowhere;
-      }
+      for (int64_t& index : taps.index) index = offset_of(axis, index);
       return taps;
     });
     for (int tap = 0; tap < 1 << a; ++tap) {

@@ -1,4 +1,4 @@
-// A resize with two taps an axis, as a list of each output's inputs and weights.
+// A resize with one or two taps an axis, as a list of each output's inputs and weights.
 //
 // The axes outside the last one that is resized only repeat the same work, and count *units*. An
 // *entry* is one output element of a unit, or a whole pixel if that has many channels.
@@ -21,9 +21,9 @@ struct Entries {
   int64_t width;  // of an entry, in elements
   int64_t per_unit;
   Loops units;  // from the input to the output
-  // The resized ones come first, in the order in which they are blended.
+  // The `blended` ones, which have two taps, come first and in their order.
   Axis axes[4];
-  int resized = 0, count = 0;
+  int blended = 0, resized = 0, count = 0;
   Axis outermost;
   bool dense_output = true;
 
