@@ -54,6 +54,7 @@ def test_a_wrong_result_gets_no_ratio(tmp_path):
 
 def test_the_seeds_of_a_sweep_add_up(tmp_path):
     call = {"device": "cpu", "hardware": "Box", "operator": "cross", "pass": "forward"}
+    call |= {"clock": "wall", "peer": "torch", "wrong": False}
     files = [tmp_path / "0.json", tmp_path / "1.json"]
     for file, ratios in zip(files, ([0.5, 2], [2, 8]), strict=True):
         file.write_text(json.dumps([call | {"ratio": r, "label": f"at {r}"} for r in ratios]))

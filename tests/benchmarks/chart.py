@@ -120,7 +120,7 @@ def sweep_chart(records):
         label = f"{DEVICES[device]}, {calls[0]['clock']} time"
         axes.stairs(shares, edges, color=colour, linewidth=1.5, label=label)
     _ratio_axis(axes, min(edges[0], LOSS), edges[-1])
-    axes.set(xlabel="Speed over PyTorch", ylabel="Share of the calls, %")
+    axes.set(xlabel="Speed over the peer", ylabel="Share of the calls, %")
     axes.legend(frameon=False)
     return figure
 

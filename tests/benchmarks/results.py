@@ -76,18 +76,18 @@ def load(path):
 
 
 def _of_sweep(row):
-    """A call of the sweep has one record, which holds PyTorch's time as a multiple of pyops'."""
+    """A call of the sweep has one record, which holds its peer's time as a multiple of pyops'."""
     return {
         "suite": SWEEP,
         "device": row["device"],
         "hardware": row["hardware"],
-        "clock": row.get("clock", "wall"),
+        "clock": row["clock"],
         "operator": row["operator"],
         "workload": row["label"],
         "direction": row["pass"],
-        "contender": "torch",
+        "contender": row["peer"],
         "ratio": row["ratio"],
-        "error": math.inf if row.get("wrong") else None,
+        "error": math.inf if row["wrong"] else None,
     }
 
 

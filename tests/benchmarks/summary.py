@@ -119,7 +119,7 @@ def _sweep_block(records):
         for device in DEVICES
         if (calls := sweep(records, device)) and (ratios := [call["ratio"] for call in calls])
     ]
-    picture = "![A histogram of pyops' speed over PyTorch's in the sweep](images/sweep.png)"
+    picture = "![A histogram of pyops' speed over its peer in the sweep](images/sweep.png)"
     return lines and f"{picture}\n\n{_markdown(lines)}"
 
 
@@ -209,6 +209,10 @@ JOBS = {
     "Scans": [
         Job("Zoom a CT volume, by cubic splines", "ct_zoom"),
         Job("Deform a scan, by cubic splines", "scan_elastic"),
+    ],
+    "Derivatives": [
+        Job("A step of 3-D registration, under jax.jit", "jax_affine", "backward"),
+        Job("Train a neural field with an eikonal loss", "triplane_eikonal", "backward"),
     ],
 }
 
