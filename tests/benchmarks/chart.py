@@ -9,7 +9,7 @@ from .results import grouped, title
 from .summary import DEVICES, JOBS, LOSS, hardware, is_half, kinds, mean, pass_of, rounded, sweep
 
 COLOURS = ("#2a6fb0", "#e08a1e", "#3b9468", "#8a63b0")
-_TICKS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 200)
+_TICKS = (0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 
 
 def _ratio_axis(axes, low, high):
