@@ -215,10 +215,18 @@ __global__ void place_strays(Operands operands, Boxes boxes, Strays strays,
   }
 }
 
+// Windows that overlap leave strays at every cut through a plane. While the output stays in L2,
+// clearing it first costs less than those.
+bool leaves_too_many_strays(const Context& context, const MaxUnpool& r, const Boxes& boxes) {
+  const bool overlap = std::ranges::any_of(r.window, [](auto& w) { return w.span() > w.stride; });
+  const int64_t bytes = r.output.elements() * size_of(r.output.dtype);
+  return overlap && boxes.count > boxes.planes && bytes <= device_of(context).l2_bytes;
+}
+
 template <class T>
 bool try_boxes(const Context& context, const MaxUnpool& r, const IndexCheck& check) {
   const std::optional<Boxes> boxes = plan_boxes(r);
-  if (!boxes) return false;
+  if (!boxes || (!r.deterministic && leaves_too_many_strays(context, r, *boxes))) return false;
   const int64_t width = boxes->width.value, longest = boxes->axis[0].longest();
   const int64_t row_pitch = matching_pitch<T>(longest, width);
   const int64_t slice_pitch =
@@ -250,7 +258,12 @@ void run(const Context& context, const MaxUnpool& request) {
   with_type<std::uint16_t, std::uint32_t, uint64_t>(r.input.dtype, [&]<class T>(T) {
     if (try_boxes<T>(context, r, check)) return;
     submit(context, Clear{r.output.data, r.output.elements() * sizeof(T)});
-    launch_scatter(context, r, nullptr, check);
+    if (r.deterministic || !fit_32_bits(r.input, r.indices, r.output)) {
+      return launch_scatter(context, r, nullptr, check);
+    }
+    const Grid grid{divide_up(r.input.elements(), kScattered * kScatterThreads), kScatterThreads};
+    launch_as_dependent(context, write_inputs<T>, grid, r.input, r.indices, r.output,
+                        {r.input, r.input.channels_last()}, check.reporter());
   });
   if (const auto index = check.bad_index()) fail_outside_plane(*index, r.output.pixels());
 }

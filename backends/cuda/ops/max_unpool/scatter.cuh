@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "cuda/primitives/planes.cuh"
+#include "cuda/primitives/streaming.cuh"
 #include "cuda/runtime/dependent_launch.cuh"
 
 namespace pyops::cuda {
@@ -72,6 +73,33 @@ static __global__ void scatter(Scatter s, Step step) {
     }
   }
   if (conflict) s.findings->conflicts = 1;
+}
+
+inline constexpr int kScatterThreads = 256, kScattered = 4;  // inputs of one thread
+
+// Step::write alone, in 32 bits. Its primary only clears the output, so its loads need not wait.
+template <class T>
+__global__ void __launch_bounds__(kScatterThreads)
+    write_inputs(Planes<int> input, Planes<int> indices, Planes<int> output, Order<int> order,
+                 IndexCheck::Reporter reporter) {
+  const int first = blockIdx.x * kScattered * kScatterThreads + threadIdx.x;
+  int64_t pixels[kScattered];
+  T values[kScattered];
+  int planes[kScattered];
+  for (int k = 0; k < kScattered; ++k) {
+    const Position<int> at = order.position(min(first + k * kScatterThreads, order.count - 1));
+    pixels[k] = read_index(indices, indices.offset(at));
+    values[k] = fetch_once(input.as<T>() + input.offset(at));
+    planes[k] = output.offset({at.image, at.channel, 0});
+  }
+  wait_for_primary();
+  for (int k = 0; k < kScattered && first + k * kScatterThreads < order.count; ++k) {
+    if (output.holds(pixels[k])) {
+      output.as<T>()[planes[k] + int(pixels[k]) * output.pixel_stride] = values[k];
+    } else {
+      reporter.report(pixels[k]);
+    }
+  }
 }
 
 // With `findings`, this is a dependent of place_strays.
