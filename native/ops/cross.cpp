@@ -16,6 +16,8 @@ Kind kind_of(const Tensor& tensor) {
        tensor.dtype);
 }
 
+bool is_on_gpu(const Tensor& tensor) { return tensor.device.type == PYOPS_DEVICE_CUDA; }
+
 // NumPy's promotion. The two half types meet in float32.
 DType promote(const Tensor& x, const Tensor& y) {
   const Kind kind = std::max(kind_of(x), kind_of(y));
@@ -106,20 +108,26 @@ class Product : public Pass {
 
   int axis_in(int rank) const { return static_cast<int>(axis_ < 0 ? axis_ + rank : axis_); }
 
-  // Fails to give one if the axes on either side of the components do not merge into one.
+  // Fails to give one if the axes on either side of the components do not merge into one, or on a
+  // GPU into two.
   std::optional<Vectors> as_vectors(const Tensor& tensor) const {
     const int components = axis_in(rank_);
     Vectors vectors{{tensor.data, tensor.dtype}, 3 * inner(), tensor.strides[components], 1};
     const Dims axes = memory_order(rank_, order_);
     int64_t* stride = &vectors.inner_stride;
+    Fold* fold = &vectors.inner_fold;
     int64_t merged = 1;
     for (int i = rank_ - 1; i >= 0; --i) {
       const int axis = axes[i];
       if (axis == components) {
-        stride = &vectors.outer_stride, merged = 1;
+        stride = &vectors.outer_stride, fold = &vectors.outer_fold, merged = 1;
       } else if (tensor.shape[axis] > 1) {
         if (merged == 1) *stride = tensor.strides[axis];
-        if (tensor.strides[axis] != *stride * merged) return {};
+        if (tensor.strides[axis] != *stride * merged) {
+          if (!is_on_gpu(tensor) || fold->period) return {};
+          *fold = {merged, tensor.strides[axis]};
+          stride = &fold->stride, merged = 1;
+        }
         merged *= tensor.shape[axis];
       }
     }
@@ -168,11 +176,13 @@ struct Backward : Product {
   void compute(Call& call) override {
     if (grad_output.empty()) return call.clear(results());
     DType dtype = backward_dtype(expected.dtype);
-    if (sums(grad_x) || sums(grad_y)) dtype = sum_dtype(dtype);
+    const DType summed = sum_dtype(dtype);
+    const bool mixes = is_on_gpu(grad_output) && call.is_resident(grad_output);
+    if (!mixes && (sums(grad_x) || sums(grad_y))) dtype = summed;
     call.run(CrossBackward{outer(), inner(), read_vectors(call, grad_output, dtype),
                            read_vectors(call, x, dtype), read_vectors(call, y, dtype),
-                           written_vectors(call, grad_x, dtype),
-                           written_vectors(call, grad_y, dtype)});
+                           written_vectors(call, grad_x, sums(grad_x) ? summed : dtype),
+                           written_vectors(call, grad_y, sums(grad_y) ? summed : dtype)});
   }
 };
 

@@ -144,6 +144,12 @@ bool fits_squares(const Copy& copy, int count) {
   return sizes % count == 0 && is_aligned(copy.source.data) && is_aligned(copy.destination.data);
 }
 
+// A block would have next to nothing to do with one such matrix.
+bool is_too_small_to_transpose(const Copy& copy) {
+  const int side = std::min<int>(kPackBytes / size_of(copy.source.dtype), kSide<char, char>);
+  return copy.loops.size[0] * copy.loops.size[1] < kTile / 4 && !fits_squares(copy, side);
+}
+
 template <class From, class To>
 void launch_transpose(const Context& context, const Copy& copy) {
   const Loops& loops = copy.loops;
@@ -232,14 +238,32 @@ __global__ void convert_elements(Array source, Array destination,
   write_number(destination, offsets.destination, read_number(source, offsets.source));
 }
 
+constexpr int kMoveThreads = 256, kMoved = 4;  // units of one thread
+
 // Offsets count bytes.
 template <class Unit>
-__global__ void move_units(const char* source, char* destination,
-                           const __grid_constant__ Nest nest) {
-  if (thread_index() >= nest.count) return;
-  const Nest::Offsets offsets = nest.offsets(thread_index());
-  *reinterpret_cast<Unit*>(destination + offsets.destination) =
-      *reinterpret_cast<const Unit*>(source + offsets.source);
+__global__ void __launch_bounds__(kMoveThreads)
+    move_units(const char* source, char* destination, const __grid_constant__ Nest nest) {
+  const int64_t first = int64_t{blockIdx.x} * kMoved * kMoveThreads + threadIdx.x;
+  const auto exists = [&](int k) { return first + k * kMoveThreads < nest.count; };
+  if (nest.is_narrow()) {
+    int from[kMoved], to[kMoved];
+    nest.offsets(first, kMoveThreads, from, to);
+    Unit units[kMoved];
+    for (int k = 0; k < kMoved; ++k) {
+      if (exists(k)) units[k] = *reinterpret_cast<const Unit*>(source + from[k]);
+    }
+    for (int k = 0; k < kMoved; ++k) {
+      if (exists(k)) *reinterpret_cast<Unit*>(destination + to[k]) = units[k];
+    }
+    return;
+  }
+#pragma unroll 1
+  for (int k = 0; k < kMoved && exists(k); ++k) {
+    const Nest::Offsets offsets = nest.offsets(first + k * kMoveThreads);
+    *reinterpret_cast<Unit*>(destination + offsets.destination) =
+        *reinterpret_cast<const Unit*>(source + offsets.source);
+  }
 }
 
 // Moves contiguous runs, of one element at least, in the widest unit that keeps them all aligned.
@@ -261,8 +285,8 @@ void launch_move(const Context& context, const Copy& copy) {
   }
   const std::array kernels{move_units<Word<1>>, move_units<Word<2>>, move_units<Word<4>>,
                            move_units<Word<8>>, move_units<Word<16>>};
-  launch(context, kernels[unit_bits], cover(nest.count), copy.source.as<char>(),
-         copy.destination.as<char>(), nest);
+  launch(context, kernels[unit_bits], {divide_up(nest.count, kMoved * kMoveThreads), kMoveThreads},
+         copy.source.as<char>(), copy.destination.as<char>(), nest);
 }
 
 // Calls action(From{}, To{}) if the copy converts between float and a half type.
@@ -303,9 +327,12 @@ void run(const Context& context, const Copy& copy) {
   if (converts) {
     if (transposes && with_half_conversion(copy, transpose)) return;
     if (contiguous && with_half_conversion(copy, convert)) return;
+    if (contiguous && dtype == DType::f64 && copy.destination.dtype == DType::f32) {
+      return convert(double{}, float{});
+    }
     launch(context, convert_elements, cover(loops.count()), copy.source, copy.destination,
            Nest(loops));
-  } else if (transposes && !is_complex(dtype)) {
+  } else if (transposes && !is_complex(dtype) && !is_too_small_to_transpose(copy)) {
     with_type<std::uint8_t, std::uint16_t, std::uint32_t, uint64_t>(
         bits_dtype(dtype), [&](auto bits) { transpose(bits, bits); });
   } else {

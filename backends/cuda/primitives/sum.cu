@@ -15,34 +15,52 @@ namespace pyops::cuda {
 namespace {
 
 constexpr int64_t kEnoughThreads = 1 << 18;
-constexpr int64_t kFewestTerms = 64;  // that are worth a thread of their own
+constexpr int64_t kFewestTerms = 32;  // that are worth a thread of their own
+constexpr int kBatch = 8;             // terms whose loads are in flight together
 
-// With several parts, the destination is dense: (parts, results).
+// Threads are numbered as their terms lie in the source: by result within a run, then by part, then
+// by run. With several parts, the destination is dense: (parts, results).
 template <class T>
-__global__ void sum_parts(const T* source, T* destination, Divisor<int64_t> count, int64_t parts,
-                          const __grid_constant__ Nest results,
+__global__ void sum_parts(const T* source, T* destination, Divisor<int64_t> run,
+                          Divisor<int64_t> parts, const __grid_constant__ Nest results,
                           const __grid_constant__ Nest terms) {
-  const auto [part, result] = count.divide(thread_index());
-  if (part >= parts) return;
+  allow_dependent_launch();
+  wait_for_primary();
+  const auto [line, within] = run.divide(thread_index());
+  const auto [runs, part] = parts.divide(line);
+  const int64_t result = runs * run.value + within;
+  if (result >= results.count) return;
   const Nest::Offsets offsets = results.offsets(result);
+  source += offsets.source;
   std::conditional_t<std::is_integral_v<T>, T, double> sum = 0;
-#pragma unroll 2
-  for (int64_t term = part; term < terms.count; term += parts) {
-    sum += source[offsets.source + terms.offsets(term).source];
+  int64_t term = part;
+  if (terms.is_line()) {
+    for (; term + (kBatch - 1) * parts.value < terms.count; term += kBatch * parts.value) {
+      T values[kBatch];
+      for (int k = 0; k < kBatch; ++k) {
+        values[k] = source[(term + k * parts.value) * terms.source_step()];
+      }
+      for (const T value : values) sum += value;
+    }
   }
-  destination[parts > 1 ? thread_index() : offsets.destination] = sum;
+#pragma unroll 1
+  for (; term < terms.count; term += parts.value) sum += source[terms.offsets(term).source];
+  destination[parts.value > 1 ? part * results.count + result : offsets.destination] = sum;
 }
 
 template <class T>
 void sum(const Context& context, const T* source, T* destination, Loops loops, const Nest& terms) {
   const int64_t count = loops.count();
-  const int64_t parts =
-      std::min(divide_up(terms.count, kFewestTerms), divide_up(kEnoughThreads, count));
+  int64_t run = 1;  // the results that lie between one term and the next
+  for (int a = 0; a < loops.rank && loops.source_stride[a] < terms.source_step(); ++a) {
+    run *= loops.size[a];
+  }
+  const int64_t wanted = std::max(divide_up(kEnoughThreads, count), kWarp / run);
+  const int64_t parts = std::clamp<int64_t>(divide_up(terms.count, kFewestTerms), 1, wanted);
   const Workspace<T> partial(context, parts > 1 ? parts * count : 0);
-  launch(context, sum_parts<T>, cover(count * std::max<int64_t>(parts, 1)), source,
-         parts > 1 ? partial.get() : destination, count, std::max<int64_t>(parts, 1), Nest(loops),
-         terms);
-  if (parts <= 1) return;
+  launch_as_dependent(context, sum_parts<T>, cover(count * parts), source,
+                      parts > 1 ? partial.get() : destination, run, parts, Nest(loops), terms);
+  if (parts == 1) return;
   for (int64_t a = 0, stride = 1; a < loops.rank; stride *= loops.size[a++]) {
     loops.source_stride[a] = stride;
   }

@@ -3,7 +3,9 @@
 // Both passes are the same kernels: the forward one is a backward one with a single result. Where
 // the components lie in long planes, a thread takes 16 bytes of each. Where they are interleaved, a
 // block moves a contiguous tile through shared memory in packs, and works on it in place. So it
-// does with planes of halves that are not aligned.
+// does with planes of halves that are not aligned. A broadcast operand is read where it lies.
+#include <algorithm>
+
 #include "cuda/primitives/element.cuh"
 #include "cuda/runtime/launch.cuh"
 #include "cuda/runtime/operators.hpp"
@@ -16,9 +18,30 @@ constexpr int kThreads = 256;
 
 enum class Conjugate { none, middle, sides };
 
+struct Operand : Vectors {
+  Operand(const Vectors& v = {})
+      : Vectors(v),
+        outer_period(std::max<int64_t>(v.outer_fold.period, 1)),
+        inner_period(std::max<int64_t>(v.inner_fold.period, 1)) {}
+
+  // Of a vector's first component.
+  __device__ __forceinline__ int64_t offset(int64_t outer, int64_t inner) const {
+    const auto along = [](int64_t i, int64_t stride, Fold fold, const Divisor<int64_t>& period) {
+      if (!fold.period) return i * stride;
+      const auto [periods, rest] = period.divide(i);
+      return rest * stride + periods * fold.stride;
+    };
+    return along(outer, outer_stride, outer_fold, outer_period) +
+           along(inner, inner_stride, inner_fold, inner_period);
+  }
+
+  Divisor<int64_t> outer_period, inner_period;
+};
+
 // first = left x middle, and second = middle x conj(right) if there is a `right`.
 struct Products {
-  Vectors left, middle, right, first, second;
+  Operand left, middle, right;
+  Vectors first, second;
   Conjugate conjugate;
   int64_t outer, inner;
 };
@@ -56,15 +79,14 @@ struct Bundle {
 };
 
 template <class T, int kCount>
-__device__ __forceinline__ Bundle<T, kCount> cross(const Bundle<T, kCount>& a,
-                                                   const Bundle<T, kCount>& b) {
-  Bundle<T, kCount> product;
+__device__ __forceinline__ Bundle<Wide<T>, kCount> cross(const Bundle<T, kCount>& a,
+                                                         const Bundle<T, kCount>& b) {
+  Bundle<Wide<T>, kCount> product;
   for (int k = 0; k < 3; ++k) {
     const auto a1 = widen(a.component[(k + 1) % 3]), a2 = widen(a.component[(k + 2) % 3]);
     const auto b1 = widen(b.component[(k + 1) % 3]), b2 = widen(b.component[(k + 2) % 3]);
-    Pack<Wide<T>, kCount> wide;
+    auto& wide = product.component[k];
     for (int i = 0; i < kCount; ++i) wide[i] = times(a1[i], b2[i]) - times(a2[i], b1[i]);
-    product.component[k] = narrow<T>(wide);
   }
   return product;
 }
@@ -74,37 +96,43 @@ __device__ __forceinline__ Bundle<T, kCount> cross(const Bundle<T, kCount>& a,
 // A thread takes kCount vectors along the inner axis: one pack if kPacked, and otherwise elements
 // that lie `groups` apart. Either way it has enough bytes in flight.
 template <class T, int kCount, bool kPacked>
-__global__ void __launch_bounds__(kThreads) cross_strided(Products p, Divisor<int64_t> groups) {
-  const auto [outer, group] = groups.divide(thread_index());
+__global__ void __launch_bounds__(kThreads)
+    cross_strided(const __grid_constant__ Products p, Divisor<int64_t> groups) {
+  const auto place = groups.divide(thread_index());
+  const int64_t outer = place.quotient, group = place.remainder;
   if (outer >= p.outer) return;
-  const auto address = [&](const Vectors& v, int k, int i) {
-    const int64_t inner = kPacked ? group * kCount : (group + i * groups.value) * v.inner_stride;
-    return v.as<T>() + outer * v.outer_stride + k * v.component_stride + inner;
-  };
-  const auto exists = [&](int i) { return i == 0 || group + i * groups.value < p.inner; };
-  const auto read = [&](const Vectors& v) {
+  const auto inner = [&](int i) { return kPacked ? group * kCount : group + i * groups.value; };
+  const auto read = [&](const Operand& v) {
     Bundle<T, kCount> bundle{};
-    for (int k = 0; k < 3; ++k) {
-      if constexpr (kPacked) {
-        bundle.component[k] = fetch_pack<kCount>(address(v, k, 0));
-      } else {
-        for (int i = 0; i < kCount; ++i) {
-          if (exists(i)) bundle.component[k][i] = *address(v, k, i);
+    for (int i = 0; i < (kPacked ? 1 : kCount); ++i) {
+      if (i > 0 && inner(i) >= p.inner) break;
+      const T* source = v.as<T>() + v.offset(outer, inner(i));
+      for (int k = 0; k < 3; ++k, source += v.component_stride) {
+        if constexpr (kPacked) {
+          bundle.component[k] = fetch_pack<kCount>(source);
+        } else {
+          bundle.component[k][i] = *source;
         }
       }
     }
     return bundle;
   };
-  const auto write = [&](const Vectors& v, const Bundle<T, kCount>& bundle) {
-    for (int k = 0; k < 3; ++k) {
+  const auto write_as = [&]<class To>(To* result, const Bundle<Wide<T>, kCount>& bundle) {
+    result += 3 * outer * p.inner;
+    for (int k = 0; k < 3; ++k, result += p.inner) {
+      const auto values = narrow<To>(bundle.component[k]);
       if constexpr (kPacked) {
-        emit_pack(address(v, k, 0), bundle.component[k]);
+        emit_pack(result + inner(0), values);
       } else {
         for (int i = 0; i < kCount; ++i) {
-          if (exists(i)) *address(v, k, i) = bundle.component[k][i];
+          if (i == 0 || inner(i) < p.inner) result[inner(i)] = values[i];
         }
       }
     }
+  };
+  const auto write = [&](const Vectors& v, const Bundle<Wide<T>, kCount>& bundle) {
+    if (kIsHalf<T> && v.dtype == DType::f32) return write_as(v.as<Wide<T>>(), bundle);
+    write_as(v.as<T>(), bundle);
   };
 
   const auto left = read(p.left).conjugated(p.conjugate == Conjugate::sides);
@@ -123,7 +151,8 @@ bool all_operands(const Products& p, const Test& test) {
 bool fits_packs(const Products& p, int count) {
   return p.inner % count == 0 && all_operands(p, [&](const Vectors& v) {
            return is_aligned(v.data) && v.inner_stride == 1 && v.component_stride % count == 0 &&
-                  v.outer_stride % count == 0;
+                  (v.outer_stride | v.outer_fold.stride) % count == 0 &&
+                  (v.inner_fold.period | v.inner_fold.stride) % count == 0;
          });
 }
 
@@ -134,13 +163,15 @@ constexpr int kTileRounds = 3;  // packs of one operand that a thread moves
 template <class T>
 constexpr int kTileElements = kTileThreads * kTileRounds * kPackCount<T>;
 
-// A tile is `length` consecutive elements: whole packs, and whole blocks of (3, inner).
+// A tile is `outers` consecutive blocks of (3, inner), which make whole packs. Only
+// dense operands go through it.
 template <class T>
 __global__ void __launch_bounds__(kTileThreads)
-    cross_tiles(Products p, int length, Divisor<int32_t> inner) {
+    cross_tiles(const __grid_constant__ Products p, int outers, Divisor<int32_t> inner) {
   constexpr int kCount = kPackCount<T>;
   T* const left = shared_memory<T>();
-  T *const middle = left + kTileElements<T>, *const right = middle + kTileElements<T>;
+  T* const right = left + 2 * kTileElements<T>;
+  int length = 3 * outers * inner.value;
   const int64_t start = int64_t{blockIdx.x} * length;
   length = min(int64_t{length}, 3 * p.outer * p.inner - start);
   const auto each_pack = [&](const auto& action) {
@@ -151,38 +182,47 @@ __global__ void __launch_bounds__(kTileThreads)
   };
   const int tail = length / kCount * kCount + threadIdx.x;  // of the last tile
 
+  const Operand* const operands[] = {&p.left, &p.middle, &p.right};
+  bool tiled[3];
+  for (int a = 0; a < 3; ++a) tiled[a] = *operands[a] && operands[a]->dense(p.inner);
+
   Pack<T, kCount> packs[3][kTileRounds];
-  each_pack([&](int round, int i) {
-    packs[0][round] = fetch_pack<kCount>(p.left.as<T>() + start + i);
-    packs[1][round] = fetch_pack<kCount>(p.middle.as<T>() + start + i);
-    if (p.right) packs[2][round] = fetch_pack<kCount>(p.right.as<T>() + start + i);
-  });
-  each_pack([&](int round, int i) {
-    store_pack(left + i, packs[0][round]);
-    store_pack(middle + i, packs[1][round]);
-    if (p.right) store_pack(right + i, packs[2][round]);
-  });
-  if (tail < length) {
-    left[tail] = p.left.as<T>()[start + tail];
-    middle[tail] = p.middle.as<T>()[start + tail];
-    if (p.right) right[tail] = p.right.as<T>()[start + tail];
+  for (int a = 0; a < 3; ++a) {
+    if (!tiled[a]) continue;
+    const T* const source = operands[a]->as<T>() + start;
+    each_pack([&](int round, int i) { packs[a][round] = fetch_pack<kCount>(source + i); });
+  }
+  for (int a = 0; a < 3; ++a) {
+    if (!tiled[a]) continue;
+    T* const tile = left + a * kTileElements<T>;
+    each_pack([&](int round, int i) { store_pack(tile + i, packs[a][round]); });
+    if (tail < length) tile[tail] = operands[a]->as<T>()[start + tail];
   }
   __syncthreads();
 
+  const int64_t first_outer = int64_t{blockIdx.x} * outers;
 #pragma unroll 2
   for (int vector = threadIdx.x; 3 * vector < length; vector += kTileThreads) {
-    const int first = vector + 2 * inner.value * inner.quotient(vector);
-    const auto read = [&](const T* tile) {
+    const auto place = inner.divide(vector);
+    const int first = vector + 2 * inner.value * place.quotient;
+    const auto read = [&](int a) {
+      const Operand& v = *operands[a];
       Bundle<T, 1> bundle;
-      for (int k = 0; k < 3; ++k) bundle.component[k][0] = tile[first + k * inner.value];
+      if (tiled[a]) {
+        const T* const source = left + a * kTileElements<T> + first;
+        for (int k = 0; k < 3; ++k) bundle.component[k][0] = source[k * inner.value];
+      } else {
+        const T* const source = v.as<T>() + v.offset(first_outer + place.quotient, place.remainder);
+        for (int k = 0; k < 3; ++k) bundle.component[k][0] = fetch(source + k * v.component_stride);
+      }
       return bundle;
     };
-    const auto write = [&](T* tile, const Bundle<T, 1>& bundle) {
-      for (int k = 0; k < 3; ++k) tile[first + k * inner.value] = bundle.component[k][0];
+    const auto write = [&](T* tile, const Bundle<Wide<T>, 1>& bundle) {
+      for (int k = 0; k < 3; ++k) tile[first + k * inner.value] = narrow<T>(bundle.component[k][0]);
     };
-    const Bundle<T, 1> shared = read(middle);
-    write(left, cross(read(left), shared));
-    if (p.right) write(right, cross(shared, read(right)));
+    const Bundle<T, 1> shared = read(1);
+    write(left, cross(read(0), shared));
+    if (p.right) write(right, cross(shared, read(2)));
   }
   __syncthreads();
 
@@ -262,8 +302,8 @@ __global__ void __launch_bounds__(kTileThreads) cross_runs(Products p, Divisor<i
       for (int k = 0; k < 3; ++k) vectors[a].component[k][0] = read[a][k][i];
     }
     for (int a = 0; a < kOperands - 1; ++a) {
-      const Bundle<T, 1> product = cross(vectors[a], vectors[a + 1]);
-      for (int k = 0; k < 3; ++k) written[a][k][i] = product.component[k][0];
+      const auto product = cross(vectors[a], vectors[a + 1]);
+      for (int k = 0; k < 3; ++k) written[a][k][i] = narrow<T>(product.component[k][0]);
     }
   }
   __syncthreads();
@@ -285,16 +325,20 @@ void launch_products(const Context& context, const Products& p) {
       return launch(context, cross_strided<T, kCount, true>, cover(p.outer * groups), p, groups);
     }
     const int64_t unit = 3 * p.inner * kCount;
-    const auto dense = [&](const Vectors& v) { return v.dense(p.inner) && is_aligned(v.data); };
-    if (unit <= kTileElements<T> && all_operands(p, dense)) {
-      const int length = kTileElements<T> / unit * unit;
-      const Grid grid{divide_up(3 * p.outer * p.inner, length), kTileThreads,
+    const auto tiles = [&](const Vectors& v) {
+      return v.dtype == dtype_of<T>() && (!v.dense(p.inner) || is_aligned(v.data));
+    };
+    if (unit <= kTileElements<T> && all_operands(p, tiles)) {
+      const int outers = kTileElements<T> / unit * kCount;
+      const Grid grid{divide_up(p.outer, outers), kTileThreads,
                       (p.right ? 3 : 2) * kTileElements<T> * int{sizeof(T)}};
-      return launch(context, cross_tiles<T>, grid, p, length, p.inner);
+      return launch(context, cross_tiles<T>, grid, p, outers, p.inner);
     }
   }
   if constexpr (kIsHalf<T>) {
-    const auto runs = [](const Vectors& v) { return v.inner_stride == 1; };
+    const auto runs = [](const Vectors& v) {
+      return v.dtype == dtype_of<T>() && v.inner_stride == 1 && !v.is_folded();
+    };
     if (p.inner >= kRunLength<T> && all_operands(p, runs)) {
       const int64_t pieces = divide_up(p.inner, kRunLength<T>);
       return launch(context, p.right ? cross_runs<T, 3> : cross_runs<T, 2>,
@@ -308,7 +352,7 @@ void launch_products(const Context& context, const Products& p) {
 
 // Unsigned integers wrap as the signed ones should.
 void launch_products(const Context& context, const Products& products) {
-  const DType dtype = products.first.dtype;
+  const DType dtype = products.middle.dtype;
   with_type<float, double, Half, BFloat16, Complex<float>, Complex<double>, std::uint32_t,
             uint64_t>(is_floating(dtype) || is_complex(dtype) ? dtype : bits_dtype(dtype),
                       [&]<class T>(T) { launch_products<T>(context, products); });
