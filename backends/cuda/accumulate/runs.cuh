@@ -35,8 +35,8 @@ class Runs {
     }
   }
 
-  // Whether all lanes fall on one pixel.
-  __device__ __forceinline__ bool fill_warp() const { return longest_rest_ == kWarp - 1; }
+  // The lanes of the longest run.
+  __device__ __forceinline__ int longest() const { return longest_rest_ + 1; }
 
   bool leads;
 

@@ -3,6 +3,7 @@
 // This folder holds what every operator that samples an image at points shares:
 //
 //   tiling.cuh    which points a thread takes
+//   pairs.cuh     the same for points and channels, where channels are consecutive
 //   sources.cuh   where their coordinates come from
 //   locator.cuh   from coordinates to a stencil, by the rules of native/ops/sampling.hpp
 //   stencil.cuh   from a stencil and picture.cuh's pixels to a sample, or to its slopes
@@ -60,9 +61,6 @@ void with_kind(int dims, Mode mode, const Action& action) {
 template <class K, class Action>
 void with_floating_kernel(DType image, DType coordinate, const Action& action) {
   if (coordinate == DType::f64) {
-    if constexpr (K::kMode == Mode::linear) {
-      if (image == DType::f64) return action(double{}, double{});
-    }
     action(Any{}, double{});
   } else if constexpr (K::kTaps > 16) {
     image == DType::f32 ? action(float{}, float{}) : action(Any{}, float{});

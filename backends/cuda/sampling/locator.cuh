@@ -168,7 +168,8 @@ struct Locator {
   }
 
   // Calls visit(spot, stencil) for each of the thread's points, with the next one on its way.
-  template <class T, class K, class Visit>
+  // With kWholeWarp, that includes those that are not live.
+  template <class T, class K, bool kWholeWarp = false, class Visit>
   __device__ __forceinline__ void each_point(const Tiling<Real>& tiling, Spot<Real> next,
                                              const Visit& visit) const {
     auto ahead = load<T, K>(next);
@@ -180,7 +181,7 @@ struct Locator {
       next.live &= left > 0;
       ahead = load<T, K>(next);
       const auto stencil = locate<T, K>(spot, loaded);
-      if (spot.live) visit(spot, stencil);
+      if (kWholeWarp || spot.live) visit(spot, stencil);
     }
   }
 };

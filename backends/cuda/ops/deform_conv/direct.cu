@@ -2,11 +2,12 @@
 // float64, narrow groups that cannot be merged, and sizes past 32-bit indices.
 //
 // It reads the input in place. Neighbouring threads sample neighbouring pixels, so a warp's gathers
-// share cache lines, and a thread finds a cell once for all the channels that use it.
+// share cache lines, and a thread finds a cell once for all the channels that use it. Where
+// points are too few to fill the card, several blocks share the sum over taps and channels.
 
 #include "cuda/accumulate/long_sums.cuh"
 #include "cuda/accumulate/scatter.cuh"
-#include "cuda/ops/deform_conv/direct_cell.cuh"
+#include "cuda/ops/deform_conv/direct_tap.cuh"
 #include "cuda/ops/deform_conv/passes.hpp"
 #include "cuda/runtime/parts.hpp"
 
@@ -18,90 +19,20 @@ using namespace direct;
 constexpr int kThreads = 128;
 // Filters that share a sample: few, so that small layers fill a card.
 constexpr int kFilterBlock = 8;
+constexpr int kChannelBlock = 8;  // that share an upstream gradient
 
-struct Shape {
-  explicit Shape(const DeformLayer& layer)
-      : points(layer.points()),
-        width(layer.size[0]),
-        height(layer.size[1]),
-        taps(layer.taps()),
-        kernel_width(layer.window[0].kernel),
-        kernel_height(layer.window[1].kernel),
-        channels(layer.input.channels / layer.groups),
-        filters(layer.filters / layer.groups),
-        offset_channels(layer.input.channels / layer.offset_groups),
-        offset_groups(layer.offset_groups),
-        items(layer.input.batch * layer.points()) {}
-
-  Divisor<int64_t> points, width, height, taps, kernel_width, kernel_height;
-  Divisor<int64_t> channels, filters;  // of a group
-  Divisor<int64_t> offset_channels;    // of an offset group
-  Divisor<int64_t> offset_groups;
-  int64_t items;  // points in the batch
-};
-
-// One tap of one point, in one offset group.
-template <class T>
-struct Tap {
-  using Real = SumType<T>;
-
-  __device__ __forceinline__ Tap(const DeformLayer& layer, const Shape& shape, int64_t image,
-                                 int64_t point, int64_t offset_group, int64_t tap)
-      : index((image * layer.offset_groups + offset_group) * shape.taps.value + tap),
-        mask(mask_at<T>(layer, index * shape.points.value + point)),
-        planes(layer.dims - 1) {
-    const auto [row, x] = shape.width.divide(point);
-    const auto [z, y] = shape.height.divide(row);
-    const auto [tap_row, tap_x] = shape.kernel_width.divide(tap);
-    const auto [tap_z, tap_y] = shape.kernel_height.divide(tap_row);
-    const Window* window = layer.window;
-    const int64_t points = shape.points.value;
-    cell = locate<T>(
-        layer, index * layer.dims * points + point, points,
-        {window[0].position(x, tap_x), window[1].position(y, tap_y), window[2].position(z, tap_z)});
-  }
-
-  // The offset of the first corner in an image with these strides.
-  __device__ __forceinline__ int64_t origin(const int64_t (&stride)[3]) const {
-    return cell.first[0] * stride[0] + cell.first[1] * stride[1] + cell.first[2] * stride[2];
-  }
-
-  __device__ __forceinline__ bool inside(int plane, int corner) const {
-    return cell.inside >> (4 * plane + corner) & 1;
-  }
-
-  // `first` points at the first corner in the channel to sample.
-  __device__ __forceinline__ Slopes<Real> sample(const T* first, const int64_t (&stride)[3]) const {
-    Slopes<Real> slopes;
-#pragma unroll 1
-    for (int plane = 0; plane < planes; ++plane, first += stride[2]) {
-      Real corner[4];
-      for (int c = 0; c < 4; ++c) {
-        const T* pixel = first + (c & 1) * stride[0] + (c >> 1) * stride[1];
-        corner[c] = widen(inside(plane, c) ? fetch(pixel) : T{});
-      }
-      slopes.add_plane(plane, corner, cell.weight[0], cell.weight[1], cell.plane_weight(plane));
-    }
-    return slopes;
-  }
-
-  int64_t index;  // among the taps of all images and offset groups
-  Real mask;
-  int planes;
-  Cell<Real> cell;
-};
-
-template <class T>
-__device__ __forceinline__ const T* element(const Image& image, int64_t n, int64_t channel,
-                                            int64_t offset) {
-  return image.as<T>() + n * image.batch_stride + channel * image.channel_stride + offset;
+// Into how many parts to cut the `steps` steps of each of `threads` threads.
+int64_t count_shares(const Context& context, int64_t threads, int64_t steps) {
+  return std::clamp<int64_t>(device_of(context).resident_threads / threads, 1,
+                             std::min(steps, kFewParts));
 }
 
-// A thread sums a block of filters, which may belong to several groups.
+// A thread sums a block of filters, which may belong to several groups. Blocks share its channels
+// along y and its taps along z, and each leave a part.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     convolve(const __grid_constant__ DeformConv op, const __grid_constant__ Shape shape,
-             Divisor<int64_t> filter_blocks) {
+             Divisor<int64_t> filter_blocks, Array parts) {
   using Real = SumType<T>;
   // Not in registers, because which of them a channel feeds is known only at run time.
   __shared__ Real sums[kFilterBlock][kThreads];
@@ -112,13 +43,16 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t first = filter_block * kFilterBlock;
   const int count = min(op.filters - first, int64_t{kFilterBlock});
   const int64_t first_group = shape.filters.quotient(first), depth = shape.channels.value;
-  const int64_t end = (shape.filters.quotient(first + count - 1) + 1) * depth;
+  const int64_t channels = (shape.filters.quotient(first + count - 1) + 1 - first_group) * depth;
+  const int64_t begin = first_group * depth + channels * blockIdx.y / gridDim.y;
+  const int64_t end = first_group * depth + channels * (blockIdx.y + 1) / gridDim.y;
   const int64_t taps = shape.taps.value;
   for (auto& sum : sums) sum[threadIdx.x] = 0;
 
-  for (int64_t t = 0; t < taps; ++t) {
-    int64_t channel = first_group * depth, within = 0;
-    int64_t low = first_group * shape.filters.value - first;  // the group's first filter
+  for (int64_t t = blockIdx.z; t < taps; t += gridDim.z) {
+    int64_t channel = begin;
+    auto [group, within] = shape.channels.divide(begin);
+    int64_t low = group * shape.filters.value - first;  // the group's first filter
     for (int64_t g = shape.offset_channels.quotient(channel); channel < end; ++g) {
       const Tap<T> tap(op, shape, image, point, g, t);
       const T* corner = element<T>(op.input, image, channel, tap.origin(op.input.stride));
@@ -137,26 +71,49 @@ __global__ void __launch_bounds__(kThreads)
     }
   }
 
-  T* output = op.output.as<T>() + image * op.output.batch_stride + point * op.output.stride[0];
+  const int part = blockIdx.z * gridDim.y + blockIdx.y;
+  const Image& output = op.output;
+  int64_t at = part * output.elements() + image * output.batch_stride + point * output.stride[0] +
+               first * output.channel_stride;
 #pragma unroll 1
-  for (int f = 0; f < count; ++f) {
-    const Real bias = op.bias ? widen(op.bias.as<T>()[first + f]) : 0;
-    output[(first + f) * op.output.channel_stride] = narrow<T>(sums[f][threadIdx.x] + bias);
+  for (int f = 0; f < count; ++f, at += output.channel_stride) {
+    const Real bias = op.bias && part == 0 ? widen(op.bias.as<T>()[first + f]) : 0;
+    if (parts.dtype == dtype_of<T>()) {
+      parts.as<T>()[at] = narrow<T>(sums[f][threadIdx.x] + bias);
+    } else {
+      parts.as<Real>()[at] = sums[f][threadIdx.x] + bias;
+    }
   }
 }
 
-// A thread takes one tap of a point through the channels of one offset group.
+// The gradients of the samples of kCount channels of a group, under one tap.
+template <int kCount, class T>
+__device__ __forceinline__ void weigh_upstream(const DeformConvBackward& op, const Shape& shape,
+                                               const T* weight, const T* upstream,
+                                               SumType<T>* columns) {
+  const int64_t taps = shape.taps.value, filter_size = shape.channels.value * taps;
+  for (int c = 0; c < kCount; ++c) columns[c] = 0;
+#pragma unroll 2
+  for (int64_t f = 0; f < shape.filters.value; ++f) {
+    const auto gradient = widen(fetch(upstream));
+    for (int c = 0; c < kCount; ++c) columns[c] += widen(fetch(weight + c * taps)) * gradient;
+    weight += filter_size, upstream += op.grad_output.channel_stride;
+  }
+}
+
+// A thread takes one tap of a point through `chunk` channels of one offset group.
 template <class T, class Total>
 __global__ void __launch_bounds__(kThreads)
     spread_taps(const __grid_constant__ DeformConvBackward op, const __grid_constant__ Shape shape,
-                Accumulator<Total> grad_input, TapGradients tap_gradients) {
+                Accumulator<Total> grad_input, TapGradients tap_gradients, int64_t chunk) {
   using Real = SumType<T>;
   const auto [rest, point] = shape.points.divide(thread_index());
   const auto [plane_index, t] = shape.taps.divide(rest);
   const auto [image, offset_group] = shape.offset_groups.divide(plane_index);
   if (image >= op.input.batch) return;
   const Tap<T> tap(op, shape, image, point, offset_group, t);
-  const int64_t first = offset_group * shape.offset_channels.value;
+  const int64_t first = offset_group * shape.offset_channels.value + blockIdx.y * chunk;
+  const int64_t end = min(first + chunk, (offset_group + 1) * shape.offset_channels.value);
   const int64_t source = tap.origin(op.input.stride);
   const Image& target = op.grad_input;
   const int64_t destination = image * target.batch_stride + tap.origin(target.stride);
@@ -165,17 +122,22 @@ __global__ void __launch_bounds__(kThreads)
 
   Slopes<Real> total;
   auto [group, within] = shape.channels.divide(first);
+  Real columns[kChannelBlock] = {};
+  int ready = 0;  // of them, from this channel's on
 #pragma unroll 1
-  for (int64_t channel = first; channel < first + shape.offset_channels.value; ++channel) {
-    const int64_t filter = group * shape.filters.value;
-    const T* weight = op.weight.as<T>() + filter * filter_size + within * shape.taps.value + t;
-    const T* upstream = element<T>(op.grad_output, image, filter, point * op.grad_output.stride[0]);
-    Real column = 0;
-#pragma unroll 1
-    for (int64_t f = 0; f < shape.filters.value; ++f) {
-      column += widen(fetch(weight)) * widen(fetch(upstream));
-      weight += filter_size, upstream += op.grad_output.channel_stride;
+  for (int64_t channel = first; channel < end; ++channel, --ready) {
+    if (ready == 0) {
+      const int64_t filter = group * shape.filters.value;
+      const T* weight = op.weight.as<T>() + filter * filter_size + within * shape.taps.value + t;
+      const T* upstream =
+          element<T>(op.grad_output, image, filter, point * op.grad_output.stride[0]);
+      ready =
+          min(end - channel, shape.channels.value - within) >= kChannelBlock ? kChannelBlock : 1;
+      ready > 1 ? weigh_upstream<kChannelBlock>(op, shape, weight, upstream, columns)
+                : weigh_upstream<1>(op, shape, weight, upstream, columns);
     }
+    const Real column = columns[0];
+    for (int c = 1; c < kChannelBlock; ++c) columns[c - 1] = columns[c];
     if (++within == shape.channels.value) within = 0, ++group;
 
     if (tap_gradients) {
@@ -197,7 +159,8 @@ __global__ void __launch_bounds__(kThreads)
     }
   }
   for (Real& slope : total.along) slope *= tap.mask;
-  tap_gradients.store<T>(tap.index, point, shape.points.value, op.dims, total);
+  const int64_t part = blockIdx.y * op.input.batch * op.offset_groups * shape.taps.value;
+  tap_gradients.store<T>(part + tap.index, point, shape.points.value, op.dims, total);
 }
 
 // A warp sums one part of the points, for one channel and tap and a block of its group's filters.
@@ -245,25 +208,44 @@ __global__ void __launch_bounds__(kThreads)
 void direct_forward(const Context& context, const DeformConv& op) {
   const Shape shape(op);
   const int64_t filter_blocks = divide_up(op.filters, kFilterBlock);
-  const Grid grid{divide_up(shape.items, kThreads) * filter_blocks, kThreads};
+  Grid grid{divide_up(shape.items, kThreads) * filter_blocks, kThreads};
+  const int64_t parts =
+      count_shares(context, grid.blocks * kThreads, op.taps() * shape.channels.value);
+  grid.blocks_z = divide_up(op.taps(), divide_up(op.taps(), parts));
+  grid.blocks_y = parts / grid.blocks_z;
   with_floating_type(op.input.dtype, [&]<class T>(T) {
-    launch(context, convolve<T>, grid, op, shape, filter_blocks);
+    sum_in_parts<SumType<T>>(context, op.output, grid.blocks_y * grid.blocks_z,
+                             op.output.elements(), [&](const Array& sums) {
+                               launch(context, convolve<T>, grid, op, shape, filter_blocks, sums);
+                             });
   });
 }
 
 void direct_data_gradients(const Context& context, const DeformConvBackward& op,
                            const Array& sums) {
   const Shape shape(op);
-  const Grid grid = cover(shape.items * op.offset_groups * op.taps(), kThreads);
+  const int64_t samples = shape.items * op.offset_groups * op.taps();
+  const int64_t channels = shape.offset_channels.value;
+  const int64_t shares = count_shares(context, samples, divide_up(channels, kChannelBlock));
+  const int64_t chunk = round_up(divide_up(channels, shares), kChannelBlock);
+  Grid grid = cover(samples, kThreads);
+  grid.blocks_y = divide_up(channels, chunk);
   const auto spread = [&]<class T, class Total>(T, Total) {
-    const auto queue = [&](const Accumulator<Total>& accumulator) {
-      const TapGradients wanted{op.grad_offset, op.grad_mask};
-      launch(context, spread_taps<T, Total>, grid, op, shape, accumulator,
-             accumulator.last ? wanted : TapGradients{});
+    const auto spread_to = [&](const TapGradients& wanted) {
+      const auto queue = [&](const Accumulator<Total>& accumulator) {
+        launch(context, spread_taps<T, Total>, grid, op, shape, accumulator,
+               accumulator.last ? wanted : TapGradients{}, chunk);
+      };
+      if (!sums) return queue({});
+      scatter(context, sums.as<Total>(), op.input.elements(), op.deterministic,
+              op.points() * op.taps(), queue);
     };
-    if (!sums) return queue({});
-    scatter(context, sums.as<Total>(), op.input.elements(), op.deterministic,
-            op.points() * op.taps(), queue);
+    using Real = SumType<T>;
+    sum_in_parts<Real>(context, op.grad_offset, grid.blocks_y, samples * op.dims,
+                       [&](Array offset) {
+                         sum_in_parts<Real>(context, op.grad_mask, grid.blocks_y, samples,
+                                            [&](Array mask) { spread_to({offset, mask}); });
+                       });
   };
   if (op.input.dtype == DType::f32 && sums && sums.dtype == DType::f64)
     return spread(float{}, double{});

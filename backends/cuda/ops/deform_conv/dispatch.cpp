@@ -107,10 +107,14 @@ void run_tiled(const Context& context, const DeformConvBackward& op, const Plan&
   unpack(context, op, plan, buffers, first);
 }
 
-void run_direct(const Context& context, const DeformConv& op) { direct_forward(context, op); }
+void run_direct(const Context& context, const DeformConv& op) {
+  (suits_double_products(op) ? double_forward : direct_forward)(context, op);
+}
 
 void run_direct(const Context& context, const DeformConvBackward& op) {
-  if (op.grad_weight) direct_weight_gradient(context, op);
+  if (op.grad_weight) {
+    (suits_double_products(op) ? double_weight_gradient : direct_weight_gradient)(context, op);
+  }
   const Image& result = op.grad_input;
   // A pixel may get any number of terms, and floats that are added one by one lose digits.
   const bool long_float_sums = result.dtype == DType::f32 && !op.deterministic;

@@ -22,6 +22,11 @@ void direct_forward(const Context&, const DeformConv&);
 void direct_data_gradients(const Context&, const DeformConvBackward&, const Array& sums);
 void direct_weight_gradient(const Context&, const DeformConvBackward&);
 
+// Faster than the direct kernels, for the layers that they suit.
+bool suits_double_products(const DeformLayer&);
+void double_forward(const Context&, const DeformConv&);
+void double_weight_gradient(const Context&, const DeformConvBackward&);
+
 void bias_gradient(const Context&, const DeformConvBackward&);
 
 }  // namespace pyops::cuda::deform

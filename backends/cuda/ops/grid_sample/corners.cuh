@@ -26,9 +26,10 @@ __device__ __forceinline__ void take_corner(sampling::Stencil<float, K>& stencil
     if (!clipped || (pixel != 0 && pixel != int(image.size[a]) - 1)) return;
     corner |= (pixel != 0) << a;
   }
+  const int copy = blockIdx.x & (corners.copies - 1);
 #pragma unroll 1
   for (int channel = first; channel < end; ++channel) {
-    atomic_add_if(true, corners.at(image.batch_stride ? number : 0, channel, corner),
+    atomic_add_if(true, corners.at(image.batch_stride ? number : 0, channel, corner, copy),
                   gradient(channel));
   }
   for (int a = 0; a < K::kDims; ++a) {

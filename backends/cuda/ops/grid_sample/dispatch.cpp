@@ -2,6 +2,7 @@
 //
 // The host never reads the grid, so whether its points are scattered is judged by its shape.
 #include <algorithm>
+#include <bit>
 
 #include "cuda/ops/grid_sample/passes.hpp"
 #include "cuda/primitives/access.hpp"
@@ -76,9 +77,30 @@ bool sums_run_long(const GridSampler& call) {
          (may_pile_up(call) && points_per_pixel(call) >= kMostBorderPoints);
 }
 
+// No window sums these points first, so floats are summed in double unless they are few. Atomics of
+// neighbouring points share sectors only in planes, which pays for a transpose if there are many.
+void differentiate_in_double(const Context& context, GridSampleBackward call) {
+  const Image result = call.grad_input;
+  Scratch sums;
+  if (result) {
+    const bool few = taps_per_pixel(call) * result.pixels() <= kMostFloatTerms * taps_of(call.mode);
+    const DType dtype = result.dtype == DType::f32 && !few ? DType::f64 : sum_dtype(result.dtype);
+    const bool transposes =
+        result.channels_last() && result.dtype == DType::f64 && taps_per_pixel(call) >= 2;
+    if (dtype != result.dtype || transposes) {
+      call.grad_input = sums =
+          Scratch(context, result, dtype, result.channels_last() && !transposes);
+    }
+    run(context, Clear{call.grad_input.data, std::size_t(result.elements() * size_of(dtype))});
+  }
+  differentiate_doubles(context, call);
+  if (sums) run(context, image_copy(sums, result));
+}
+
 // The grid's gradient, and the input's by floating atomics. `transposed` is for
 // differentiate_teams.
 void differentiate(const Context& context, GridSampleBackward call, const Image& transposed = {}) {
+  if (suits_doubles(call)) return differentiate_in_double(context, call);
   const Image result = call.grad_input;
   const bool teams = by_teams(call, kQuad);
   Scratch input, sums;
@@ -96,8 +118,10 @@ void differentiate(const Context& context, GridSampleBackward call, const Image&
       bytes = sums.bytes;
     }
     if (dtype == DType::f32 && may_pile_up(call)) {
-      const int64_t count =
-          result.batch * result.channels * CornerSums::kCorners * CornerSums::kSpacing;
+      constexpr int64_t kEnoughCopies = 32;  // of all planes together
+      const int64_t planes = result.batch * result.channels;
+      corners.copies = std::bit_ceil<uint64_t>(divide_up(kEnoughCopies, planes));
+      const int64_t count = planes * corners.copies * CornerSums::kCorners * CornerSums::kSpacing;
       corner_memory = Workspace<double>(context, count);
       corners.sums = corner_memory.get();
       run(context, Clear{corners.sums, count * sizeof(double)});
@@ -162,6 +186,7 @@ void run(const Context& context, const GridSample& request) {
   if (ran_in_halves(context, request)) return;
   GridSample call = countable(request);
   if (call.mode == Mode::nearest) return copy_nearest(context, call);
+  if (call.mode == Mode::linear && suits_doubles(call)) return sample_doubles(context, call);
   const int pack = kPackBytes / size_of(call.input.dtype);
   if (!by_teams(call, pack) || call.output.dtype != call.input.dtype)
     return sample_points(context, call);
@@ -179,13 +204,16 @@ void run(const Context& context, const GridSampleBackward& request) {
   if (call.mode == Mode::quintic) return differentiate_quintic(context, call);
   const bool single = call.coordinate == DType::f32;
   const bool few_points = single && !shared && call.points() * taps_per_point(call) <= kFewTaps;
-  // Float sums for a half image cost five times its own traffic, even where no tap lands.
-  const bool sparse_half = is_half(call.input.dtype) && taps_per_pixel(call) < 0.25;
+  // Float sums for a half image cost five times its own traffic, even where no tap lands. For a
+  // tiny one, that is still less than a block of its own.
+  constexpr int64_t kTinyPlane = 256;
+  const bool sparse_half =
+      is_half(call.input.dtype) && taps_per_pixel(call) < 0.25 && call.input.pixels() > kTinyPlane;
   if (few_points && (call.deterministic || sparse_half))
     return differentiate_few_points(context, call);
   // Teams add packs of floats, so their long sums are integers instead.
-  const bool exact =
-      call.deterministic || !single || (sums_run_long(call) && by_teams(call, kQuad));
+  const bool exact = call.deterministic || !(single || suits_doubles(call)) ||
+                     (sums_run_long(call) && by_teams(call, kQuad));
   exact ? differentiate_exactly(context, call) : differentiate(context, call);
 }
 

@@ -6,6 +6,7 @@
 #include "cuda/ops/grid_sample/grid_gradient.cuh"
 #include "cuda/ops/grid_sample/locator.cuh"
 #include "cuda/ops/grid_sample/passes.hpp"
+#include "cuda/runtime/dependent_launch.cuh"
 #include "cuda/runtime/operators.hpp"
 
 namespace pyops::cuda::grid {
@@ -25,7 +26,7 @@ __device__ __noinline__ void clear(std::uint16_t* start, int count) {
     emit_pack(start + head + i * kCount, Pack<std::uint16_t, kCount>{});
 }
 
-// `cleared` is the size of an image in halves, or 0 if the result is clear already.
+// `cleared` is the size of an image in halves, or 0 if the result is cleared by the primary.
 template <class K>
 __global__ void __launch_bounds__(kFewTaps / K::kTaps < kWarp ? kWarp : kFewTaps / K::kTaps)
     sum_hashed(const __grid_constant__ GridLocator<float> locator, Numbering<float> numbering,
@@ -77,6 +78,7 @@ __global__ void __launch_bounds__(kFewTaps / K::kTaps < kWarp ? kWarp : kFewTaps
     stencil.each_tap(
         [&](auto tap, float weight) { sums.add(slot_of[tap.z][tap.y][tap.x], weight * grad); });
     clear_if(blockIdx.x % 2 == 1 && channel == 0);
+    wait_for_primary();
     __syncthreads();
     stencil.each_tap([&](auto tap, float) {
       if (!owns[tap.z][tap.y][tap.x]) return;
@@ -97,13 +99,16 @@ void differentiate_few_points(const Context& context, const GridSampleBackward& 
   // Blocks clear their own images if there are enough of them to keep memory busy.
   const bool blocks_clear = chunk >= result.channels && halves < kNarrowLimit &&
                             result.batch >= 8 * device_of(context).multiprocessors;
-  if (!blocks_clear) run(context, Clear{result.data, std::size_t(bytes)});
   with_grid_gradient<float>(context, call, chunk, [&](const GridGradient& grad_grid) {
+    if (!blocks_clear) run(context, Clear{result.data, std::size_t(bytes)});
     with_kind<Mode::nearest, Mode::linear, Mode::cubic>(call.dims, call.mode, [&]<class K>(K) {
       const int slot_bits = std::bit_width(uint64_t(3 * K::kTaps * call.points() / 2));
-      const Grid grid{result.batch, int(round_up(call.points(), kWarp)),
+      const Grid grid{result.batch,
+                      int(round_up(call.points(), kWarp)),
                       int64_t{sizeof(int) + Sums::kSlotBytes} << slot_bits,
-                      divide_up(result.channels, chunk)};
+                      divide_up(result.channels, chunk),
+                      1,
+                      !blocks_clear};
       launch(context, sum_hashed<K>, grid, locator_of<float>(call),
              {output_of(call), call.displacement}, call.input, call.grad_output, result, grad_grid,
              chunk, slot_bits, blocks_clear ? halves : 0);

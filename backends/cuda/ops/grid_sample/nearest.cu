@@ -1,14 +1,41 @@
 // Nearest sampling, which moves bits. A thread copies one point's channels, in 16-byte words if
-// they are consecutive on both sides.
+// they are consecutive on both sides. If there are still several of those, a warp shares them out.
 #include <algorithm>
 
 #include "cuda/ops/grid_sample/locator.cuh"
 #include "cuda/ops/grid_sample/passes.hpp"
+#include "cuda/sampling/pairs.cuh"
 
 namespace pyops::cuda::grid {
 namespace {
 
 constexpr int kBatch = 3;  // the loads in flight together
+
+PYOPS_INLINE bool goes_in_pairs(const Image& input, const Image& output) {
+  return input.channel_stride == 1 && output.channel_stride == 1 &&
+         input.channels >= kFewestPairedChannels;
+}
+
+// The whole warp calls this. A point outside has no `pixel`, and one that is not live no `sample`.
+template <class Unit>
+__device__ __forceinline__ void copy_in_pairs(const Unit* pixel, Unit* sample, int channels,
+                                              bool undefined, Unit fill, Unit nan) {
+  struct Move {
+    Unit value, *to;
+  };
+  const unsigned undefined_lanes = __ballot_sync(kAllLanes, undefined);
+  each_pair<kWarp>(
+      channels,
+      [&](Pair pair) {
+        const Unit* const from = pair.take(pixel);
+        Unit* const to = pair.take(sample);
+        const Unit outside = undefined_lanes >> pair.lane & 1 ? nan : fill;
+        return Move{from ? fetch(from + pair.channel) : outside, to ? to + pair.channel : nullptr};
+      },
+      [](const Move& move) {
+        if (move.to) *move.to = move.value;
+      });
+}
 
 template <class Unit, class Real, class K>
 __global__ void __launch_bounds__(kPointThreads)
@@ -21,22 +48,30 @@ __global__ void __launch_bounds__(kPointThreads)
   const auto start = tiling.template first<K::kDims>();
   const Unit* source = input.as<Unit>() + start.image * input.batch_stride;
   Unit* destination = output.as<Unit>() + start.image * output.batch_stride;
-  locator.template each_point<Any, K>(tiling, start, [&](const auto& spot, const auto& stencil) {
-    Offset pixel = first * Offset(input.channel_stride) + stencil.offset({}, input.stride);
-    Offset place = first * Offset(output.channel_stride) + spot.point * Offset(output.stride[0]);
-    const Unit outside = isnan(stencil.background) ? nan : fill;
-    each_group<kBatch>(channels, [&](auto count) {
-      Unit values[count];
-      for (Unit& value : values) {
-        value = stencil.inside({}) ? fetch(shifted(source, pixel)) : outside;
-        pixel += Offset(input.channel_stride);
-      }
-      for (const Unit& value : values) {
-        *shifted(destination, place) = value;
-        place += Offset(output.channel_stride);
-      }
-    });
-  });
+  locator.template each_point<Any, K, true>(
+      tiling, start, [&](const auto& spot, const auto& stencil) {
+        Offset pixel = first * Offset(input.channel_stride) + stencil.offset({}, input.stride);
+        Offset place =
+            first * Offset(output.channel_stride) + spot.point * Offset(output.stride[0]);
+        if (goes_in_pairs(input, output)) {
+          return copy_in_pairs(stencil.inside({}) ? shifted(source, pixel) : nullptr,
+                               spot.live ? shifted(destination, place) : nullptr, channels,
+                               isnan(stencil.background), fill, nan);
+        }
+        if (!spot.live) return;
+        const Unit outside = isnan(stencil.background) ? nan : fill;
+        each_group<kBatch>(channels, [&](auto count) {
+          Unit values[count];
+          for (Unit& value : values) {
+            value = stencil.inside({}) ? fetch(shifted(source, pixel)) : outside;
+            pixel += Offset(input.channel_stride);
+          }
+          for (const Unit& value : values) {
+            *shifted(destination, place) = value;
+            place += Offset(output.channel_stride);
+          }
+        });
+      });
 }
 
 Image in_words(Image image, int count) {
@@ -61,7 +96,11 @@ void launch_copy(const Context& context, const GridSample& call) {
   locator.domain.fill = 0, locator.domain.nan = NAN;
   const Tiling<Real> tiling(output_of(call), kPointThreads, kWarp,
                             rounds_for(context, output_of(call), call.mode));
-  const int64_t chunk = channel_chunk(output_of(call), device_of(context).resident_threads, kBatch);
+  constexpr int kSectorBytes = 32;
+  const int unit = goes_in_pairs(call.input, call.output)
+                       ? std::max<int>(kSectorBytes / sizeof(Unit), kFewestPairedChannels)
+                       : kBatch;
+  const int64_t chunk = channel_chunk(output_of(call), device_of(context).resident_threads, unit);
   const int bytes = size_of(call.input.dtype);
   with_kind<Mode::nearest>(call.dims, call.mode, [&]<class K>(K) {
     launch(context, copy_pixels<Unit, Real, K>, tiling.grid(call.input.channels, chunk), locator,

@@ -17,10 +17,11 @@ struct CornerSums {
 
   double* sums = nullptr;
   int64_t channels;
+  int copies = 1;  // a power of two, among which blocks are dealt out for the same reason
 
   // Bit a of `corner` is set at the far end of axis a.
-  PYOPS_INLINE double* at(int64_t image, int64_t channel, int corner) const {
-    return sums + ((image * channels + channel) * kCorners + corner) * kSpacing;
+  PYOPS_INLINE double* at(int64_t image, int64_t channel, int corner, int copy) const {
+    return sums + (((image * channels + channel) * copies + copy) * kCorners + corner) * kSpacing;
   }
 };
 
@@ -33,6 +34,11 @@ void sample_points(const Context&, const GridSample&);
 // The input's gradient needs f32 coordinates and at most four taps a side. Its sums are floats or
 // doubles.
 void differentiate_points(const Context&, const GridSampleBackward&, const CornerSums&);
+
+// The same with f64 coordinates, for the calls that they suit. The first is only for Mode::linear.
+bool suits_doubles(const GridSampler&);
+void sample_doubles(const Context&, const GridSample&);
+void differentiate_doubles(const Context&, const GridSampleBackward&);
 
 // Several threads for each point, and f32 coordinates. In the input and the float sums, a pixel's
 // channels are consecutive and aligned, and padded with zeros to whole packs (forward) or quads.

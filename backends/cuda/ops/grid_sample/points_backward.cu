@@ -9,6 +9,7 @@
 #include "cuda/ops/grid_sample/locator.cuh"
 #include "cuda/ops/grid_sample/passes.hpp"
 #include "cuda/runtime/dependent_launch.cuh"
+#include "cuda/sampling/pairs.cuh"
 #include "cuda/sampling/tap_sums.cuh"
 #include "cuda/sampling/window.cuh"
 
@@ -16,6 +17,26 @@ namespace pyops::cuda::grid {
 namespace {
 
 constexpr int kFewestChannels = 6;  // of a block: fewer would not pay for locating its points again
+
+// For nearest sampling into consecutive channels. The whole warp calls this, with a null `pixel`
+// for a point that has none.
+template <class T>
+__device__ __forceinline__ void add_in_pairs(float* pixel, const T* gradient, int64_t stride,
+                                             int channels) {
+  constexpr int kSector = 8;  // So few channels at a time read whole sectors of planes too.
+  struct Term {
+    float* sum;
+    T value;
+  };
+  each_pair<kSector>(
+      channels,
+      [&](Pair pair) {
+        float* const sum = pair.take(pixel);
+        const T* const term = pair.take(gradient) + pair.channel * stride;
+        return sum ? Term{sum + pair.channel, fetch(term)} : Term{};
+      },
+      [](const Term& term) { atomic_add_if(term.sum != nullptr, term.sum, widen(term.value)); });
+}
 
 // As a dependent, its primary only clears the sums, so only the additions wait for it.
 template <class T, class K>
@@ -67,15 +88,28 @@ __global__ void __launch_bounds__(kPointThreads, resident_blocks<float, K>(Work:
     take_corner(stencil, corners, sums, spot.image, channel, end, gradient);
     scatter_in_pairs(stencil, sums, spot.image, channel, end, gradient);
   } else {
-    // With one tap for each point, a window pays only where whole warps fall on one pixel.
+    // With one tap for each point, a window pays only where whole warps fall on one pixel, and
+    // then for the digits of its sums.
     load_ahead();
     const unsigned pixel = stencil.offset({}, sums.stride);
-    const Runs runs(stencil.inside({}) ? sums.as<float>() + spot.image * sums.batch_stride + pixel
-                                       : nullptr);
+    float* const own_sums = sums.as<float>() + spot.image * sums.batch_stride + pixel;
+    const Runs runs(stencil.inside({}) ? own_sums : nullptr);
     wait_for_primary();
-    if (tiling.images == 1 && __syncthreads_or(runs.fill_warp()) && add_by_window()) return;
+    if constexpr (!kIsHalf<T>) {
+      if (tiling.images == 1 && __syncthreads_or(runs.longest() == kWarp) && add_by_window())
+        return;
+    }
     // A run lies on one pixel, so it goes to a corner as a whole.
     take_corner(stencil, corners, sums, spot.image, channel, end, gradient);
+    constexpr int kShortRun = 4;
+    if (stride == 1 && sums.dtype == DType::f32 && upstream.count >= kFewestPairedChannels &&
+        runs.longest() <= kShortRun) {
+      const bool adds = stencil.inside({}) && stencil.weight[0][0] != 0;
+      const T* const first = shifted(grad_output.as<T>() + spot.image * grad_output.batch_stride,
+                                     upstream.place + channel * upstream.stride);
+      return add_in_pairs(adds ? own_sums + channel : nullptr, first, grad_output.channel_stride,
+                          upstream.count);
+    }
     const bool adds = runs.leads && stencil.weight[0][0] != 0;
     with_sums(sums, spot.image, [&](auto* totals) {
       each_gradient([&](auto& grads, unsigned offset) {
@@ -132,7 +166,10 @@ __global__ void add_corner_sums(CornerSums corners, Image sums) {
   const int64_t image = plane / sums.channels, channel = plane % sums.channels;
   if (image >= sums.batch) return;
   // On an axis of one pixel, the far corners are the near ones, and have no sums.
-  const double total = *corners.at(image, channel, corner);
+  double total = 0;
+#pragma unroll 8
+  for (int copy = 0; copy < corners.copies; ++copy)
+    total += *corners.at(image, channel, corner, copy);
   if (total == 0) return;
   float* sum = sums.as<float>() + image * sums.batch_stride + channel * sums.channel_stride;
   for (int a = 0; a < 3; ++a) sum += (corner >> a & 1) * (sums.size[a] - 1) * sums.stride[a];

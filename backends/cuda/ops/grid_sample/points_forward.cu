@@ -42,7 +42,10 @@ __global__ void __launch_bounds__(kPointThreads, kLone ? kMostResidentBlocks
       Offset place = first * Offset(output.channel_stride) + spot.point * Offset(output.stride[0]);
       if (inner && K::kTaps == 4 && lead != 0) {
         const Offset later = stencil.offset({}, input.stride) + lead;
-        const Index ahead = later < Offset(input.size[1] * input.stride[1]) ? channels : 0;
+        // A point that reads far from its own place is probably one of many that are scattered.
+        const Offset pixels = input.size[1] * input.stride[1];
+        const bool near = later - lead - spot.point + pixels / 16 < pixels / 8;
+        const Index ahead = near && later < pixels ? channels : 0;
 #pragma unroll 1
         for (Index c = 0; c < ahead; ++c)
           source.prefetch(plane + c * Offset(input.channel_stride) + later);

@@ -12,6 +12,7 @@
 #include "cuda/ops/grid_sample/locator.cuh"
 #include "cuda/ops/grid_sample/passes.hpp"
 #include "cuda/runtime/dependent_launch.cuh"
+#include "cuda/sampling/pairs.cuh"
 
 namespace pyops::cuda::grid {
 namespace {
@@ -116,9 +117,18 @@ __global__ void __launch_bounds__(kThreads, K::kTaps <= 8 ? 8 : 4)
     __syncwarp();
     T* sample = output.as<T>() + spot.image * output.batch_stride + first * output.channel_stride +
                 spot.point * output.stride[0];
-    const int count = spot.live ? min(kRun, end - first) : 0;
+    const int count = min(kRun, end - first);
+    if (output.channel_stride == 1) {
+#pragma unroll 2
+      for (int owner = 0; owner < kWarp; ++owner) {
+        T* const pixel = Pair{owner}.take(spot.live ? sample : nullptr);
+        if (pixel && member.lane < count) pixel[member.lane] = tile[member.lane][owner];
+      }
+    } else if (spot.live) {
 #pragma unroll 4
-    for (int c = 0; c < count; ++c, sample += output.channel_stride) *sample = tile[c][member.lane];
+      for (int c = 0; c < count; ++c, sample += output.channel_stride)
+        *sample = tile[c][member.lane];
+    }
     __syncwarp();
   }
 }

@@ -30,5 +30,8 @@ void gather(const Context&, const Problem&, int long_axis);
 // false, with nothing queued, for images that it is not made for.
 void resize_two_taps(const Context&, const Resize&);
 bool resize_two_taps(const Context&, const ResizeBackward&);
+// The same, for the images that those two pass on.
+void resize_by_elements(const Context&, const Resize&);
+bool resize_by_elements(const Context&, const ResizeBackward&);
 
 }  // namespace pyops::cuda::resizing

@@ -14,9 +14,6 @@ namespace {
 
 using namespace two_taps;
 
-// With this many inputs for each output, spreading adds little to the time of clearing.
-constexpr int kSparseInputs = 48;
-
 struct Spread {
   ResizeAxis axis[3];
   Image upstream, gradient;
@@ -24,11 +21,12 @@ struct Spread {
   int count;
 };
 
+// Its primary only clears the gradient.
 template <class T>
 __global__ void spread(const __grid_constant__ Spread s) {
   using Real = SumType<T>;
   const int index = thread_index();
-  if (index >= s.count) return;
+  if (index >= s.count) return wait_for_primary();
   const auto [pixel, lane] = s.lanes.divide(index);
   const auto [row, x] = s.size[0].divide(pixel);
   const auto [slice, y] = s.size[1].divide(row);
@@ -47,6 +45,7 @@ __global__ void spread(const __grid_constant__ Spread s) {
     if (!single) body(int(taps.index[1]), taps.weight[1]);
   };
   const ResizeTaps<Real> xs = s.axis[0].taps<Real>(x), ys = s.axis[1].taps<Real>(y);
+  wait_for_primary();
   for_taps(s.axis[2].taps<Real>(z), [&](int k, Real z_weight) {
     for_taps(ys, [&](int j, Real y_weight) {
       for_taps(xs, [&](int i, Real x_weight) {
@@ -62,19 +61,34 @@ bool can_spread(const ResizeBackward& r) {
   return std::ranges::all_of(r.axis, apart) && fit_32_bits(r.grad_output, r.grad_input);
 }
 
+// With many inputs for each output, spreading adds little to the time of clearing. Tiles are slower
+// on images with few rows, and most of all on signals.
+bool spreading_pays(const ResizeBackward& r) {
+  constexpr int kSparseInputs = 48, kFewRows = 8;
+  const int64_t rows = r.grad_input.size[1];
+  const int64_t inputs = rows == 1 ? 1 : rows <= kFewRows ? kFewRows : kSparseInputs;
+  return r.grad_input.pixels() >= inputs * r.grad_output.pixels();
+}
+
+// The tables of such an image would be about as large as the image itself.
+bool is_thin(const Image& image) {
+  constexpr int kFewPixels = 8;
+  return std::min(image.size[0], image.size[1]) <= kFewPixels;
+}
+
 void clear_and_spread(const Context& context, const ResizeBackward& r) {
   const Image &from = r.grad_output, &to = r.grad_input;
   run(context, Clear{to.data, std::size_t(to.elements() * size_of(to.dtype))});
   const int64_t lanes = from.channels_last() ? from.channels : 1;
   with_floating_type(from.dtype, [&]<class T>(T) {
-    launch(context, spread<T>, cover(from.elements()),
-           {.axis = {r.axis[0], r.axis[1], r.axis[2]},
-            .upstream = from,
-            .gradient = to,
-            .lanes = lanes,
-            .size = {from.size[0], from.size[1], from.size[2]},
-            .planes_per_image = from.channels / lanes,
-            .count = int(from.elements())});
+    launch_as_dependent(context, spread<T>, cover(from.elements()),
+                        {.axis = {r.axis[0], r.axis[1], r.axis[2]},
+                         .upstream = from,
+                         .gradient = to,
+                         .lanes = lanes,
+                         .size = {from.size[0], from.size[1], from.size[2]},
+                         .planes_per_image = from.channels / lanes,
+                         .count = int(from.elements())});
   });
 }
 
@@ -92,14 +106,14 @@ void reduce_in_tiles(const Context& context, const ResizeBackward& r, const Tile
 
 bool resizing::resize_two_taps(const Context& context, const ResizeBackward& r) {
   const bool spreads = can_spread(r);
-  if (!spreads || r.grad_input.pixels() < kSparseInputs * r.grad_output.pixels()) {
+  if (!spreads || !spreading_pays(r)) {
     if (const std::optional<Tiles> tiles = plan_tiles(context, r)) {
       reduce_in_tiles(context, r, *tiles);
       return true;
     }
   }
   if (spreads) clear_and_spread(context, r);
-  return spreads;
+  return spreads || (is_thin(r.grad_input) && resize_by_elements(context, r));
 }
 
 }  // namespace pyops::cuda

@@ -1,4 +1,4 @@
-// A resize with two taps, in two kernels: one for images that grow, and one for everything else.
+// A resize with two taps, in two kernels: one for images that grow, and one for the others.
 //
 // Where an image grows, outputs share their inputs. A block takes four input rows at a time through
 // shared memory, blended along z, while the loads of the next four are under way. A thread
@@ -246,72 +246,71 @@ std::optional<Growth> plan_growth(const Context& context, const Resize& r) {
                 .grid = grid};
 }
 
-// ---- Everything else ----
+// ---- Other images ----
 
 constexpr int kStripRows = 8;           // over which a thread's set-up is spread
 constexpr int kMostStrips = 32;         // bounds the table
 constexpr int kSamplingRegisters = 48;  // for five blocks on a multiprocessor
 
 // The rows of all planes are stacked. A block has strips of them, and a thread one column of one.
-template <class Int>
 struct Sampling {
   ResizeAxis axis[3];
-  Int batch_stride, channel_stride, stride[3];
-  Divisor<Int> lanes, height, depth, planes;  // lanes * planes is the number of channels
-  Int rows, columns;
+  int batch_stride, channel_stride, stride[3];
+  Divisor<int> lanes, height, depth, planes;  // lanes * planes is the number of channels
+  int rows, columns;
   Divisor<int32_t> tiles, tile_columns;
   int strips;
 };
 
-template <class Real, class Int>
+template <class Real>
 struct alignas(16) SampledRow {
-  Int top, bottom;
+  int top, bottom;
   Real y[2], z[2];
-  Int next_slice;
+  int next_slice;
 };
 
-template <class T, class Int>
+template <class T>
 __global__ void __maxnreg__(kSamplingRegisters)
-    sample(const T* input, T* output, const __grid_constant__ Sampling<Int> s) {
+    sample(const T* input, T* output, const __grid_constant__ Sampling s) {
   using Real = SumType<T>;
-  constexpr int kBatch = sizeof(Int) == 4 ? 4 : 1;  // rows whose taps a thread has under way
-  SampledRow<Real, Int>* const table = shared_memory<SampledRow<Real, Int>>();
+  constexpr int kBatch = sizeof(Real) == 4 ? 4 : 2;  // rows whose taps a thread has under way
+  SampledRow<Real>* const table = shared_memory<SampledRow<Real>>();
   const auto [band, tile] = s.tiles.divide(blockIdx.x);
-  const Int first_row = Int{band} * s.strips * kStripRows;
+  const int first_row = band * s.strips * kStripRows;
 #pragma unroll 1
   for (int r = threadIdx.x; r < s.strips * kStripRows; r += blockDim.x) {
     const auto [slice, y] = s.height.divide(min(first_row + r, s.rows - 1));
     const auto [plane, z] = s.depth.divide(slice);
     const auto [image, channel] = s.planes.divide(plane);
     const auto ys = s.axis[1].template taps<Real>(y), zs = s.axis[2].template taps<Real>(z);
-    const Int base =
-        image * s.batch_stride + channel * s.channel_stride + Int(zs.index[0]) * s.stride[2];
-    table[r] = {base + Int(ys.index[0]) * s.stride[1],
-                base + Int(ys.index[1]) * s.stride[1],
+    const int base =
+        image * s.batch_stride + channel * s.channel_stride + int(zs.index[0]) * s.stride[2];
+    table[r] = {base + int(ys.index[0]) * s.stride[1],
+                base + int(ys.index[1]) * s.stride[1],
                 {ys.weight[0], ys.weight[1]},
                 {zs.weight[0], zs.weight[1]},
-                Int(zs.index[1] - zs.index[0]) * s.stride[2]};
+                int(zs.index[1] - zs.index[0]) * s.stride[2]};
   }
   const auto [strip, along] = s.tile_columns.divide(threadIdx.x);
-  const Int column = Int{tile} * s.tile_columns.value + along;
+  const int column = tile * s.tile_columns.value + along;
   const auto [x, lane] = s.lanes.divide(column);
   const auto xs = s.axis[0].template taps<Real>(x);
-  const Int left = Int(xs.index[0]) * s.stride[0] + lane * s.channel_stride;
-  const Int right = left + Int(xs.index[1] - xs.index[0]) * s.stride[0];
+  const int left = int(xs.index[0]) * s.stride[0] + lane * s.channel_stride;
+  const int right = left + int(xs.index[1] - xs.index[0]) * s.stride[0];
   __syncthreads();
   if (strip >= s.strips || column >= s.columns) return;
 
   const StreamReader read;
-  const int end = min(s.rows - first_row, Int{(strip + 1) * kStripRows});
+  const int end = min(s.rows - first_row, (strip + 1) * kStripRows);
   output += (first_row + strip * kStripRows) * s.columns + column;
 #pragma unroll 1
   for (int r = strip * kStripRows; r < end; r += kBatch) {
-    const SampledRow<Real, Int>* const rows = table + r;
+    const SampledRow<Real>* const rows = table + r;
     const auto in_slice = [&](bool second) {
       T taps[kBatch][4];
       for (int k = 0; k < kBatch; ++k) {
-        const Int deeper = second ? rows[k].next_slice : 0;
-        const Int top = rows[k].top + deeper, bottom = rows[k].bottom + deeper;
+        const int deeper = second ? rows[k].next_slice : 0;
+        const int top = rows[k].top + deeper, bottom = rows[k].bottom + deeper;
         taps[k][0] = read(input + (left + top)), taps[k][1] = read(input + (right + top));
         taps[k][2] = read(input + (left + bottom)), taps[k][3] = read(input + (right + bottom));
       }
@@ -333,7 +332,7 @@ __global__ void __maxnreg__(kSamplingRegisters)
   }
 }
 
-template <class T, class Int>
+template <class T>
 void launch_sampling(const Context& context, const Resize& r) {
   const Image &in = r.input, &out = r.output;
   const int64_t lanes = out.channels_last() ? out.channels : 1;
@@ -343,37 +342,44 @@ void launch_sampling(const Context& context, const Resize& r) {
   const int strips = std::min<int64_t>(kThreads / tile_columns, kMostStrips);
   const Grid grid{divide_up(rows, strips * kStripRows) * tiles,
                   int(round_up(strips * tile_columns, kWarp)),
-                  strips * kStripRows * int64_t{sizeof(SampledRow<SumType<T>, Int>)}};
-  launch(context, sample<T, Int>, grid, in.as<T>(), out.as<T>(),
+                  strips * kStripRows * int64_t{sizeof(SampledRow<SumType<T>>)}};
+  launch(context, sample<T>, grid, in.as<T>(), out.as<T>(),
          {.axis = {r.axis[0], r.axis[1], r.axis[2]},
-          .batch_stride = Int(in.batch_stride),
-          .channel_stride = Int(in.channel_stride),
-          .stride = {Int(in.stride[0]), Int(in.stride[1]), Int(in.stride[2])},
+          .batch_stride = int(in.batch_stride),
+          .channel_stride = int(in.channel_stride),
+          .stride = {int(in.stride[0]), int(in.stride[1]), int(in.stride[2])},
           .lanes = lanes,
           .height = out.size[1],
           .depth = out.size[2],
           .planes = out.channels / lanes,
-          .rows = Int(rows),
-          .columns = Int(columns),
+          .rows = int(rows),
+          .columns = int(columns),
           .tiles = tiles,
           .tile_columns = tile_columns,
           .strips = strips});
 }
 
+// Whether the kernels here would have too little to share.
+bool suits_elements(const Context& context, const Resize& r) {
+  constexpr int64_t kFewestRows = 3, kFewestColumns = 9;
+  const Image& out = r.output;
+  const bool thin = out.stride[1] < kFewestColumns && out.size[1] >= kThinRows;
+  return thin || out.size[1] < kFewestRows || out.elements() <= device_of(context).resident_threads;
+}
+
 }  // namespace
 
 void resizing::resize_two_taps(const Context& context, const Resize& r) {
+  if (suits_elements(context, r)) return resize_by_elements(context, r);
   if (const std::optional<Growth> g = plan_growth(context, r)) {
     with_type<float, Half, BFloat16>(r.input.dtype, [&]<class T>(T) {
       launch(context, g->packed ? grow<T, true> : grow<T, false>, g->grid, r.input.as<T>(),
              r.output.as<T>(), *g);
     });
+  } else if (fit_32_bits(r.input, r.output)) {
+    with_floating_type(r.input.dtype, [&]<class T>(T) { launch_sampling<T>(context, r); });
   } else {
-    with_floating_type(r.input.dtype, [&]<class T>(T) {
-      using Narrow = std::conditional_t<std::is_same_v<T, double>, int64_t, int32_t>;
-      (fit_32_bits(r.input, r.output) ? launch_sampling<T, Narrow>
-                                      : launch_sampling<T, int64_t>)(context, r);
-    });
+    resize_by_elements(context, r);
   }
 }
 

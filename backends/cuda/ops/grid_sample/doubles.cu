@@ -1,0 +1,197 @@
+// The common modes with double coordinates: float64 images, and those with a very long axis.
+//
+// A thread takes a point. Doubles leave room for few threads, so each must have all its loads in
+// flight: offsets have 32 bits, and a tap outside reads a pixel that exists and then drops it. The
+// input's gradient goes straight to global memory, since doubles keep their digits there.
+#include "cuda/accumulate/scatter.cuh"
+#include "cuda/ops/grid_sample/grid_gradient.cuh"
+#include "cuda/ops/grid_sample/locator.cuh"
+#include "cuda/ops/grid_sample/passes.hpp"
+
+namespace pyops::cuda::grid {
+namespace {
+
+constexpr int kThreads = 128;
+
+// The blocks that must fit a multiprocessor, which sets a kernel's registers.
+template <class K>
+constexpr int kSamplingBlocks = K::kDims == 2 ? 8 : 7;
+template <class K>
+constexpr int kDifferentiatingBlocks = K::kTaps == 1   ? 8
+                                       : K::kTaps == 4 ? 6
+                                       : K::kTaps == 8 ? 4
+                                                       : 3;
+
+// Where a stencil's taps lie in a plane.
+template <class K>
+class Places {
+  using Tap = typename Stencil<double, K>::Tap;
+
+ public:
+  __device__ __forceinline__ Places(const Stencil<double, K>& stencil, const Image& image) {
+    for (int a = 0; a < K::kDims; ++a) {
+      for (int k = 0; k < K::kSide; ++k) {
+        steps_[a][k] = max(int(stencil.index[a][k]), 0) * int(image.stride[a]);
+      }
+    }
+    stencil.each_row([&](int y, int z) {
+      for (int x = 0; x < K::kSide; ++x) inside_ |= stencil.inside({x, y, z}) << number({x, y, z});
+    });
+  }
+
+  static __device__ __forceinline__ int number(Tap tap) {
+    return (tap.z * K::kSide + tap.y) * K::kSide + tap.x;
+  }
+  __device__ __forceinline__ bool inside(Tap tap) const { return inside_ >> number(tap) & 1; }
+  __device__ __forceinline__ bool any() const { return inside_ != 0; }
+
+  template <class T>
+  __device__ __forceinline__ T* at(T* plane, Tap tap) const {
+    const int slice = K::kDims == 3 ? steps_[K::kDims - 1][tap.z] : 0;
+    return cuda::shifted(plane, steps_[0][tap.x] + (steps_[1][tap.y] + slice));
+  }
+
+  template <class T>
+  __device__ __forceinline__ double read(const T* plane, Tap tap) const {
+    const auto value = widen(fetch(at(plane, tap)));
+    return inside(tap) ? value : 0;
+  }
+
+ private:
+  int steps_[K::kDims][K::kSide];
+  unsigned inside_ = 0;
+};
+
+// Other types than double come with a long axis, which volumes and bicubic calls seldom have.
+template <class K>
+constexpr bool kTakesAnyType = K::kDims == 2 && K::kTaps <= 4;
+
+template <class K, class Action>
+__device__ __forceinline__ void with_element(DType dtype, const Action& action) {
+  if constexpr (kTakesAnyType<K>) {
+    switch_floating(dtype, action);
+  } else {
+    action(double{});
+  }
+}
+
+template <class T>
+__device__ __forceinline__ T* plane_of(const Image& image, int64_t number, int64_t channel) {
+  return image.as<T>() + number * image.batch_stride + channel * image.channel_stride;
+}
+
+template <class K>
+__global__ void __launch_bounds__(kThreads, kSamplingBlocks<K>)
+    sample_in_double(const __grid_constant__ GridLocator<double> locator,
+                     const __grid_constant__ Tiling<double> tiling, Image input, Image output,
+                     int chunk) {
+  const auto spot = tiling.first<K::kDims>();
+  const auto stencil = locator.locate<Any, K>(spot).pruned();
+  if (!spot.live) return;
+  const Places<K> places(stencil, input);
+  const int first = blockIdx.y * chunk, count = min(chunk, int(input.channels) - first);
+  with_element<K>(input.dtype, [&]<class T>(T) {
+    const T* plane = plane_of<T>(input, spot.image, first);
+    T* sample = plane_of<T>(output, spot.image, first) + spot.point * output.stride[0];
+#pragma unroll 1
+    for (int c = 0; c < count;
+         ++c, plane += input.channel_stride, sample += output.channel_stride) {
+      const auto read = [&](auto tap) { return places.read(plane, tap); };
+      *sample = narrow<T>(places.any() ? stencil.sample(read) : stencil.background);
+    }
+  });
+}
+
+template <class K>
+__global__ void __launch_bounds__(kThreads, kDifferentiatingBlocks<K>)
+    differentiate_in_double(const __grid_constant__ GridLocator<double> locator,
+                            const __grid_constant__ Tiling<double> tiling, Image input,
+                            Image upstream, Image sums, GridGradient grad_grid, int chunk) {
+  const auto spot = tiling.first<K::kDims>();
+  const auto stencil = locator.locate<Any, K>(spot);
+  if (!spot.live) return;
+  const int first = blockIdx.y * chunk, count = min(chunk, int(input.channels) - first);
+  const bool sloped = K::kMode != Mode::nearest && grad_grid;
+  const Places<K> pixels(stencil, input), targets(stencil.pruned(), sums);
+  double dots[K::kTaps] = {}, total = 0;  // of the upstream gradient with each tap, and with 1
+
+  with_element<K>(input.dtype, [&]<class T>(T) {
+    const T* plane = plane_of<T>(input, spot.image, first);
+    const T* gradient = plane_of<T>(upstream, spot.image, first) + spot.point * upstream.stride[0];
+    int64_t target = spot.image * sums.batch_stride + first * sums.channel_stride;
+#pragma unroll 1
+    for (int c = 0; c < count; ++c) {
+      const double grad = widen(fetch(gradient));
+      const auto each_tap = [&](const auto& visit) {
+        stencil.each_row([&](int y, int z) {
+          for (int x = 0; x < K::kSide; ++x) visit(typename Stencil<double, K>::Tap{x, y, z});
+        });
+      };
+      if (sloped && pixels.any()) {
+        each_tap([&](auto tap) { dots[pixels.number(tap)] += grad * pixels.read(plane, tap); });
+      }
+      const auto add_to = [&]<class Sum>(Sum* totals) {
+        each_tap([&](auto tap) {
+          const double term = grad * stencil.row_weight(tap.y, tap.z) * stencil.weight[0][tap.x];
+          atomic_add_if(targets.inside(tap), targets.at(totals, tap), Sum(term));
+        });
+      };
+      if (sums && sums.dtype == DType::f64) {
+        add_to(sums.as<double>() + target);
+      } else if (sums && sizeof(T) < sizeof(double)) {
+        add_to(sums.as<float>() + target);
+      }
+      total += grad;
+      plane += input.channel_stride, gradient += upstream.channel_stride;
+      target += sums.channel_stride;
+    }
+  });
+  if (!sloped) return;
+  double slopes[K::kDims] = {};
+  stencil.template add_slopes<true>(
+      total, [&](auto tap) { return dots[pixels.number(tap)]; }, slopes);
+  grad_grid.write<Any>(spot, slopes);
+}
+
+int chunk_of(const Context& context, const GridSampler& call) {
+  constexpr int kFewestChannels = 4;  // fewer would not pay for locating a point again
+  return channel_chunk(output_of(call), device_of(context).resident_threads, kFewestChannels);
+}
+
+}  // namespace
+
+bool suits_doubles(const GridSampler& call) {
+  const Image& input = call.input;
+  const int taps = taps_of(call.mode) * taps_of(call.mode);
+  const bool known = call.mode == Mode::nearest || call.mode == Mode::linear ||
+                     (call.mode == Mode::cubic && call.dims == 2);
+  const bool typed =
+      input.dtype == DType::f64 || (is_floating(input.dtype) && call.dims == 2 && taps <= 4);
+  return call.coordinate == DType::f64 && known && typed && input.reach() < kNarrowLimit &&
+         input.channels * input.pixels() < kNarrowLimit;
+}
+
+void sample_doubles(const Context& context, const GridSample& call) {
+  const int chunk = chunk_of(context, call);
+  const Tiling<double> tiling(output_of(call), kThreads, kWarp);
+  with_kind<Mode::linear>(call.dims, call.mode, [&]<class K>(K) {
+    launch(context, sample_in_double<K>, tiling.grid(call.input.channels, chunk),
+           locator_of<double>(call), tiling, call.input, call.output, chunk);
+  });
+}
+
+void differentiate_doubles(const Context& context, const GridSampleBackward& call) {
+  const int chunk = chunk_of(context, call);
+  const Tiling<double> tiling(output_of(call), kThreads, kWarp);
+  with_grid_gradient<double>(context, call, chunk, [&](const GridGradient& grad_grid) {
+    with_kind<Mode::nearest, Mode::linear, Mode::cubic>(call.dims, call.mode, [&]<class K>(K) {
+      if constexpr (K::kTaps <= 16) {
+        launch(context, differentiate_in_double<K>, tiling.grid(call.input.channels, chunk),
+               locator_of<double>(call), tiling, call.input, call.grad_output, call.grad_input,
+               grad_grid, chunk);
+      }
+    });
+  });
+}
+
+}  // namespace pyops::cuda::grid
