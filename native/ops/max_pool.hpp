@@ -16,8 +16,8 @@ struct MaxPool {
   Image indices;  // optional, int64
 };
 
-// Sums in the order of the outputs: halves in float, and integers wrapping. An index is bad unless
-// it names a tap of its own window that lies in the input.
+// Sums are the same on every run, with halves in float and integers wrapping. An index is bad
+// unless it names a tap of its own window that lies in the input.
 struct MaxPoolBackward {
   Window window[3];
   Image grad_output, grad_input;

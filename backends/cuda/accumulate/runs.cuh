@@ -44,4 +44,47 @@ class Runs {
   int rest_, longest_rest_;  // the lanes of a run that follow this one
 };
 
+// The same for the warps of a block that each fall on one pixel as a whole. Fewer additions keep
+// more of a long sum's digits. The whole block calls every function.
+template <int kThreads>
+class Piles {
+  static constexpr int kWarps = kThreads / kWarp;
+
+ public:
+  // `pixel` is null for a warp that has several.
+  __device__ __forceinline__ void find(const void* pixel) {
+    __shared__ const void* pixels[kWarps];
+    const int lane = threadIdx.x % kWarp;
+    if (lane == 0) pixels[threadIdx.x / kWarp] = pixel;
+    any = __syncthreads_or(pixel != nullptr);
+    if (any) sharers_ = __ballot_sync(kAllLanes, pixel && lane < kWarps && pixels[lane] == pixel);
+  }
+
+  __device__ __forceinline__ bool leads() const {
+    return (sharers_ & ((1u << threadIdx.x / kWarp) - 1)) == 0;
+  }
+
+  // Leaves the totals of the first lanes of a pile's warps with each of those lanes.
+  template <int kCount>
+  __device__ __forceinline__ void gather(float (&terms)[kCount]) const {
+    if (!any) return;
+    __shared__ float shared[kWarps][kCount];
+    const bool takes_part = sharers_ && threadIdx.x % kWarp == 0;
+    __syncthreads();
+    for (int i = 0; i < kCount && takes_part; ++i) {
+      shared[threadIdx.x / kWarp][i] = terms[i], terms[i] = 0;
+    }
+    __syncthreads();
+#pragma unroll 1
+    for (unsigned rest = takes_part ? sharers_ : 0; rest; rest &= rest - 1) {
+      for (int i = 0; i < kCount; ++i) terms[i] += shared[__ffs(rest) - 1][i];
+    }
+  }
+
+  bool any = false;  // in the whole block
+
+ private:
+  unsigned sharers_ = 0;  // the warps of this one's pile
+};
+
 }  // namespace pyops::cuda

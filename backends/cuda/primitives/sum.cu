@@ -16,7 +16,7 @@ namespace {
 
 constexpr int64_t kEnoughThreads = 1 << 18;
 constexpr int64_t kFewestTerms = 32;  // that are worth a thread of their own
-constexpr int kBatch = 8;             // terms whose loads are in flight together
+constexpr int kBatch = 16;            // terms whose loads are in flight together
 
 // Threads are numbered as their terms lie in the source: by result within a run, then by part, then
 // by run. With several parts, the destination is dense: (parts, results).
@@ -34,14 +34,18 @@ __global__ void sum_parts(const T* source, T* destination, Divisor<int64_t> run,
   source += offsets.source;
   std::conditional_t<std::is_integral_v<T>, T, double> sum = 0;
   int64_t term = part;
+  const auto add_batch = [&]<int kCount>(std::integral_constant<int, kCount>) {
+    const int64_t step = parts.value * terms.source_step();
+    const T* next = source + term * terms.source_step();
+    T values[kCount];
+    for (T& value : values)
+      value = term < terms.count ? *next : 0, next += step, term += parts.value;
+    for (const T value : values) sum += value;
+  };
   if (terms.is_line()) {
-    for (; term + (kBatch - 1) * parts.value < terms.count; term += kBatch * parts.value) {
-      T values[kBatch];
-      for (int k = 0; k < kBatch; ++k) {
-        values[k] = source[(term + k * parts.value) * terms.source_step()];
-      }
-      for (const T value : values) sum += value;
-    }
+    while (term + kBatch / 2 * parts.value < terms.count)
+      add_batch(std::integral_constant<int, kBatch>{});
+    while (term < terms.count) add_batch(std::integral_constant<int, kBatch / 4>{});
   }
 #pragma unroll 1
   for (; term < terms.count; term += parts.value) sum += source[terms.offsets(term).source];

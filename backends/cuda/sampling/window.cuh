@@ -65,13 +65,13 @@ class Window {
 
  public:
   // The channels that share the work of finding slots. A volume's window leaves room for one.
-  static constexpr int kChannels = kDims == 2 || K::kTaps == 1 ? 3 : 1;
+  static constexpr int kChannels = kDims == 2 ? 3 : 1;
 
  private:
   // Past about as many pixels as taps, scanning the window costs more than it saves.
   static constexpr int kMostPixels = kThreads * (K::kTaps > 4 ? 16 : K::kTaps);
   // Each of several channels has 21 rows of two lines of banks, which makes 33 KB in all.
-  static constexpr int kRoom = kChannels == 1 || K::kTaps == 1 ? kMostPixels : 21 * 2 * kWarp;
+  static constexpr int kRoom = kChannels == 1 ? kMostPixels : 21 * 2 * kWarp;
   static constexpr int kChannelSlots = kWarp + kRoom, kSlots = kChannels * kChannelSlots;
   static constexpr int kOutside = -2 * kSlots;  // a step that leaves the slot negative
   static constexpr int kMostCopyBits = 5;       // a copy for each lane

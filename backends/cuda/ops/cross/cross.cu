@@ -163,8 +163,8 @@ constexpr int kTileRounds = 3;  // packs of one operand that a thread moves
 template <class T>
 constexpr int kTileElements = kTileThreads * kTileRounds * kPackCount<T>;
 
-// A tile is `outers` consecutive blocks of (3, inner), which make whole packs. Only
-// dense operands go through it.
+// A tile is `outers` consecutive blocks of (3, inner), which make whole packs. An operand
+// that is not dense is gathered into it.
 template <class T>
 __global__ void __launch_bounds__(kTileThreads)
     cross_tiles(const __grid_constant__ Products p, int outers, Divisor<int32_t> inner) {
@@ -183,38 +183,50 @@ __global__ void __launch_bounds__(kTileThreads)
   const int tail = length / kCount * kCount + threadIdx.x;  // of the last tile
 
   const Operand* const operands[] = {&p.left, &p.middle, &p.right};
-  bool tiled[3];
-  for (int a = 0; a < 3; ++a) tiled[a] = *operands[a] && operands[a]->dense(p.inner);
+  const int vectors = length / 3;
+  bool dense[3];
+  for (int a = 0; a < 3; ++a) dense[a] = *operands[a] && operands[a]->dense(p.inner);
 
   Pack<T, kCount> packs[3][kTileRounds];
   for (int a = 0; a < 3; ++a) {
-    if (!tiled[a]) continue;
+    if (!dense[a]) continue;
     const T* const source = operands[a]->as<T>() + start;
     each_pack([&](int round, int i) { packs[a][round] = fetch_pack<kCount>(source + i); });
   }
   for (int a = 0; a < 3; ++a) {
-    if (!tiled[a]) continue;
+    const Operand& v = *operands[a];
+    if (!v || dense[a]) continue;
+    constexpr int kBatch = kCount < 4 ? kCount : 4;  // of a thread's kCount vectors
+#pragma unroll 1
+    for (int vector = threadIdx.x; 3 * vector < length; vector += kBatch * kTileThreads) {
+      T values[kBatch][3];
+      int cells[kBatch];
+      for (int i = 0; i < kBatch; ++i) {
+        const auto [outer, along] = inner.divide(min(vector + i * kTileThreads, vectors - 1));
+        const T* const source = v.as<T>() + v.offset(int64_t{blockIdx.x} * outers + outer, along);
+        for (int k = 0; k < 3; ++k) values[i][k] = fetch(source + k * v.component_stride);
+        cells[i] = a * kTileElements<T> + 3 * outer * inner.value + along;
+      }
+      for (int i = 0; i < kBatch && vector + i * kTileThreads < vectors; ++i) {
+        for (int k = 0; k < 3; ++k) left[cells[i] + k * inner.value] = values[i][k];
+      }
+    }
+  }
+  for (int a = 0; a < 3; ++a) {
+    if (!dense[a]) continue;
     T* const tile = left + a * kTileElements<T>;
     each_pack([&](int round, int i) { store_pack(tile + i, packs[a][round]); });
     if (tail < length) tile[tail] = operands[a]->as<T>()[start + tail];
   }
   __syncthreads();
 
-  const int64_t first_outer = int64_t{blockIdx.x} * outers;
 #pragma unroll 2
   for (int vector = threadIdx.x; 3 * vector < length; vector += kTileThreads) {
-    const auto place = inner.divide(vector);
-    const int first = vector + 2 * inner.value * place.quotient;
+    const int first = vector + 2 * inner.value * inner.quotient(vector);
     const auto read = [&](int a) {
-      const Operand& v = *operands[a];
+      const T* const source = left + a * kTileElements<T> + first;
       Bundle<T, 1> bundle;
-      if (tiled[a]) {
-        const T* const source = left + a * kTileElements<T> + first;
-        for (int k = 0; k < 3; ++k) bundle.component[k][0] = source[k * inner.value];
-      } else {
-        const T* const source = v.as<T>() + v.offset(first_outer + place.quotient, place.remainder);
-        for (int k = 0; k < 3; ++k) bundle.component[k][0] = fetch(source + k * v.component_stride);
-      }
+      for (int k = 0; k < 3; ++k) bundle.component[k][0] = source[k * inner.value];
       return bundle;
     };
     const auto write = [&](T* tile, const Bundle<Wide<T>, 1>& bundle) {

@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kPointThreads, resident_blocks<float, K>(Work:
                    Image sums, CornerSums corners, GridGradient grad_grid, int chunk) {
   constexpr bool kInterpolates = K::kMode != Mode::nearest;
   using Sums = Window<K, kPointThreads>;
-  constexpr int kMost = Sums::kChannels;
+  constexpr int kMost = kInterpolates ? Sums::kChannels : 3;  // channels at a time
   allow_dependent_launch();
   const auto spot = tiling.first<K::kDims>();
   const Upstream<T, float> upstream(grad_output, spot, chunk);
@@ -71,49 +71,46 @@ __global__ void __launch_bounds__(kPointThreads, resident_blocks<float, K>(Work:
 
   const auto gradient = [&](unsigned c) { return upstream.read(c, spot.live); };
   auto stencil = locator.locate<T, K>(spot);
-  // Returns whether the block's points were close enough together.
-  const auto add_by_window = [&] {
-    __shared__ typename Sums::Memory memory;
-    Sums window(memory);
-    if (!window.open(stencil, upstream.count)) return false;
-    each_gradient(
-        [&](const auto& grads, unsigned offset) { window.add(grads, sums, spot.image, offset); });
-    return true;
-  };
   if constexpr (kInterpolates) {
     if (grad_grid && spot.live) write_slopes(stencil, upstream, input, spot, grad_grid);
     load_ahead();
     wait_for_primary();
-    if (tiling.images == 1 && add_by_window()) return;
+    if (tiling.images == 1) {
+      __shared__ typename Sums::Memory memory;
+      Sums window(memory);
+      if (window.open(stencil, upstream.count)) {
+        return each_gradient([&](const auto& grads, unsigned offset) {
+          window.add(grads, sums, spot.image, offset);
+        });
+      }
+    }
     take_corner(stencil, corners, sums, spot.image, channel, end, gradient);
     scatter_in_pairs(stencil, sums, spot.image, channel, end, gradient);
   } else {
-    // With one tap for each point, a window pays only where whole warps fall on one pixel, and
-    // then for the digits of its sums.
     load_ahead();
     const unsigned pixel = stencil.offset({}, sums.stride);
     float* const own_sums = sums.as<float>() + spot.image * sums.batch_stride + pixel;
     const Runs runs(stencil.inside({}) ? own_sums : nullptr);
+    Piles<kPointThreads> piles;
+    // Halves have digits to spare.
+    if constexpr (!kIsHalf<T>) piles.find(runs.longest() == kWarp ? own_sums : nullptr);
     wait_for_primary();
-    if constexpr (!kIsHalf<T>) {
-      if (tiling.images == 1 && __syncthreads_or(runs.longest() == kWarp) && add_by_window())
-        return;
-    }
     // A run lies on one pixel, so it goes to a corner as a whole.
     take_corner(stencil, corners, sums, spot.image, channel, end, gradient);
     constexpr int kShortRun = 4;
-    if (stride == 1 && sums.dtype == DType::f32 && upstream.count >= kFewestPairedChannels &&
-        runs.longest() <= kShortRun) {
+    if (stride == 1 && !piles.any && sums.dtype == DType::f32 &&
+        upstream.count >= kFewestPairedChannels && runs.longest() <= kShortRun) {
       const bool adds = stencil.inside({}) && stencil.weight[0][0] != 0;
       const T* const first = shifted(grad_output.as<T>() + spot.image * grad_output.batch_stride,
                                      upstream.place + channel * upstream.stride);
       return add_in_pairs(adds ? own_sums + channel : nullptr, first, grad_output.channel_stride,
                           upstream.count);
     }
-    const bool adds = runs.leads && stencil.weight[0][0] != 0;
+    const bool adds = runs.leads && piles.leads() && stencil.weight[0][0] != 0;
     with_sums(sums, spot.image, [&](auto* totals) {
       each_gradient([&](auto& grads, unsigned offset) {
         runs.gather(grads);
+        piles.gather(grads);
         for (const float grad : grads)
           atomic_add_if(adds, shifted(totals, pixel + offset), grad), offset += stride;
       });

@@ -14,7 +14,6 @@ namespace {
 using namespace pooling;
 
 constexpr int kThreads = 256, kMostThreads = 1024;
-constexpr int kBatch = 3;  // taps whose loads are in flight together: a row of most windows
 
 struct Teams {
   int team_bits = 0, run_bits = 0;
@@ -33,7 +32,8 @@ struct Maximum {
   }
 };
 
-template <class T, class Int>
+// The loads of kBatch taps are in flight together.
+template <class T, int kBatch, class Int>
 __device__ __forceinline__ Maximum<T, Int> scan(const Pooling<Int>& p, const Position<Int>& at,
                                                 int member, int team_bits) {
   const auto output = p.output(at.pixel);
@@ -55,7 +55,7 @@ __device__ __forceinline__ Maximum<T, Int> scan(const Pooling<Int>& p, const Pos
         T values[kBatch] = {};
         for (int k = 0; k < kBatch; ++k) {
           const Int tap = pixel + k * step;
-          if (tap <= last) values[k] = fetch(plane + tap * p.large.pixel_stride);
+          if (k == 0 || tap <= last) values[k] = fetch(plane + tap * p.large.pixel_stride);
         }
         for (const T value : values) {
           if ((pixel <= last) & wins(widen(value), widen(best.value))) best = {value, pixel};
@@ -70,13 +70,22 @@ __device__ __forceinline__ Maximum<T, Int> scan(const Pooling<Int>& p, const Pos
 template <class T, class Int>
 __global__ void __launch_bounds__(kMostThreads)
     pool(const __grid_constant__ Pooling<Int> p, Order<Int> order, Teams teams) {
+  const auto write = [&](const Position<Int>& at, const Maximum<T, Int>& best) {
+    p.small.template as<T>()[p.small.offset(at)] = best.value;
+    if (p.indices) p.indices.template as<int64_t>()[p.indices.offset(at)] = best.pixel;
+  };
   const auto [team_bits, run_bits] = teams;
+  if (team_bits == 0) {
+    if (thread_index() >= order.count) return;
+    const Position<Int> at = order.position(thread_index());
+    return write(at, scan<T, 1>(p, at, 0, 0));
+  }
   const int run = 1 << run_bits, team = 1 << team_bits;
   const int member = threadIdx.x >> run_bits & (team - 1);
   const Int number =
       (thread_index() >> (run_bits + team_bits) << run_bits) + (threadIdx.x & (run - 1));
   const Position<Int> at = order.position(min(number, order.count - 1));
-  Maximum<T, Int> best = scan<T>(p, at, member, team_bits);
+  Maximum<T, Int> best = scan<T, 3>(p, at, member, team_bits);
 
   auto* const shared = shared_memory<Maximum<T, Int>>();
 #pragma unroll 1
@@ -85,14 +94,12 @@ __global__ void __launch_bounds__(kMostThreads)
     __syncthreads();
     if (member < distance) best.merge(shared[threadIdx.x + distance * run]);
   }
-  if (member > 0 || number >= order.count) return;
-  p.small.template as<T>()[p.small.offset(at)] = best.value;
-  if (p.indices) p.indices.template as<int64_t>()[p.indices.offset(at)] = best.pixel;
+  if (member == 0 && number < order.count) write(at, best);
 }
 
 // Enough threads to fill the card and a warp's loads, if each is left with a few taps of a row.
 Teams choose_teams(const Context& context, const MaxPool& r) {
-  constexpr int64_t kFewestTaps = 2 * kBatch;
+  constexpr int64_t kFewestTaps = 6;
   const int64_t lanes = r.input.channels_last() ? r.input.channels : 1;
   const int64_t run = std::bit_ceil<uint64_t>(std::min<int64_t>(lanes, kWarp));
   const int64_t filling = 2 * device_of(context).resident_threads / r.output.elements();

@@ -70,10 +70,12 @@ bool spreading_pays(const ResizeBackward& r) {
   return r.grad_input.pixels() >= inputs * r.grad_output.pixels();
 }
 
-// The tables of such an image would be about as large as the image itself.
-bool is_thin(const Image& image) {
+// A thin image that changes along one axis only. Its table would be about as large as itself, and
+// a thread has few weights to work out.
+bool suits_elements(const ResizeBackward& r) {
   constexpr int kFewPixels = 8;
-  return std::min(image.size[0], image.size[1]) <= kFewPixels;
+  return std::min(r.grad_input.size[0], r.grad_input.size[1]) <= kFewPixels &&
+         std::ranges::count_if(r.axis, &ResizeAxis::copies) == 2;
 }
 
 void clear_and_spread(const Context& context, const ResizeBackward& r) {
@@ -113,7 +115,7 @@ bool resizing::resize_two_taps(const Context& context, const ResizeBackward& r) 
     }
   }
   if (spreads) clear_and_spread(context, r);
-  return spreads || (is_thin(r.grad_input) && resize_by_elements(context, r));
+  return spreads || (suits_elements(r) && resize_by_elements(context, r));
 }
 
 }  // namespace pyops::cuda

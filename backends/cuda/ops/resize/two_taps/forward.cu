@@ -361,10 +361,10 @@ void launch_sampling(const Context& context, const Resize& r) {
 
 // Whether the kernels here would have too little to share.
 bool suits_elements(const Context& context, const Resize& r) {
-  constexpr int64_t kFewestRows = 3, kFewestColumns = 9;
+  constexpr int64_t kFewestColumns = 5;
   const Image& out = r.output;
   const bool thin = out.stride[1] < kFewestColumns && out.size[1] >= kThinRows;
-  return thin || out.size[1] < kFewestRows || out.elements() <= device_of(context).resident_threads;
+  return thin || out.size[1] == 1 || out.elements() <= device_of(context).resident_threads;
 }
 
 }  // namespace
