@@ -67,6 +67,16 @@ Tensor permuted(const Tensor& tensor, const Dims& axes) {
   return view;
 }
 
+// An image one pixel wide with gaps between its rows must be copied to become a row. Where it
+// shrinks far, that costs a GPU more than the resize.
+bool stays_a_column(const Call& call, const Tensor& source, const Tensor& target) {
+  constexpr int64_t kSparse = 8;
+  const Image image = source.image();
+  return source.device.type == PYOPS_DEVICE_CUDA && call.is_resident(source) &&
+         image.size[0] == 1 && image.stride[0] != 1 && !image.channels_last() &&
+         target.bytes() <= source.bytes() / kSparse;
+}
+
 // A resize's own axes count from x.
 void permute(ResizeAxis (&axis)[3], const Dims& axes) {
   const ResizeAxis before[] = {axis[0], axis[1], axis[2]};
@@ -136,6 +146,11 @@ ResizedImages images_to_resize(Call& call, ResizeAxis (&axis)[3], Tensor source,
     } else {
       source = call.copy(source, source.dtype, target.order());
     }
+  }
+  if (stays_a_column(call, source, target)) {
+    Image column = source.image();
+    column.stride[0] = 1;
+    return {column, call.result_image(target, source.dtype, Order::channels_first)};
   }
   Image from = call.image(source, source.dtype, Form::linear, target.order());
   Image to = call.result_image(target, source.dtype,

@@ -2,6 +2,7 @@
 
 import pytest
 
+import pyops
 from tests.ops.cross.cases import Cross
 from tests.ops.deform_conv.cases import DeformConv
 from tests.ops.grid_sample.cases import MODES, PADDINGS, GridSample
@@ -11,6 +12,7 @@ from tests.ops.max_unpool.cases import KINDS as INDEX_KINDS
 from tests.ops.max_unpool.cases import MaxUnpool
 from tests.ops.upsample.cases import Upsample
 from tests.support.accuracy import FLOATS
+from tests.support.backends import peer
 from tests.support.cases import BOTH, CHANNELS, PACKINGS, TAILS, rotate, subsets
 from tests.support.memory import LAYOUTS
 
@@ -65,6 +67,7 @@ KINDS = {
             for size in ((1, 301), (150, 2), (2, 6), (2, 70, 3))
             for scale in (0.03, 0.3, 0.5, 0.9, 1.1, 2, 4)
         ]
+        + Upsample(batch=1, channels=1, size=(90, 2)).vary(input_size=((41, 1), (70, 2)))
         + Upsample(batch=1, input_size=(1030, 2), size=(2050, 3)).vary(channels=(1, 2)) * 2,
         dtype=FLOATS,
         layout=LAYOUTS,
@@ -108,6 +111,13 @@ KINDS = {
         pattern=("scattered", "smooth", "collapsed"),
         shared=(None, None, "input", "grid"),
     ),
+    "sample-consecutive-doubles": rotate(
+        GridSample(out=(9, 37), layout="channels_last", grid_dtype="float64").vary(
+            channels=(*range(3, 18), 33)
+        ),
+        **POINTS,
+        dtype=("float64", *FLOATS),
+    ),
     "sample-consecutive-channels": rotate(
         GridSample(out=(9, 37), layout="channels_last").vary(
             channels=(*range(4, 35), 65, 130), mode=("nearest", "bilinear")
@@ -149,3 +159,13 @@ KINDS = {
 def test_kind(cases, backend):
     for case in cases:
         case.check(backend)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize("antialias", BOTH)
+def test_a_column_of_a_tensor_on_the_device(mode, antialias, backend):
+    torch = peer("torch")
+    column = torch.randn(2, 3, 4001, 4, device="cuda")[..., 1:2]
+    options = {"mode": mode, "antialias": antialias and mode != "nearest"}
+    expected = pyops.resize(column.contiguous(), (120, 1), **options)
+    torch.testing.assert_close(pyops.resize(column, (120, 1), **options), expected)

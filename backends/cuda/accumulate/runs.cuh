@@ -1,4 +1,4 @@
-// Neighbouring lanes whose points fall on the same pixel in nearest sampling.
+// Neighbouring lanes whose terms fall on the same pixel, as in nearest sampling.
 //
 // Atomics on one address wait for each other. Where a grid magnifies its input, or has too few
 // digits to tell pixels apart, such a run of lanes therefore sums its terms and adds them once.

@@ -187,12 +187,6 @@ __global__ void __launch_bounds__(kTileThreads)
   bool dense[3];
   for (int a = 0; a < 3; ++a) dense[a] = *operands[a] && operands[a]->dense(p.inner);
 
-  Pack<T, kCount> packs[3][kTileRounds];
-  for (int a = 0; a < 3; ++a) {
-    if (!dense[a]) continue;
-    const T* const source = operands[a]->as<T>() + start;
-    each_pack([&](int round, int i) { packs[a][round] = fetch_pack<kCount>(source + i); });
-  }
   for (int a = 0; a < 3; ++a) {
     const Operand& v = *operands[a];
     if (!v || dense[a]) continue;
@@ -211,6 +205,12 @@ __global__ void __launch_bounds__(kTileThreads)
         for (int k = 0; k < 3; ++k) left[cells[i] + k * inner.value] = values[i][k];
       }
     }
+  }
+  Pack<T, kCount> packs[3][kTileRounds];
+  for (int a = 0; a < 3; ++a) {
+    if (!dense[a]) continue;
+    const T* const source = operands[a]->as<T>() + start;
+    each_pack([&](int round, int i) { packs[a][round] = fetch_pack<kCount>(source + i); });
   }
   for (int a = 0; a < 3; ++a) {
     if (!dense[a]) continue;
@@ -338,7 +338,8 @@ void launch_products(const Context& context, const Products& p) {
     }
     const int64_t unit = 3 * p.inner * kCount;
     const auto tiles = [&](const Vectors& v) {
-      return v.dtype == dtype_of<T>() && (!v.dense(p.inner) || is_aligned(v.data));
+      const bool gathers = p.inner == 1 || kIsHalf<T>;  // Wider accesses are quick without a tile.
+      return v.dtype == dtype_of<T>() && (v.dense(p.inner) ? is_aligned(v.data) : gathers);
     };
     if (unit <= kTileElements<T> && all_operands(p, tiles)) {
       const int outers = kTileElements<T> / unit * kCount;

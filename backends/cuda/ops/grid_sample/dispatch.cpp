@@ -186,7 +186,8 @@ void run(const Context& context, const GridSample& request) {
   if (ran_in_halves(context, request)) return;
   GridSample call = countable(request);
   if (call.mode == Mode::nearest) return copy_nearest(context, call);
-  if (call.mode == Mode::linear && suits_doubles(call)) return sample_doubles(context, call);
+  if (suits_doubles(call) && call.output.dtype == call.input.dtype)
+    return sample_doubles(context, call);
   const int pack = kPackBytes / size_of(call.input.dtype);
   if (!by_teams(call, pack) || call.output.dtype != call.input.dtype)
     return sample_points(context, call);

@@ -15,7 +15,9 @@ constexpr int kThreads = 128;
 
 // The blocks that must fit a multiprocessor, which sets a kernel's registers.
 template <class K>
-constexpr int kSamplingBlocks = K::kDims == 2 ? 8 : 7;
+constexpr int kSamplingBlocks = K::kTaps == 4   ? 8
+                                : K::kTaps == 8 ? 6
+                                                : 4;
 template <class K>
 constexpr int kDifferentiatingBlocks = K::kTaps == 1   ? 8
                                        : K::kTaps == 4 ? 6
@@ -62,13 +64,10 @@ class Places {
   unsigned inside_ = 0;
 };
 
-// Other types than double come with a long axis, which volumes and bicubic calls seldom have.
-template <class K>
-constexpr bool kTakesAnyType = K::kDims == 2 && K::kTaps <= 4;
-
+// Other types than double come with a long axis, which volumes seldom have.
 template <class K, class Action>
 __device__ __forceinline__ void with_element(DType dtype, const Action& action) {
-  if constexpr (kTakesAnyType<K>) {
+  if constexpr (K::kDims == 2) {
     switch_floating(dtype, action);
   } else {
     action(double{});
@@ -80,26 +79,44 @@ __device__ __forceinline__ T* plane_of(const Image& image, int64_t number, int64
   return image.as<T>() + number * image.batch_stride + channel * image.channel_stride;
 }
 
+// Where channels are consecutive, teams of 2^team_bits lanes go through the warp's points, and take
+// turns along their channels.
 template <class K>
 __global__ void __launch_bounds__(kThreads, kSamplingBlocks<K>)
     sample_in_double(const __grid_constant__ GridLocator<double> locator,
                      const __grid_constant__ Tiling<double> tiling, Image input, Image output,
-                     int chunk) {
+                     int chunk, int team_bits) {
   const auto spot = tiling.first<K::kDims>();
-  const auto stencil = locator.locate<Any, K>(spot).pruned();
-  if (!spot.live) return;
-  const Places<K> places(stencil, input);
-  const int first = blockIdx.y * chunk, count = min(chunk, int(input.channels) - first);
-  with_element<K>(input.dtype, [&]<class T>(T) {
-    const T* plane = plane_of<T>(input, spot.image, first);
-    T* sample = plane_of<T>(output, spot.image, first) + spot.point * output.stride[0];
+  const auto own = locator.locate<Any, K>(spot).pruned();
+  const int end = min(input.channels, (blockIdx.y + int64_t{1}) * chunk);
+  const auto sample_point = [&](const Stencil<double, K>& stencil, int64_t image, int64_t point,
+                                int first, int step) {
+    const Places<K> places(stencil, input);
+    with_element<K>(input.dtype, [&]<class T>(T) {
+      const T* plane = plane_of<T>(input, image, first);
+      T* sample = plane_of<T>(output, image, first) + point * output.stride[0];
 #pragma unroll 1
-    for (int c = 0; c < count;
-         ++c, plane += input.channel_stride, sample += output.channel_stride) {
-      const auto read = [&](auto tap) { return places.read(plane, tap); };
-      *sample = narrow<T>(places.any() ? stencil.sample(read) : stencil.background);
+      for (int channel = first; channel < end; channel += step) {
+        const auto read = [&](auto tap) { return places.read(plane, tap); };
+        *sample = narrow<T>(places.any() ? stencil.sample(read) : stencil.background);
+        plane += step * input.channel_stride, sample += step * output.channel_stride;
+      }
+    });
+  };
+  if constexpr (K::kMode == Mode::linear) {
+    const int lane = threadIdx.x % kWarp, team = 1 << team_bits;
+#pragma unroll 1
+    for (int base = 0; team > 1 && base < kWarp; base += kWarp >> team_bits) {
+      const int owner = base + (lane >> team_bits);
+      const auto stencil = own.template of_lane<false>(owner);
+      const int64_t image = __shfl_sync(kAllLanes, spot.image, owner);
+      const int64_t point = __shfl_sync(kAllLanes, spot.live ? spot.point : -1, owner);
+      const int first = blockIdx.y * chunk + (lane & (team - 1));
+      if (point >= 0) sample_point(stencil, image, point, first, team);
     }
-  });
+    if (team > 1) return;
+  }
+  if (spot.live) sample_point(own, spot.image, spot.point, blockIdx.y * chunk, 1);
 }
 
 template <class K>
@@ -162,21 +179,28 @@ int chunk_of(const Context& context, const GridSampler& call) {
 
 bool suits_doubles(const GridSampler& call) {
   const Image& input = call.input;
-  const int taps = taps_of(call.mode) * taps_of(call.mode);
   const bool known = call.mode == Mode::nearest || call.mode == Mode::linear ||
                      (call.mode == Mode::cubic && call.dims == 2);
-  const bool typed =
-      input.dtype == DType::f64 || (is_floating(input.dtype) && call.dims == 2 && taps <= 4);
+  const bool typed = call.dims == 2 ? is_floating(input.dtype) : input.dtype == DType::f64;
   return call.coordinate == DType::f64 && known && typed && input.reach() < kNarrowLimit &&
          input.channels * input.pixels() < kNarrowLimit;
 }
 
 void sample_doubles(const Context& context, const GridSample& call) {
+  constexpr int kFewestTeamed = 4, kLargestTeam = 8;  // one sector of doubles, and two
   const int chunk = chunk_of(context, call);
+  const int64_t channels =
+      call.input.channels_last() ? std::min<int64_t>(call.input.channels, chunk) : 1;
+  const int team_bits =
+      channels < kFewestTeamed
+          ? 0
+          : std::bit_width<uint64_t>(std::min<int64_t>(channels, kLargestTeam)) - 1;
   const Tiling<double> tiling(output_of(call), kThreads, kWarp);
-  with_kind<Mode::linear>(call.dims, call.mode, [&]<class K>(K) {
-    launch(context, sample_in_double<K>, tiling.grid(call.input.channels, chunk),
-           locator_of<double>(call), tiling, call.input, call.output, chunk);
+  with_kind<Mode::linear, Mode::cubic>(call.dims, call.mode, [&]<class K>(K) {
+    if constexpr (K::kTaps <= 16) {
+      launch(context, sample_in_double<K>, tiling.grid(call.input.channels, chunk),
+             locator_of<double>(call), tiling, call.input, call.output, chunk, team_bits);
+    }
   });
 }
 

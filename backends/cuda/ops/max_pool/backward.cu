@@ -6,6 +6,7 @@
 //
 // Where an input lies in very many windows, most outputs that reach so small a tile belong to its
 // neighbours. A whole block then shares a larger one, and sums in fixed point.
+#include "cuda/accumulate/runs.cuh"
 #include "cuda/accumulate/shared_sums.cuh"
 #include "cuda/ops/max_pool/tiles.cuh"
 
@@ -90,19 +91,26 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
 
   const Tile<T, int> tile(t, blockIdx.x);
   constexpr int kBatch = Tile<T, int>::kBatch;
-  Term<T> terms[kThreadTerms<T>];
+  Term<Wide<T>> terms[kThreadTerms<T>];
 #pragma unroll
-  for (int k = 0; k < kThreadTerms<T>; k += kBatch) {
-    tile.find_terms(k * kBlockThreads + threadIdx.x, kBlockThreads, terms + k);
-  }
+  for (int first = 0; first < kThreadTerms<T>; first += kBatch) {
+    Term<T> found[kBatch];
+    tile.find_terms(first * kBlockThreads + threadIdx.x, kBlockThreads, found);
 #pragma unroll
-  for (const auto& [slot, gradient] : terms) {
-    if (slot >= 0) sums.measure(slot, fabs(widen(gradient)));
+    for (int k = 0; k < kBatch; ++k) {
+      // Neighbouring windows mostly share their maximum, and their atomics would queue up.
+      const int slot = found[k].slot;
+      const Runs runs(slot >= 0 ? shared_memory<char>() + slot : nullptr);
+      Wide<T> total[] = {widen(found[k].gradient)};
+      runs.gather(total);
+      terms[first + k] = {runs.leads ? slot : -1, total[0]};
+      if (runs.leads) sums.measure(slot, fabs(total[0]));
+    }
   }
   __syncthreads();
 #pragma unroll
   for (const auto& [slot, gradient] : terms) {
-    if (slot >= 0) sums.add(slot, widen(gradient));
+    if (slot >= 0) sums.add(slot, gradient);
   }
   __syncthreads();
   tile.write(threadIdx.x, kBlockThreads, [&](int slot) { return sums.total(slot); });

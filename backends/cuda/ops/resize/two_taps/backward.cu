@@ -70,12 +70,13 @@ bool spreading_pays(const ResizeBackward& r) {
   return r.grad_input.pixels() >= inputs * r.grad_output.pixels();
 }
 
-// A thin image that changes along one axis only. Its table would be about as large as itself, and
-// a thread has few weights to work out.
+// Whether a table would be about as large as the image, or leave a block only one row. A thread
+// works out each weight that it uses, so with several axes it pays only for the thinnest images.
 bool suits_elements(const ResizeBackward& r) {
-  constexpr int kFewPixels = 8;
-  return std::min(r.grad_input.size[0], r.grad_input.size[1]) <= kFewPixels &&
-         std::ranges::count_if(r.axis, &ResizeAxis::copies) == 2;
+  const Image& image = r.grad_input;
+  const int64_t lines = image.elements() / std::ranges::max(image.size);
+  const bool one_axis = std::ranges::count_if(r.axis, &ResizeAxis::copies) == 2;
+  return one_axis ? lines <= 4 || image.size[1] == 1 : lines <= 2;
 }
 
 void clear_and_spread(const Context& context, const ResizeBackward& r) {
