@@ -165,7 +165,7 @@ constexpr int kTileElements = kTileThreads * kTileRounds * kPackCount<T>;
 
 // A tile is `outers` consecutive blocks of (3, inner), which make whole packs. An operand
 // that is not dense is gathered into it.
-template <class T>
+template <class T, bool kGathers>
 __global__ void __launch_bounds__(kTileThreads)
     cross_tiles(const __grid_constant__ Products p, int outers, Divisor<int32_t> inner) {
   constexpr int kCount = kPackCount<T>;
@@ -185,11 +185,12 @@ __global__ void __launch_bounds__(kTileThreads)
   const Operand* const operands[] = {&p.left, &p.middle, &p.right};
   const int vectors = length / 3;
   bool dense[3];
-  for (int a = 0; a < 3; ++a) dense[a] = *operands[a] && operands[a]->dense(p.inner);
+  for (int a = 0; a < 3; ++a)
+    dense[a] = (a < 2 || p.right) && (!kGathers || operands[a]->dense(p.inner));
 
   for (int a = 0; a < 3; ++a) {
     const Operand& v = *operands[a];
-    if (!v || dense[a]) continue;
+    if (!kGathers || !v || dense[a]) continue;
     constexpr int kBatch = kCount < 4 ? kCount : 4;  // of a thread's kCount vectors
 #pragma unroll 1
     for (int vector = threadIdx.x; 3 * vector < length; vector += kBatch * kTileThreads) {
@@ -345,7 +346,9 @@ void launch_products(const Context& context, const Products& p) {
       const int outers = kTileElements<T> / unit * kCount;
       const Grid grid{divide_up(p.outer, outers), kTileThreads,
                       (p.right ? 3 : 2) * kTileElements<T> * int{sizeof(T)}};
-      return launch(context, cross_tiles<T>, grid, p, outers, p.inner);
+      const bool dense = all_operands(p, [&](const Vectors& v) { return v.dense(p.inner); });
+      return launch(context, dense ? cross_tiles<T, false> : cross_tiles<T, true>, grid, p, outers,
+                    p.inner);
     }
   }
   if constexpr (kIsHalf<T>) {

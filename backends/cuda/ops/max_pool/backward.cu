@@ -98,13 +98,16 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
     tile.find_terms(first * kBlockThreads + threadIdx.x, kBlockThreads, found);
 #pragma unroll
     for (int k = 0; k < kBatch; ++k) {
-      // Neighbouring windows mostly share their maximum, and their atomics would queue up.
-      const int slot = found[k].slot;
-      const Runs runs(slot >= 0 ? shared_memory<char>() + slot : nullptr);
+      int slot = found[k].slot;
       Wide<T> total[] = {widen(found[k].gradient)};
-      runs.gather(total);
-      terms[first + k] = {runs.leads ? slot : -1, total[0]};
-      if (runs.leads) sums.measure(slot, fabs(total[0]));
+      // Neighbouring windows mostly share their maximum, and 64-bit atomics there are retry loops.
+      if constexpr (std::is_same_v<T, double>) {
+        const Runs runs(slot >= 0 ? shared_memory<char>() + slot : nullptr);
+        runs.gather(total);
+        if (!runs.leads) slot = -1;
+      }
+      terms[first + k] = {slot, total[0]};
+      if (slot >= 0) sums.measure(slot, fabs(total[0]));
     }
   }
   __syncthreads();
