@@ -18,7 +18,7 @@ _leaf = torch.ones(1, requires_grad=True)
 torch.autograd.grad(2 * _leaf, _leaf, torch.ones(1))
 
 
-def _tensor(array):
+def as_tensor(array):
     if isinstance(array, torch.Tensor):
         return array
     if array.dtype == ml_dtypes.bfloat16:
@@ -30,7 +30,7 @@ def prepare(row, compiled=False, widen=False, library="torch_forward"):
     """Return PyTorch's call for a row. Backward is one call that returns every gradient."""
 
     def operand(array):
-        tensor = _tensor(array).detach()
+        tensor = as_tensor(array).detach()
         return tensor.float() if widen and tensor.is_floating_point() else tensor
 
     arrays, grad_output = arrays_of(row)
@@ -65,10 +65,10 @@ def error(row, result):
     expected, actual = named_results(oracle(row)[1].result), named_results(result)
     if "result" in actual and "input" in expected:  # the only gradient comes without a name
         actual = {"input": actual["result"]}
-    tensors = {name: _tensor(array) for name, array in arrays_of(row)[0].items()}
+    tensors = {name: as_tensor(array) for name, array in arrays_of(row)[0].items()}
     errors = []
     for name, wanted in expected.items():
-        got = _tensor(actual[name])
+        got = as_tensor(actual[name])
         assert got.shape == wanted.shape, name
         difference = (got.float() - wanted.float()).abs_()
         if (kinks := row.workload.kinks(tensors, name)) is not None:

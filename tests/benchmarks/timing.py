@@ -110,10 +110,9 @@ class Gpu:
         self.flush = torch.empty(2**28, dtype=torch.uint8, device="cuda").zero_
         self.flush_seconds = min(self._rounds(self.flush, flushes=2))
 
-    def _rounds(self, call, flushes):
+    def _rounds(self, call, flushes, rounds=ROUNDS):
         events = [
-            [self.torch.cuda.Event(enable_timing=True) for _ in range(2)]
-            for _ in range(self.ROUNDS)
+            [self.torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(rounds)
         ]
         for start, end in events:
             for _ in range(flushes):
@@ -136,7 +135,7 @@ class Gpu:
         )
         return first
 
-    def samples(self, call, budget):
+    def samples(self, call, budget=None, rounds=ROUNDS):
         """Flushes keep the device busy until the host has queued the whole call."""
         for _ in range(2):
             self.torch.cuda.synchronize()
@@ -144,7 +143,7 @@ class Gpu:
             call()
             host_seconds = time.perf_counter() - start
         lead = min(2 * host_seconds, self.MAX_LEAD_SECONDS)
-        return self._rounds(call, flushes=1 + math.ceil(lead / self.flush_seconds))
+        return self._rounds(call, 1 + math.ceil(lead / self.flush_seconds), rounds)
 
     def copy_rate(self):
         source, target = self.torch.ones((2, 2**28), device="cuda")
