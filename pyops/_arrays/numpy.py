@@ -15,6 +15,7 @@ from pyops._backends import HOST
 from pyops._library import ffi
 
 _from_buffer = ffi.from_buffer
+_FIRST = (slice(1),)
 _dtype: Callable[[str], np.dtype[Any]] = cache(np.dtype)
 
 # Larger results do not come from malloc. It aligns to 16 bytes, so that most vector stores would
@@ -71,9 +72,10 @@ class NumPy(Library):
         if flags.aligned and dtype.isnative:
             if flags.c_contiguous:
                 return dtype, (array.shape, None), _from_buffer(array), array
-            if not any(stride % dtype.itemsize for stride in array.strides):
-                geometry = array.shape, element_strides(array)
-                return dtype, geometry, ffi.cast("void *", array.ctypes.data), array
+            size = dtype.itemsize
+            if size == dtype.alignment or not any(stride % size for stride in array.strides):
+                first = array[_FIRST * array.ndim]  # `array.ctypes` takes five times as long.
+                return dtype, (array.shape, element_strides(array)), _from_buffer(first), array
         known_dtype(dtype.name)
         return self.inspect(with_room(array.astype, dtype.newbyteorder("=")))
 
