@@ -16,7 +16,10 @@ def _from_normalized(size):
 
 
 class Warp(Workload):
-    """Matrices are normalized float32, as PyTorch takes them. OpenCV gets them in pixels."""
+    """Matrices are normalized float32, as PyTorch takes them.
+
+    For 8-bit frames, pyops gets them as OpenCV does: float64, and in pixels.
+    """
 
     operator = "warp"
     scatters = "backward"
@@ -61,7 +64,17 @@ class Warp(Workload):
 
     def arguments(self, arrays, direction, device):
         size = {"size": self.options["size"]} if direction == "forward" else {}
-        return arrays | size | {"mode": self.options["mode"], "coords": "normalized"}
+        if not self.image_dtype:
+            return arrays | size | {"mode": self.options["mode"], "coords": "normalized"}
+        given = arrays["matrix"]
+        matrix = np.stack([self._in_pixels(matrix) for matrix in given.tolist()])
+        matrix = given.double().new_tensor(matrix) if device == "cuda" else matrix
+        return arrays | size | {"mode": self.options["mode"], "matrix": matrix}
+
+    def _in_pixels(self, matrix):
+        square = np.vstack([matrix, [0, 0, 1]])[:3]
+        to_output = np.linalg.inv(_from_normalized(self.options["size"]))
+        return (_from_normalized(self.shape[2:]) @ square @ to_output)[: len(matrix)]
 
     def torch_forward(self):
         from torch.nn.functional import affine_grid, grid_sample
@@ -88,12 +101,8 @@ class Warp(Workload):
         flag = cv2.INTER_CUBIC if self.options["mode"] == "bicubic" else cv2.INTER_LINEAR
         size, calls = self.options["size"], []
         for image, matrix in zip(arrays["input"], arrays["matrix"], strict=True):
-            square = np.vstack([matrix, [0, 0, 1]])[:3]
-            pixels = (
-                _from_normalized(self.shape[2:]) @ square @ np.linalg.inv(_from_normalized(size))
-            )
             function = cv2.warpAffine if len(matrix) == 2 else cv2.warpPerspective
-            options = {"M": pixels[: len(matrix)], "dsize": size[::-1]}
+            options = {"M": self._in_pixels(matrix), "dsize": size[::-1]}
             pictures = [np.moveaxis(image, 0, -1)] if self.channels_last else image
             calls += [
                 partial(function, picture, **options, flags=flag | cv2.WARP_INVERSE_MAP)
