@@ -5,13 +5,13 @@ NumPy results lie in blocks of the CPU backend, which keeps a few once their res
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeVar
 
 from pyops._backends import HOST, Context
 from pyops._library import check, ffi, lib
 
 _Result = TypeVar("_Result")
+_ADDRESS = ffi.typeof("void **")
 
 
 def release_memory() -> None:
@@ -51,11 +51,15 @@ def with_room(allocate: Callable[..., _Result], *arguments: Any) -> _Result:
 def leaser(size: int) -> Callable[[], Any]:
     """Return a function that gives a buffer of `size` bytes, which starts at a cache line."""
     context = Context(HOST)
-    free = partial(context.call, "free", lib.pyops_free)
+
+    def free(memory: Any) -> None:
+        if status := lib.pyops_free(context.struct, memory):
+            check(status, "free")
 
     def lease() -> Any:
-        memory = ffi.new("void **")
-        context.call("result", lib.pyops_malloc, size, memory)
+        memory = ffi.new(_ADDRESS)
+        if status := lib.pyops_malloc(context.struct, size, memory):
+            check(status, "result")
         return ffi.buffer(ffi.gc(memory[0], free), size)
 
     return lease

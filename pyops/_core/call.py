@@ -4,6 +4,8 @@ import functools
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from numpy import ndarray
+
 from pyops._arrays import LIBRARIES, adopt, dlpack, library_of
 from pyops._arrays.recycling import make_room
 from pyops._arrays.view import Array, RefusedError, View
@@ -92,7 +94,8 @@ def call(
     lead, borrowing = type(arrays[0]), False
     known = lead in LIBRARIES
     for array in given:
-        if not (known and (type(array) is lead or array is None or array is NEW)):
+        cls = type(array)
+        if not (known and (cls is lead or cls is ndarray or array is None or array is NEW)):
             given, borrowing = _adopt(step, options, given)
             break
 

@@ -18,6 +18,7 @@ Converter: TypeAlias = Callable[[Any], Hashable]
 """Gives a value in the one form that all its equals share, or raises an OptionError."""
 
 
+_LISTS = tuple, list
 _INTEGERS = ffi.typeof("int64_t[]")
 
 
@@ -84,7 +85,19 @@ def _is_sequence(value: Any) -> bool:
     return isinstance(value, (tuple, list)) or getattr(value, "ndim", 0) > 0
 
 
+def _are_small_ints(values: Any) -> bool:
+    """Tell, sooner than converting each would, that they need no converting."""
+    if isinstance(values, _LISTS):
+        for value in values:  # noqa: SIM110 - `all` takes twice as long.
+            if type(value) is not int or not 0 <= value < 2**30:
+                return False
+        return True
+    return False
+
+
 def integers(values: Any) -> tuple[int, ...]:
+    if _are_small_ints(values):
+        return tuple(values)
     if not _is_sequence(values):
         raise OptionError(f"must be a sequence of integers, got {values!r}")
     return tuple(map(integer, values))
@@ -113,13 +126,17 @@ def _per_axis(convert: Converter, value: Any) -> Hashable:
     return tuple(map(convert, value)) if _is_sequence(value) else convert(value)
 
 
+def _integer_per_axis(value: Any) -> Hashable:
+    return tuple(value) if _are_small_ints(value) else _per_axis(integer, value)
+
+
 _CONVERTERS: dict[int, Converter] = {
     lib.PYOPS_KIND_FLAG: flag,
     lib.PYOPS_KIND_INTEGER: integer,
     lib.PYOPS_KIND_NUMBER: number,
     lib.PYOPS_KIND_INTEGERS: integers,
     lib.PYOPS_KIND_NUMBERS: _numbers,
-    lib.PYOPS_KIND_AXIS_INTEGERS: partial(_per_axis, integer),
+    lib.PYOPS_KIND_AXIS_INTEGERS: _integer_per_axis,
     lib.PYOPS_KIND_AXIS_REALS: partial(_per_axis, real),
 }
 
