@@ -130,9 +130,12 @@ def recorder(step: Pass, gradient: Gradient, apply: Apply) -> Callable[..., Any]
             saved = dict(zip((*step.results, *step.arguments), outputs + arguments, strict=True))
             shapes = {name: t.shape for name, t in saved.items() if t is not None}
             made = Made(saved, shapes, {**ctx.call.options, "counted": False}, ctx.call.needs)
-            found = step.tangent(apply, made, moved)
+            found = step.tangent(apply, made, moved) if any(map(_is_inexact, outputs)) else {}
+        # PyTorch takes None for a tangent only where the result cannot have one.
         return tuple(
-            found[name] if name in found else _zeros(output)
+            (found[name] if name in found else torch.zeros_like(output))
+            if _is_inexact(output)
+            else None
             for name, output in zip(step.results, outputs, strict=True)
         )
 
@@ -164,7 +167,5 @@ def _is_reached(node: Any) -> bool:
         return True
 
 
-def _zeros(output: Any) -> Any:
-    """PyTorch takes None for a tangent only where the result cannot have one."""
-    differentiable = output is not None and (output.is_floating_point() or output.is_complex())
-    return torch.zeros_like(output) if differentiable else None
+def _is_inexact(output: Any) -> bool:
+    return output is not None and (output.is_floating_point() or output.is_complex())

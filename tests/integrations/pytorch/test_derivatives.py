@@ -208,6 +208,11 @@ def test_forward_mode_over_forward_mode_serves_the_image():
     assert_close(func_jvp(slope(func_jvp), *at), reverse(slope(reverse), *at))
 
 
+def test_an_integer_result_has_no_tangent():
+    labels, grid = torch.ones(1, 1, 3, 3, dtype=torch.uint8), torch.zeros(1, 2, 2, 2)
+    assert forward_mode(partial(ops.grid_sample, labels), grid, grid + 1) is None
+
+
 def test_an_eikonal_step_computes_only_what_it_uses(monkeypatch):
     call, (planes, points) = bind(CASES["sample"])
     first, second = (Spy(monkeypatch, f"grid_sample{n}_backward") for n in ("", "_tangent"))
