@@ -122,7 +122,7 @@ def recorder(step: Pass, gradient: Gradient, apply: Apply) -> Callable[..., Any]
         given = zip(step.arguments, tangents[len(_SETTINGS) :], strict=True)
         moved = {name: tangent for name, tangent in given if tangent is not None}
         with forward_ad._set_fwd_grad_enabled(True):  # for an outer transform
-            primals = [
+            primals: list[Any] = [
                 t if t is None else torch._unpack_dual(t, 0).primal for t in ctx.saved_tensors
             ]
             arguments, outputs = primals[: len(step.arguments)], primals[len(step.arguments) :]
