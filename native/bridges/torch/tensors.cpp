@@ -57,7 +57,7 @@ View::View(TensorHandle tensor) : pyops_tensor{} {
   pytorch->is_defined(tensor, &defined);
   require(defined, "a tensor is undefined");
   int64_t rank;
-  int32_t code, type;
+  int32_t code = 0, type = 0;
   check(pytorch->dim(tensor, &rank) || pytorch->sizes(tensor, &shape) ||
             pytorch->strides(tensor, &strides) || pytorch->dtype(tensor, &code) ||
             pytorch->device_type(tensor, &type) || pytorch->data(tensor, &data),

@@ -6,6 +6,7 @@
 //
 // Where there are too few such tasks, a level is cut into bands of pixels, each of which looks at
 // all its points. A pixel receives its terms in the same order, however the level is cut.
+#include <span>
 #include <vector>
 
 #include "cpu/ops/deform_attention/gradients.hpp"
@@ -127,10 +128,10 @@ class BandSums {
     for_each_run<Real>(channels_, [&](int64_t c, auto vectors, auto... tail) {
       V held[vectors];
       unroll<vectors>([&](int v) { held[v] = V::load(upstream + c + v * V::kSize, tail...); });
-      for (const auto [sums, factor] : terms) {
+      for (const Term term : terms) {
         unroll<vectors>([&](int v) __attribute__((always_inline)) {
-          Real* const at = sums + c + v * V::kSize;
-          fma(V(factor), held[v], V::load(at, tail...)).store(at, tail...);
+          Real* const at = term.sums + c + v * V::kSize;
+          fma(V(term.factor), held[v], V::load(at, tail...)).store(at, tail...);
         });
       }
     });
