@@ -35,7 +35,7 @@ FLAGS := -D__throw_bad_array_new_length=__throw_bad_alloc
 # gcc 12.4 warns of every std::copy from a single element.
 FLAGS += -Wno-array-bounds
 COMPILERS := CC=$(TOOLS)-gcc CXX=$(CXX) AR=$(TOOLS)-ar NVCC_CCBIN=$(CXX) \
-	CXXFLAGS="$(FLAGS)" CUDAFLAGS="$(FLAGS:-W%=-Xcompiler=-W%)" CFLAGS= CPPFLAGS= LDFLAGS=
+	CXXFLAGS="$(FLAGS)" CUFLAGS="$(FLAGS:-W%=-Xcompiler=-W%)" CFLAGS= CPPFLAGS= LDFLAGS=
 endif
 endif
 
