@@ -33,7 +33,7 @@ override CXX := $(TOOLS)-g++
 # Containers call the first of these for an impossible size. Only a libstdc++ from gcc 11 on has it.
 FLAGS := -D__throw_bad_array_new_length=__throw_bad_alloc
 # gcc 12.4 warns of every std::copy from a single element.
-FLAGS += -Wno-array-bounds
+FLAGS += -Wno-array-bounds -Wno-stringop-overflow -Wno-stringop-overread
 COMPILERS := CC=$(TOOLS)-gcc CXX=$(CXX) AR=$(TOOLS)-ar NVCC_CCBIN=$(CXX) \
 	CXXFLAGS="$(FLAGS)" CUFLAGS="$(FLAGS:-W%=-Xcompiler=-W%)" CFLAGS= CPPFLAGS= LDFLAGS=
 endif
