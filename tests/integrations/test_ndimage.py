@@ -223,6 +223,14 @@ def test_the_input_may_be_the_output(scipy):
         np.testing.assert_allclose(ours, getattr(scipy, name)(image, argument), atol=1e-12)
 
 
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("order", [0, 1, 3])
+def test_a_nan_coordinate_gives_what_the_manual_says(order, mode):
+    ours = ndimage.map_coordinates([1.0, 2, 4], [[np.nan, 1]], order=order, mode=mode, cval=-1)
+    spoils = order > 0 and mode in ("nearest", "grid-constant")
+    np.testing.assert_allclose(ours, [np.nan if spoils else -1, 2])
+
+
 def test_a_nan_spoils_only_its_neighbourhood(scipy):
     image = np.random.default_rng(0).random((150, 150))
     whole = scipy.shift(image, 0.3, order=5)

@@ -21,6 +21,14 @@ def test_eager_calls_with_jaxs_default_types(case):
         assert_close(call(*values), case.expected(arrays), 1e-5)
 
 
+def test_numpy_arrays_come_as_they_are_loaded():
+    scan = np.arange(12, dtype=np.int16).reshape(1, 1, 3, 4)
+    for given in scan.astype(">i2"), np.asfortranarray(scan), np.ma.array(scan):
+        assert_close(ops.warp(given, np.eye(2, 3, dtype=">f8")), scan)
+    with pytest.raises(TypeError, match="warp: input has masked elements"):
+        ops.warp(np.ma.masked_equal(scan, 5), np.eye(2, 3))
+
+
 def test_indices_have_jaxs_integer_type(device):
     image = DrawArrays(dtype="float32").uniform(2, 4, 4)
     values, indices = pyops.max_pool2d(image, 2, return_indices=True)
