@@ -11,6 +11,7 @@ Going back, `_Pass` runs the backward pass once, and each `_Argument` that is re
 gradient. The tokens are scalars of no meaning.
 """
 
+import weakref
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
@@ -36,7 +37,11 @@ def apply(step: Pass, arrays: Arrays, options: Options, needs: Collection[str]) 
     node = _Node(step, Made({}, shapes, options, wanted))
     first, *others = [_apply_argument(node, name, given[name]) for name in wanted]
     names = [name for name in step.results if name in needs or name in node.saves]
-    return dict(zip(names, _apply_pass(node, given, names, sum(others, first)), strict=True))
+    results = _apply_pass(node, given, names, sum(others, first))
+    for result in results:
+        if not result.stop_gradient:
+            result.register_hook(node.refuse_if_spent)
+    return dict(zip(names, results, strict=True))
 
 
 def _is_inexact(tensor: Tensor) -> bool:
@@ -50,6 +55,16 @@ class _Node:
     step: Pass
     made: Made
     grads: dict[str, Tensor] = field(default_factory=dict)
+    context: Callable[[], Any] = lambda: None
+    """A weak reference to that of `_Pass`."""
+
+    def refuse_if_spent(self, grad: Tensor) -> None:
+        """`backward` frees a PyLayer's context even under retain_graph, and crashes without it."""
+        if self.context() is None:
+            raise RuntimeError(
+                f"{self.step.operator.forward.title(self.made.options)}: Paddle cannot run "
+                "backward() through this call twice; add up the losses, or use only paddle.grad"
+            )
 
     @property
     def saves(self) -> tuple[str, ...]:
@@ -76,6 +91,7 @@ class _Pass(PyLayer):
         ctx.save_for_backward(token.detach(), *saved.values())
         ctx.mark_non_differentiable(*[t for t in results.values() if not _is_inexact(t)])
         ctx.node, ctx.versions = node, {name: t.inplace_version for name, t in saved.items()}
+        node.context = weakref.ref(ctx)
         return tuple(results.values())
 
     @staticmethod

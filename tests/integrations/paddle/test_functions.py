@@ -88,6 +88,16 @@ def test_a_second_derivative_raises(name):
         (grad.square().sum() + tensors[0].sum()).backward()
 
 
+@on_each_function
+def test_a_second_backward_raises(case):
+    call, tensors = bind(case)
+    result = call(*tensors)
+    loss = (result[0] if isinstance(result, tuple) else result).sum()
+    loss.backward(retain_graph=True)
+    with pytest.raises(IN_BACKWARD, match="through this call twice"):
+        loss.backward()
+
+
 def test_a_saved_tensor_must_not_change():
     call, (image, grid) = bind(CASES["sample"])
     image = image * 1
