@@ -32,10 +32,11 @@ using OffsetOf = std::make_unsigned_t<IndexOf<Real>>;
 // An image's type, if the kernel learns it as it runs. Rare types share such a kernel.
 struct Any {};
 
-template <int kDimsOf, Mode kModeOf>
+template <int kDimsOf, Mode kModeOf, bool kSplinesOf = (taps_of(kModeOf) > 2)>
 struct Kind {
   static constexpr int kDims = kDimsOf;
   static constexpr Mode kMode = kModeOf;
+  static constexpr bool kSplines = kSplinesOf;  // whether a request may be for one
   static constexpr int kSide = taps_of(kMode);
   static constexpr int kBefore = (kSide - 1) / 2;  // taps, left of the position's own pixel
   static constexpr int kSlices = kDims == 3 ? kSide : 1;
@@ -87,16 +88,19 @@ enum class Work { samples, slopes, window, tiles };
 template <class Real, class K>
 constexpr int resident_blocks(Work work) {
   // clang-format off
-  constexpr int kBlocks[5][2][4] = {
+  constexpr int kBlocks[6][2][4] = {
       // for each Work, with float coordinates and with double ones
       {{8, 8, 6, 5}, {2, 2, 2, 2}},  // 1 tap
       {{5, 5, 4, 5}, {2, 3, 2, 2}},  // 4 taps
       {{5, 4, 4, 4}, {2, 2, 2, 1}},  // 8
       {{4, 3, 3, 4}, {2, 2, 2, 2}},  // 16
-      {{2, 2, 2, 2}, {2, 2, 2, 2}},  // more
+      {{3, 2, 2, 2}, {2, 2, 2, 2}},  // 64
+      {{2, 2, 2, 2}, {2, 2, 2, 2}},  // 36 or 216
   };
   // clang-format on
-  constexpr int kRow = (K::kTaps > 1) + (K::kTaps > 4) + (K::kTaps > 8) + (K::kTaps > 16);
+  constexpr int kRow = K::kMode == Mode::quintic
+                           ? 5
+                           : (K::kTaps > 1) + (K::kTaps > 4) + (K::kTaps > 8) + (K::kTaps > 16);
   return std::min(kBlocks[kRow][sizeof(Real) == 8][int(work)], int{kMostResidentBlocks});
 }
 

@@ -40,9 +40,10 @@ class Domain {
     Point<K::kDims, K::kMode, Real> point;
     Stencil<Real, K> stencil{};
     bool inner = true;
+#pragma unroll
     for (int a = 0; a < K::kDims; ++a) {
-      const Index pixel = locate_inside<kDisplaced>(point.axis[a], axis_[a], coordinates[a],
-                                                    spot.origin[a], margin_);
+      const Index pixel = locate_inside<kDisplaced>(point.axis[a], axis_for<K>(a), coordinates[a],
+                                                    spot.origin[a], K::kSplines ? margin_ : 0);
       inner &= OffsetOf<Real>(pixel) - K::kBefore - 1 < inner_places_[a];
       for (int k = 0; k < K::kSide; ++k) {
         stencil.index[a][k] = (spot.live ? pixel : -K::kSide) + (k - K::kBefore);
@@ -62,6 +63,13 @@ class Domain {
   Real fill, nan;
 
  private:
+  template <class K>
+  __device__ __forceinline__ Axis<Real> axis_for(int a) const {
+    Axis<Real> axis = axis_[a];
+    if (!K::kSplines) axis.order = 0, axis.margin = 0;
+    return axis;
+  }
+
   // Weighs the taps as if there were no edges, and returns the position's own pixel. That
   // saturates, and is not positive for a NaN.
   template <bool kDisplaced, Mode kMode>
@@ -98,9 +106,10 @@ class Domain {
                                       Point<K::kDims, K::kMode, Real>& point,
                                       Stencil<Real, K>& stencil) const {
     const auto pad_by = [&](auto locate_taps) {
+#pragma unroll
       for (int a = 0; a < K::kDims; ++a) {
         auto& taps = point.axis[a];
-        taps = locate_taps(axis_[a], coordinates[a], spot.origin[a]);
+        taps = locate_taps(axis_for<K>(a), coordinates[a], spot.origin[a]);
         for (int k = 0; k < K::kSide; ++k) {
           stencil.index[a][k] = taps.inside[k] & spot.live ? taps.index[k] : -1;
         }

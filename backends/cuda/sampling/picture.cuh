@@ -95,7 +95,7 @@ class Picture {
   // The same for the samples of a kind K. Those of a spline may be narrower than its coefficients.
   template <class K>
   __device__ __forceinline__ void write_sample(Offset offset, Real sample) const {
-    if constexpr (K::kSide > 2 && std::is_same_v<T, float>) {
+    if constexpr (K::kSplines && std::is_same_v<T, float>) {
       if (array_.dtype != DType::f32)
         return write_any({base_, array_.dtype}, start_ + Index(offset), sample);
     }

@@ -41,7 +41,7 @@ class GridSource {
     const auto read = [&]<class G>(G, auto keep) {
       const auto* points = reinterpret_cast<const std::array<G, kDims>*>(grid_.data);
       const G* source = shifted(points, spot.image * batch_stride_ + spot.point)->data();
-      const bool planes = K::kSide > 2 && plane_stride_ != 0;
+      const bool planes = K::kSplines && plane_stride_ != 0;
       if (planes) source -= int64_t{spot.point} * (kDims - 1);
       for (int a = 0; a < kDims; ++a, source += planes ? plane_stride_ : 1) {
         if (spot.live) loaded.at[a] = keep(fetch_once(source));

@@ -30,8 +30,19 @@ struct Stencil {
     }
   }
 
+  // Slices may be a loop, whose index would move the whole stencil out of registers.
+  template <class Value>
+  static __device__ __forceinline__ Value of_slice(const Value (&values)[kDims][kSide], int z) {
+    const auto& slices = values[kDims - 1];
+    if (kSide != 4) return slices[z];
+    Value value = slices[0];
+#pragma unroll
+    for (int k = 1; k < kSide; ++k) value = z == k ? slices[k] : value;
+    return value;
+  }
+
   __device__ __forceinline__ bool inside(Tap tap) const {
-    return (index[0][tap.x] | index[1][tap.y] | (kDims == 3 ? index[kDims - 1][tap.z] : 0)) >= 0;
+    return (index[0][tap.x] | index[1][tap.y] | (kDims == 3 ? of_slice(index, tap.z) : 0)) >= 0;
   }
 
   // Whether any tap is inside.
@@ -72,7 +83,7 @@ struct Stencil {
 
   template <class Stride>
   __device__ __forceinline__ Offset offset(Tap tap, const Stride (&stride)[3]) const {
-    const Offset slice = kDims == 3 ? index[kDims - 1][tap.z] * Offset(stride[2]) : 0;
+    const Offset slice = kDims == 3 ? of_slice(index, tap.z) * Offset(stride[2]) : 0;
     return index[0][tap.x] * Offset(stride[0]) + (index[1][tap.y] * Offset(stride[1]) + slice);
   }
 
@@ -90,7 +101,7 @@ struct Stencil {
   }
 
   __device__ __forceinline__ Real row_weight(int y, int z) const {
-    return kDims == 3 ? weight[1][y] * weight[kDims - 1][z] : weight[1][y];
+    return kDims == 3 ? weight[1][y] * of_slice(weight, z) : weight[1][y];
   }
 
   // Calls visit(Tap, weight) for each tap inside whose weight is not 0.
@@ -137,8 +148,8 @@ struct Stencil {
         add(level, weight[0][x], pixel), add(rise, slope[0][x], pixel);
       }
       add(sums[0], row_weight(y, z), rise);
-      add(sums[1], kDims == 3 ? slope[1][y] * weight[kDims - 1][z] : slope[1][y], level);
-      if constexpr (kDims == 3) add(sums[2], weight[1][y] * slope[2][z], level);
+      add(sums[1], kDims == 3 ? slope[1][y] * of_slice(weight, z) : slope[1][y], level);
+      if constexpr (kDims == 3) add(sums[2], weight[1][y] * of_slice(slope, z), level);
     });
   }
 

@@ -71,34 +71,68 @@ __global__ void __launch_bounds__(kPointThreads, kLone ? kMostResidentBlocks
   });
 }
 
+template <class T, class Real, class K>
+void queue_samples(const Context& context, const GridSample& call) {
+  const Output output = output_of(call);
+  const int64_t threads = 2 * device_of(context).resident_threads;
+  const int64_t chunk = channel_chunk(output, threads, kTogether<T, Real, K>);
+  auto* const general = sample_by_thread<T, Real, K>;
+  auto* kernel = general;
+  if constexpr (kTogether<T, Real, K> > 1 && !std::is_integral_v<T>) {
+    if (call.input.channels == 1) kernel = sample_by_thread<T, Real, K, true>;
+  }
+  // A cubic volume has too few warps to hide the load of the coordinates, but for a second point.
+  const bool pairs = K::kTaps == 64 && output.batch * output.points() >= threads;
+  const Tiling<Real> tiling(output, kPointThreads, K::kTileWidth,
+                            pairs ? 2 : rounds_for(context, output, call.mode), kernel != general);
+  launch(context, kernel, tiling.grid(call.input.channels, chunk), locator_of<Real>(call), tiling,
+         call.input, call.output, chunk, forecast(call, tiling.point_step()));
+}
+
+// Kernels that serve splines too are a tenth slower in 2-D, so Keys' kernel has its own there.
+template <class K>
+void queue_cubic(const Context& context, const GridSample& call) {
+  const DType dtype = call.input.dtype;
+  if (call.coordinate == DType::f64) {  // as NumPy makes them, whatever the image
+    if (dtype == DType::f32) return queue_samples<float, double, K>(context, call);
+    if (dtype == DType::f64) return queue_samples<double, double, K>(context, call);
+    return queue_samples<Any, double, K>(context, call);
+  }
+  if constexpr (K::kDims == 2) {
+    if (call.order == 0 && is_floating(dtype)) {
+      return with_type<float, Half, BFloat16>(dtype, [&]<class T>(T) {
+        queue_samples<T, float, Kind<2, Mode::cubic, false>>(context, call);
+      });
+    }
+  }
+  dtype == DType::f32 ? queue_samples<float, float, K>(context, call)
+                      : queue_samples<Any, float, K>(context, call);
+}
+
+template <class K>
+void queue_others(const Context& context, const GridSample& call) {
+  const auto queue = [&]<class T, class Real>(T, Real) {
+    queue_samples<T, Real, K>(context, call);
+  };
+  const DType dtype = call.input.dtype;
+  if (is_floating(dtype) || call.coordinate == DType::f64) {
+    return with_floating_kernel<K>(dtype, call.coordinate, queue);
+  }
+  if constexpr (K::kMode == Mode::linear) {
+    if (dtype != DType::i8) {
+      return with_type<std::uint8_t, std::uint16_t, std::int16_t>(
+          dtype, [&](auto type) { queue(type, float{}); });
+    }
+  }
+  queue(Any{}, float{});
+}
+
 }  // namespace
 
 void sample_points(const Context& context, const GridSample& call) {
-  with_kind<Mode::linear, Mode::cubic, Mode::quintic>(call.dims, call.mode, [&]<class K>(K) {
-    const auto queue = [&]<class T, class Real>(T, Real) {
-      const int64_t chunk = channel_chunk(output_of(call), 2 * device_of(context).resident_threads,
-                                          kTogether<T, Real, K>);
-      auto* const general = sample_by_thread<T, Real, K>;
-      auto* kernel = general;
-      if constexpr (kTogether<T, Real, K> > 1 && !std::is_integral_v<T>) {
-        if (call.input.channels == 1) kernel = sample_by_thread<T, Real, K, true>;
-      }
-      const Tiling<Real> tiling(output_of(call), kPointThreads, K::kTileWidth,
-                                rounds_for(context, output_of(call), call.mode), kernel != general);
-      launch(context, kernel, tiling.grid(call.input.channels, chunk), locator_of<Real>(call),
-             tiling, call.input, call.output, chunk, forecast(call, tiling.point_step()));
-    };
-    const DType dtype = call.input.dtype;
-    if (is_floating(dtype) || call.coordinate == DType::f64)
-      return with_floating_kernel<K>(call.input.dtype, call.coordinate, queue);
-    if constexpr (K::kMode == Mode::linear) {
-      if (dtype != DType::i8) {
-        return with_type<std::uint8_t, std::uint16_t, std::int16_t>(
-            dtype, [&](auto type) { queue(type, float{}); });
-      }
-    }
-    queue(Any{}, float{});
-  });
+  with_kind<Mode::cubic>(call.dims, call.mode, [&]<class K>(K) { queue_cubic<K>(context, call); });
+  with_kind<Mode::linear, Mode::quintic>(call.dims, call.mode,
+                                         [&]<class K>(K) { queue_others<K>(context, call); });
 }
 
 }  // namespace pyops::cuda::grid

@@ -69,8 +69,11 @@ class Column {
     double at[kDims];
     for (int a = 0; a < kDims; ++a) at[a] = start_[a] + unfused_product(step_[a], pixel[kLast]);
     if (locator_.matrices.as_scipy) {
-      for (int a = 0; a < kDims; ++a)
-        at[a] = scipy_row_product<kDims>(matrix_ + a * (kDims + 1), pixel);
+      for (int a = 0; a < kDims; ++a) {
+        const double* row = matrix_ + a * (kDims + 1);
+        at[a] = K::kSplines ? scipy_row_product<kDims>(row, pixel)
+                            : rare_product(row, pixel[0], pixel[1], pixel[2]);
+      }
     }
     point.divisor = 1;
     if (locator_.matrices.projective) {
@@ -107,6 +110,12 @@ class Column {
   }
 
  private:
+  // Inlined, it would be predicated, and every point of a short kernel would pay for it.
+  static __device__ __noinline__ double rare_product(const double* row, double x, double y,
+                                                     double z) {
+    return scipy_row_product<kDims>(row, {x, y, z});
+  }
+
   // A division is long, so kernels share it.
   static __device__ __noinline__ double project(double numerator, double divisor) {
     return projected(numerator, divisor);
@@ -137,14 +146,16 @@ inline constexpr int kResidentBlocks = std::min(resident_blocks<Real, K>(Work::s
 
 // Kernels are compiled for float32 images, and for Any. That one locates a point once, and then
 // calls action(T{}) to sample it: with the image's own type if that is common, and else with Any.
-template <class T, class Real, class K, bool kIntegers, class Action>
+// More types are common in a kernel that only `kSamples`.
+template <class T, class Real, class K, bool kSamples, class Action>
 __device__ __forceinline__ void with_element(DType dtype, const Action& action) {
-  if constexpr (std::is_same_v<T, Any> && sizeof(Real) == 8 && K::kMode == Mode::linear) {
+  if constexpr (std::is_same_v<T, Any> && sizeof(Real) == 8 &&
+                (K::kMode == Mode::linear || (kSamples && K::kMode == Mode::cubic))) {
     if (dtype == DType::f64) return action(double{});
   } else if constexpr (std::is_same_v<T, Any> && sizeof(Real) == 4 && K::kTaps <= 16) {
     if (dtype == DType::f16) return action(Half{});
     if (dtype == DType::bf16) return action(BFloat16{});
-    if constexpr (kIntegers && K::kMode == Mode::linear) {
+    if constexpr (kSamples && K::kMode == Mode::linear) {
       if (dtype == DType::u8) return action(std::uint8_t{});
       if (dtype == DType::u16) return action(std::uint16_t{});
       if (dtype == DType::i16) return action(std::int16_t{});
