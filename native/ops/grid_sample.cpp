@@ -89,7 +89,7 @@ struct Backward : Sampling {
   // `more` completes a request that extends the ordinary one.
   template <class Request>
   void differentiate(Call& call, const auto&... more) {
-    const DType dtype = rules.kernel_dtype(backward_dtype(input.dtype));
+    const DType dtype = rules.gradient_dtype(call, backward_dtype(input.dtype), grad_input);
     const Tensor sums = rules.source_gradient(call, input, grad_input, dtype);
     Request request{
         GridSampleBackward{sampler(
@@ -132,7 +132,8 @@ struct Tangent : AlongGrid<Forward> {
 struct Second : AlongGrid<Backward> {
   void compute(Call& call) override {
     if (grad_output.empty() || options.mode == PYOPS_MODE_NEAREST) return call.clear(results());
-    differentiate<GridSampleSecond>(call, velocities(call, backward_dtype(input.dtype)));
+    const DType dtype = rules.gradient_dtype(call, backward_dtype(input.dtype), grad_input);
+    differentiate<GridSampleSecond>(call, velocities(call, dtype));
   }
 };
 

@@ -162,6 +162,7 @@ void ImageRules::check_spline() {
 void ImageRules::check(const Options& options, const Tensor& input) {
   check_options(options_ = options, as_scipy_);
   padding_ = kPaddings[options.padding_mode];
+  dims_ = input.rank() - 2;
   check_spline();
   check_input_dtype(options, input.dtype);
   const int64_t channels = input.shape[1];
@@ -185,6 +186,15 @@ void ImageRules::check(const Options& options, const Tensor& input) {
     if (c == 0 || !fill_alike(run, runs_.back())) runs_.push_back(run);
     ++runs_.back().count;
   }
+}
+
+// In a volume, the prefilter of order 4 or 5 amplifies the rounding of the gradient's sums by up to
+// 400. That would cost the CPU's running float sums their fifth digit. Other backends' sums are
+// exact or compensated.
+DType ImageRules::gradient_dtype(const Call& call, DType dtype, const Tensor& grad_input) const {
+  const bool on_cpu = grad_input.device.type == PYOPS_DEVICE_CPU && call.is_resident(grad_input);
+  const bool amplified = prefilter_ && order_ >= 4 && dims_ == 3 && !is_half(grad_input.dtype);
+  return grad_input && on_cpu && amplified ? DType::f64 : kernel_dtype(dtype);
 }
 
 Image ImageRules::source(Call& call, const Tensor& input, DType dtype, const Tensor& output) const {
@@ -211,7 +221,7 @@ void ImageRules::carry_back(Call& call, const Tensor& gradient, const Tensor& gr
 
 ImageSampler ImageRules::sampler(const Image& source, const Tensor& output, DType points,
                                  int64_t longest) const {
-  ImageSampler sampler{output.rank() - 2, source};
+  ImageSampler sampler{dims_, source};
   const int64_t batch = output.shape[0];
   if (source.batch != batch) sampler.input.batch = batch, sampler.input.batch_stride = 0;
   std::ranges::copy(output.image().size, sampler.size);

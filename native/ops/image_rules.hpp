@@ -51,6 +51,9 @@ class ImageRules {
     return prefilter_ && dtype != DType::f64 ? DType::f32 : dtype;
   }
 
+  // The same in a backward pass.
+  DType gradient_dtype(const Call& call, DType dtype, const Tensor& grad_input) const;
+
   // What kernels read for `input`: its pixels, or its spline's coefficients. `dtype` is theirs, and
   // `output` describes the samples.
   Image source(Call& call, const Tensor& input, DType dtype, const Tensor& output) const;
@@ -117,6 +120,7 @@ class ImageRules {
   Options options_;
   bool as_scipy_ = false;
   std::optional<int64_t> named_order_;
+  int dims_;
   int order_ = 0;  // as in Axis
   Padding padding_;
   std::optional<Prefilter> prefilter_;

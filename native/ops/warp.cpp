@@ -191,7 +191,7 @@ struct Backward : Warping {
   // `more` completes a request that extends the ordinary one.
   template <class Request>
   void differentiate(Call& call, const auto&... more) {
-    const DType dtype = rules.kernel_dtype(backward_dtype(input.dtype));
+    const DType dtype = rules.gradient_dtype(call, backward_dtype(input.dtype), grad_input);
     const Tensor image = axes.batched(input),
                  grad_image = grad_input ? axes.batched(grad_input) : Tensor{};
     const Tensor sums = rules.source_gradient(call, image, grad_image, dtype);

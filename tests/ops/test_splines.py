@@ -87,6 +87,20 @@ def test_a_margin_costs_a_position_no_digits(backend):
     assert abs(found.item() - (0.5 + 1.5 * 2.0**-13)) < 2e-6
 
 
+@pytest.mark.backends("cpu", "cuda")
+@pytest.mark.parametrize("order", [3, 5])
+def test_the_prefilter_leaves_long_sums_five_digits(order, backend):
+    rng = np.random.default_rng(0)
+    grid = rng.uniform(0, 9, (1, 40, 40, 40, 3)).astype(np.float32)
+    arrays = rng.random((1, 1, 40, 40, 40), np.float32), np.ones((1, 1, 10, 10, 10), "f4"), grid
+    options = {"mode": "spline", "padding_mode": "wrap", "coords": "pixel", "order": order}
+    found, exact = (
+        pyops.grid_sample_backward(*(a.astype(dtype) for a in arrays), **options).input
+        for dtype in (np.float32, np.float64)
+    )
+    assert np.abs(found - exact).max() < 1e-5 * np.abs(exact).max()
+
+
 @pytest.mark.parametrize("order", [3, 5])
 @pytest.mark.parametrize("size", [(9, 70), (3, 5, 37)])
 def test_coordinates_may_lie_in_planes(size, order, backend):
