@@ -118,6 +118,11 @@ def test_result_may_be_changed_in_place(takeover, call, device):
     assert_close(grads, gradients(doubled(*tensors), tensors))
 
 
+def has_second_derivatives(function, tensors):
+    doubles = [tensor.detach().double().requires_grad_() for tensor in tensors]
+    return torch.autograd.gradgradcheck(function, doubles, fast_mode=True, nondet_tol=1e-10)
+
+
 @on_each_device
 @on_each_call
 def test_create_graph_works_where_it_does_in_pytorch(takeover, call, device):
@@ -130,8 +135,12 @@ def test_create_graph_works_where_it_does_in_pytorch(takeover, call, device):
     try:
         expected = penalty_gradients()
     except RuntimeError:
-        with takeover(), pytest.raises(RuntimeError, match=r"derivative|double backward"):
-            penalty_gradients()
+        with takeover():
+            if takeover is ops.accelerate and call.name == "grid_sample":
+                assert has_second_derivatives(call.function, tensors)  # pyops' own
+            else:
+                with pytest.raises(RuntimeError, match=r"derivative|double backward"):
+                    penalty_gradients()
     else:
         with takeover() as run:
             assert_close(penalty_gradients(), expected)

@@ -38,16 +38,26 @@ def drawn_cases(draw):
     )
 
 
-def torch_has(case):
-    """The gradients are second derivatives of PyTorch's grid_sample, which came with 2.14."""
-    return sampling.torch_has(case) and peer("torch").__version__ >= (2, 14)
-
-
 def torch_forward(case, tensors, options):
-    torch, input = peer("torch"), tensors["input"]
-    image = input.new_zeros(*input.shape[:2], *case.size).requires_grad_()
-    samples = sampling.torch_forward(case, {**tensors, "input": image}, options)
-    return torch.autograd.grad(samples, image, input, create_graph=True)[0]
+    """Both passes come from grid_sample's first derivatives, which every PyTorch has."""
+    torch = peer("torch")
+
+    def sample(image, grid):
+        return sampling.torch_forward(case, {"input": image, "grid": grid}, options)
+
+    class Adjoint(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, input, grid):
+            ctx.save_for_backward(input, grid)
+            image = input.new_zeros(*input.shape[:2], *case.size)
+            return torch.autograd.functional.vjp(lambda x: sample(x, grid), image, input)[1]
+
+        @staticmethod
+        def backward(ctx, image):
+            input, grid = ctx.saved_tensors
+            return torch.autograd.functional.vjp(lambda g: sample(image, g), grid, input)
+
+    return Adjoint.apply(tensors["input"], tensors["grid"])
 
 
 RECORD = Operator(
@@ -56,6 +66,6 @@ RECORD = Operator(
     strategy=drawn_cases(),
     smooth=SMOOTH,
     linear=SMOOTH,
-    torch_has=torch_has,
+    torch_has=sampling.torch_has,
     torch_forward=torch_forward,
 )
