@@ -63,7 +63,7 @@ static void test_bad_options(void) {
     pyops_option option;
     const char* message;
   } cases[] = {
-      {"grid_sample", word("mode", "area"), "'bicubic', 'cubic', got 'area'"},
+      {"grid_sample", word("mode", "area"), "'cubic', 'spline', got 'area'"},
       {"grid_sample", word("moed", "nearest"), "no option 'moed'"},
       {"grid_sample", word(NULL, "nearest"), "null name"},
       {"grid_sample", word("mode", NULL), "mode has null data"},
