@@ -201,6 +201,9 @@ def resize(dice):
     # On the CPU, PyTorch has no antialiasing for half types, and gets a result of one column wrong.
     if dice.device == "cpu" and (image.itemsize == 2 or size[-1] == 1):
         antialias = False
+    # On a GPU, PyTorch's area multiplies two lengths in 32 bits, and then reads out of bounds.
+    if mode == "area" and max(size) * max(image.shape[2:]) >= 2**31:
+        mode = "nearest"
     options = {"mode": mode, "antialias": antialias}
     peer = partial(F.interpolate, size=size, **options)
     backward = {"input_shape": image.shape, **options}
