@@ -72,8 +72,9 @@ def is_wrong(result, expected, dtype, longest):
     if dtype != "float64":
         tolerance, share = TOLERANCE[dtype] + blur, KINKED_SHARE + blur
     for name, wanted in expected.items():
-        difference = (as_tensor(actual[name]).double() - wanted).abs()
-        close = difference <= tolerance * wanted.abs().max().clamp_min(1e-3)
+        got = as_tensor(actual[name])
+        close = (got.double() - wanted).abs() <= tolerance * wanted.abs().max().clamp_min(1e-3)
+        close |= got == wanted.to(got.dtype)  # which is infinite past the range of float16
         if (~close).double().mean() > share:
             return True
     return False
