@@ -48,7 +48,8 @@ TEST_VENV := $(VENVS)/$(if $(filter-out 0,$(PEERS)),peers,test)
 # The commit that the sdist holds, if the wheel is built from one.
 FROM_SDIST := $(if $(filter-out 0,$(SDIST)),$(or $(shell git rev-parse HEAD),unknown))
 # The demo's arrays are NumPy's, so it needs another backend only if PYOPS_BACKEND asks for one.
-DEMO_ARGS := -Dcpu_isas=native -Dbridges=false \
+# Full optimisation would take longer to compile than it saves in one run.
+DEMO_ARGS := -Dcpu_isas=native -Dbridges=false -Doptimization=1 \
 	$(if $(filter cuda CUDA,$(PYOPS_BACKEND)),,-Dcuda=disabled) \
 	$(if $(filter xpu XPU,$(PYOPS_BACKEND)),,-Dxpu=false)
 SANITIZED := build-sanitize
