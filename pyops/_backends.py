@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from pyops import xpu
-from pyops._library import check, ffi, lib, new_sized, text
+from pyops._library import BackendError, check, ffi, lib, new_sized, text
 
 BACKENDS = {
     "cpu": lib.PYOPS_BACKEND_CPU,
@@ -139,7 +139,11 @@ def backend_info(name: str) -> BackendInfo:
     """
     name = parse("backend_info: name", name, tuple(BACKENDS))
     info = new_sized("pyops_backend_info")
-    Context(default_device(name)).call("backend_info", lib.pyops_describe_backend, info)
+    try:
+        device = default_device(name)
+    except BackendError:  # A build without the XPU opens no card, and its description says why.
+        device = Device(name, 0)
+    Context(device).call("backend_info", lib.pyops_describe_backend, info)
     return BackendInfo(
         name,
         bool(info.available),

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shutil
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ import pytest
 
 import pyops
 from pyops._cli import main
+from pyops._library import FOLDER
 from tests.ops import NAMES
 from tests.support.processes import run_python
 
@@ -72,3 +74,11 @@ def test_a_reader_that_has_gone_is_no_error(unbuffered):
             stderr=subprocess.PIPE,
         )
     assert process.stderr == b""
+
+
+def test_a_build_without_the_xpu_says_so(tmp_path):
+    left_out = shutil.ignore_patterns("libpyops_xpu.so", "libpyops_cuda.so")
+    shutil.copytree(FOLDER, tmp_path / "_pyops", ignore=left_out)
+    command = [sys.executable, "-m", "pyops", "info"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert "xpu: unavailable" in done.stdout
