@@ -16,8 +16,7 @@ enum class Mode {
 };
 // `zeros` is `constant` with a fill of 0. The last two are those of scipy_edges.hpp.
 enum class Padding { constant, border, reflection, wrap, strict, overlap };
-// A displacement is in pixels from an origin, which is a whole pixel. A convolution's offset is
-// one.
+// A displacement, such as a convolution's offset, counts pixels from an origin on a whole pixel.
 enum class Coords { normalized, pixel, displacement };
 
 PYOPS_INLINE constexpr int taps_of(Mode mode) {
@@ -41,9 +40,10 @@ struct Axis {
   // `border`. Positions do not count them, and indices do.
   Real margin;
   Padding padding;
-  bool displaced;    // coordinates are displacements
-  bool ties_up;      // under `nearest`, a half goes up before any padding, and not to even after it
-  bool rounds_last;  // under `nearest`, and in double alone: as scipy_edges.hpp describes
+  bool displaced;  // coordinates are displacements
+  // `nearest` rounds halves up and then pads. Otherwise it pads and then rounds halves to even.
+  bool ties_up;
+  bool rounds_last;   // under `nearest`, and in double alone: as scipy_edges.hpp describes
   std::int8_t order;  // of a B-spline, or 0
 };
 
@@ -70,7 +70,7 @@ PYOPS_INLINE Axis<Real> make_axis(int64_t length, Padding padding = Padding::con
           .displaced = coords == Coords::displacement};
 }
 
-// In the lower mirror and then in the upper one, if it is beyond them.
+// Reflects a position that is below the lower mirror, and then one that is above the upper mirror.
 template <class Real, class V>
 PYOPS_INLINE V reflect(const Axis<Real>& axis, V position) {
   const Real low = axis.mirror, high = axis.size - 1 - low;

@@ -15,12 +15,11 @@ void expect_dims(int dims);
 void read_windows(std::span<Window, 3> windows, int dims, const int64_t* kernel,
                   const int64_t* stride, const int64_t* padding, const int64_t* dilation);
 
-// The type of a sampler's coordinates, as GridSampler::coordinate describes it. `longest` bounds
+// The type of a sampler's coordinates, as ImageSampler::coordinate describes it. `longest` bounds
 // the origins that the operator adds to them.
 DType coordinate_dtype(const Image& input, DType coordinates, int64_t longest);
 
-// The dtype in which kernels take a grid or offsets: as they are, if that is one of the two
-// allowed.
+// Kernels take a grid or offsets in the input's dtype or in that of the coordinates.
 inline DType storage_dtype(DType given, DType input, DType coordinate) {
   return given == input ? given : coordinate;
 }

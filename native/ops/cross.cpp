@@ -1,3 +1,4 @@
+#include "ops/cross.hpp"
 #include "ops/operators.hpp"
 
 using namespace pyops;

@@ -1,6 +1,7 @@
 #include <cstdlib>
 
 #include "ops/checks.hpp"
+#include "ops/deform_attention.hpp"
 #include "ops/operators.hpp"
 #include "ops/sampling.hpp"
 

@@ -1,3 +1,4 @@
+#include "ops/deform_conv.hpp"
 #include "ops/checks.hpp"
 #include "ops/operators.hpp"
 

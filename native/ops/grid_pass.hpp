@@ -1,6 +1,7 @@
 // What the passes that take a grid share: those of grid_sample and of splat.
 #pragma once
 
+#include "ops/grid_sample.hpp"
 #include "ops/image_rules.hpp"
 #include "runtime/pass.hpp"
 
@@ -27,7 +28,8 @@ struct GridPass : Pass {
   // The first checks: of the option `coords`, which is kept, and of the input's rank.
   void check_input(int32_t coords);
 
-  // `source` is the image as the kernels take it. Some `take_planes` of coordinates as they lie.
+  // `source` is the image as the kernels take it. With `take_planes`, a grid that has a plane for
+  // each axis is passed on as it lies.
   GridSampler sampler(Call& call, const Image& source, bool take_planes = false) const;
 
   // Runs a GridSampleBackward or a GridSampleSecond. It writes the grid's gradient to `grad`,

@@ -1,3 +1,4 @@
+#include "ops/max_pool.hpp"
 #include "ops/axes.hpp"
 #include "ops/checks.hpp"
 #include "ops/operators.hpp"

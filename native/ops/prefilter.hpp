@@ -30,8 +30,7 @@ class Prefilter {
   // Under `edge` and `fill`, the image is padded by so many pixels before it is filtered.
   int margin() const;
 
-  // ---- Whole images (N, C, ...), whose pixel i is coefficient i + margin() on every spatial axis
-  // ----
+  // ---- Whole images (N, C, ...). On every spatial axis, pixel i is coefficient i + margin(). ----
 
   // A dense temporary in the input's order, of f32 or f64. `fills` has no value, which means 0, or
   // one, or one for each channel.

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "ops/axes.hpp"
+#include "ops/axis.hpp"
 #include "ops/checks.hpp"
 #include "ops/named_axes.hpp"
 #include "ops/operators.hpp"

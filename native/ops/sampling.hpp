@@ -36,7 +36,8 @@ struct Taps {
     return unfused_product(coordinate + V(axis.before), V(axis.scale)) + V(axis.after);
   }
 
-  // Before padding. Adding a half instead would round the number just below 0.5 up too.
+  // Rounds a position for `nearest` if ties go up. floor(position + 0.5) would also round up the
+  // number just below 0.5.
   template <class Real>
   static PYOPS_INLINE V untied(const Axis<Real>& axis, V position) {
     if (kMode != Mode::nearest || !axis.ties_up) return position;
@@ -130,8 +131,8 @@ struct Taps {
       bspline_weights<kCount, 2>(order, t, u, curvature);
       for (V& value : slope) value = value * rate;
       for (V& value : curvature) value = value * (rate * rate);
-    } else {  // Keys' kernel with a = -0.75. Each weight has t or u as a factor, and is 0 only with
-              // it.
+    } else {
+      // Keys' kernel with a = -0.75, factored so that a weight is 0 only where t or u is.
       const V outer = V(-0.75) * t * u;
       weight[0] = outer * u;
       weight[1] = ((V(1) - V(1.25) * t) * t + V(1)) * u;

@@ -21,7 +21,8 @@ struct PositionWithin {
     const V last = V(axis.size - 1), far = V(kFarPosition<Real>);
     const Displacement<V> split(clip(displacement, -far, far));
     whole = split.whole + origin, t = split.t, u = split.u;
-    const auto below = whole<V(0), above = select(t > V(0), whole + V(1), whole)> last;
+    const auto below = whole < V(0);
+    const auto above = select(t > V(0), whole + V(1), whole) > last;
     if (axis.padding == Padding::strict) {
       undefined = displacement != displacement, found = !(below | above);
     } else {
@@ -62,7 +63,7 @@ struct RoundedPosition {
   }
 
  private:
-  // To less than a pixel from the outer centres.
+  // Brings a position to less than a pixel beyond the outer centres.
   static PYOPS_INLINE V folded(const Axis<double>& axis, V position) {
     const V period = V(axis.period), distance = fabs(position);
     const V rest = distance - unfused_product(trunc(distance / period), period);

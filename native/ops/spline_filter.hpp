@@ -26,9 +26,11 @@ enum class Extension : std::uint8_t {
   fill      // f f | a b c | f f
 };
 
-// y[i] = x[i] + near * bend(step) + far * bend(2 * step), where bend(d) = x[i - d] - 2 x[i] + x[i +
-// d]. A constant stays exactly as it is. `far` is 0, and its taps are not read, unless one stage of
-// five taps can end a pole that would take two more of three.
+//   y[i] = x[i] + near * bend(step) + far * bend(2 * step)
+//   bend(d) = x[i - d] - 2 x[i] + x[i + d]
+//
+// In this form a constant stays exactly as it is. `far` is 0, and its taps are not read, except
+// where a pole's last two stages of three taps are merged into one of five.
 struct SplineStage {
   int step;
   double near, far;

@@ -7,14 +7,6 @@
 #include <cstddef>
 
 #include "ops/copy.hpp"
-#include "ops/cross.hpp"
-#include "ops/deform_attention.hpp"
-#include "ops/deform_conv.hpp"
-#include "ops/grid_sample.hpp"
-#include "ops/max_pool.hpp"
-#include "ops/max_unpool.hpp"
-#include "ops/resize.hpp"
-#include "ops/warp.hpp"
 #include "runtime/cards.hpp"
 #include "runtime/error.hpp"
 
@@ -58,10 +50,26 @@ struct Boundary {
   bool begins;
 };
 
-// These are in ops/, where a change of one recompiles little.
+// The operators' requests are defined in ops/, where a change of one recompiles little.
+struct Cross;
+struct CrossBackward;
+struct DeformAttention;
+struct DeformAttentionBackward;
+struct DeformConv;
+struct DeformConvBackward;
+struct GridSample;
+struct GridSampleBackward;
 struct GridSampleSecond;
 struct GridSampleTangent;
+struct MaxPool;
+struct MaxPoolBackward;
+struct MaxUnpool;
+struct MaxUnpoolBackward;
+struct Resize;
+struct ResizeBackward;
 struct SplineFilter;
+struct Warp;
+struct WarpBackward;
 struct WarpSecond;
 struct WarpTangent;
 

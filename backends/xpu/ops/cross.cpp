@@ -1,4 +1,5 @@
 // DMA splits a tile of vectors into its three components. Backward is one launch for each gradient.
+#include "ops/cross.hpp"
 #include "xpu/operators.hpp"
 
 namespace pyops::xpu {

@@ -1,5 +1,6 @@
 // Cores share out the rows, except in the scatter, where they share out the heads' channels. A tap
 // moves a run of at most kTile channels by DMA, and a row's points come kPoints at a time.
+#include "ops/deform_attention.hpp"
 #include "ops/attention_point.hpp"
 #include "xpu/device/total.hpp"
 #include "xpu/ops/sampler.hpp"

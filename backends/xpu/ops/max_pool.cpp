@@ -1,5 +1,6 @@
 // Forward, a core holds the best values of a tile of one output row, and fetches each tap of all
 // their windows with one strided transfer.
+#include "ops/max_pool.hpp"
 #include "xpu/device/total.hpp"
 #include "xpu/ops/indexed.hpp"
 

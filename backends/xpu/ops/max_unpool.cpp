@@ -1,4 +1,5 @@
 // Each value makes one transfer of its own, to or from the large plane.
+#include "ops/max_unpool.hpp"
 #include "xpu/ops/indexed.hpp"
 
 namespace pyops::xpu {

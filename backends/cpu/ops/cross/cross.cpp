@@ -14,6 +14,7 @@
 #include "cpu/primitives/simd.hpp"
 #include "cpu/primitives/stream.hpp"
 #include "cpu/runtime/operators.hpp"
+#include "ops/cross.hpp"
 #include "runtime/threads.hpp"
 
 namespace pyops::cpu {

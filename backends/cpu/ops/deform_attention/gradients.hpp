@@ -1,6 +1,7 @@
 // The two halves of the backward pass. Both take weights that are normalised already.
 #pragma once
 
+#include "ops/deform_attention.hpp"
 #include "runtime/backend.hpp"
 
 namespace pyops::cpu::attention {

@@ -2,6 +2,7 @@
 // channels.
 #pragma once
 
+#include "ops/deform_attention.hpp"
 #include "runtime/workspace.hpp"
 
 namespace pyops::cpu::attention {

@@ -13,6 +13,7 @@
 #include "cpu/primitives/simd.hpp"
 #include "cpu/primitives/stream.hpp"
 #include "cpu/runtime/operators.hpp"
+#include "ops/max_pool.hpp"
 #include "runtime/threads.hpp"
 #include "runtime/workspace.hpp"
 

@@ -15,6 +15,7 @@
 #include "cpu/primitives/prefetch.hpp"
 #include "cpu/primitives/simd.hpp"
 #include "cpu/runtime/operators.hpp"
+#include "ops/max_pool.hpp"
 #include "runtime/threads.hpp"
 
 namespace pyops::cpu {

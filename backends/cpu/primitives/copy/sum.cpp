@@ -4,6 +4,7 @@
 // the terms are cut into parts too, whose sums are then added in order. The cut depends on the
 // shape alone, and so do the results.
 #include <complex>
+#include <cstdlib>
 
 #include "cpu/primitives/copy/walk.hpp"
 #include "cpu/primitives/range.hpp"

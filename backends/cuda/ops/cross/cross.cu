@@ -9,6 +9,7 @@
 #include "cuda/primitives/element.cuh"
 #include "cuda/runtime/launch.cuh"
 #include "cuda/runtime/operators.hpp"
+#include "ops/cross.hpp"
 #include "ops/sampling.hpp"
 
 namespace pyops::cuda {

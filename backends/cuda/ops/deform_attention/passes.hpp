@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/runtime/device.hpp"
+#include "ops/deform_attention.hpp"
 
 namespace pyops::cuda::attention {
 

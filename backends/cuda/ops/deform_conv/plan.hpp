@@ -21,6 +21,7 @@
 
 #include "cuda/primitives/access.hpp"
 #include "cuda/runtime/device.hpp"
+#include "ops/deform_conv.hpp"
 
 namespace pyops::cuda::deform {
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cuda/runtime/device.hpp"
+#include "ops/grid_sample.hpp"
 
 namespace pyops::cuda::grid {
 

@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "cuda/ops/max_pool/windows.cuh"
+#include "ops/max_pool.hpp"
 
 namespace pyops::cuda {
 namespace {

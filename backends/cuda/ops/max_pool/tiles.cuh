@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "cuda/ops/max_pool/windows.cuh"
+#include "ops/max_pool.hpp"
 
 namespace pyops::cuda::pooling {
 

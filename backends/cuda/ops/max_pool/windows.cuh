@@ -3,6 +3,7 @@
 
 #include "cuda/primitives/planes.cuh"
 #include "cuda/runtime/operators.hpp"
+#include "ops/window.hpp"
 
 namespace pyops::cuda::pooling {
 

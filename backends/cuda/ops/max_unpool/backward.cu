@@ -5,6 +5,7 @@
 #include "cuda/primitives/planes.cuh"
 #include "cuda/primitives/streaming.cuh"
 #include "cuda/runtime/operators.hpp"
+#include "ops/max_unpool.hpp"
 
 namespace pyops::cuda {
 namespace {

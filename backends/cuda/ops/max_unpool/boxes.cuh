@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "cuda/primitives/planes.cuh"
+#include "ops/max_unpool.hpp"
 
 namespace pyops::cuda {
 

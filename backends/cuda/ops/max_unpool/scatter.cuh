@@ -10,6 +10,7 @@
 #include "cuda/primitives/planes.cuh"
 #include "cuda/primitives/streaming.cuh"
 #include "cuda/runtime/dependent_launch.cuh"
+#include "ops/max_unpool.hpp"
 
 namespace pyops::cuda {
 

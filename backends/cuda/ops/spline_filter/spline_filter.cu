@@ -6,6 +6,7 @@
 //
 // At order 3 in float, a thread has a run of one line in registers, with its reach on both sides.
 // The stages then need no memory and no barrier.
+#include <cmath>
 #include "cuda/primitives/element.cuh"
 #include "cuda/runtime/launch.cuh"
 #include "cuda/runtime/operators.hpp"

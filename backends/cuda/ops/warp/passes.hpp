@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cuda/runtime/device.hpp"
+#include "ops/warp.hpp"
 
 namespace pyops::cuda::warp {
 

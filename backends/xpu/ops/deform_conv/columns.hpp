@@ -1,6 +1,7 @@
 // The cores' part of deformable convolution: between images and their column buffer.
 #pragma once
 
+#include "ops/deform_conv.hpp"
 #include "xpu/ops/sampler.hpp"
 
 namespace pyops::xpu {
