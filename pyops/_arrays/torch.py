@@ -27,6 +27,17 @@ class OutOfMemoryError(MemoryError, torch.OutOfMemoryError):
     """Caught by handlers for either library."""
 
 
+def may_be_watched() -> bool:
+    """Ask the few questions that spare an ordinary call those of the full check."""
+    return bool(
+        _is_tracing()
+        or _count_dispatch_modes()
+        or _has_function_modes()
+        or _has_transforms()
+        or forward_ad._current_level >= 0
+    )
+
+
 def _is_traced() -> bool:
     """Tell whether something records operators or transforms them, and would miss a kernel."""
     keys = torch._C._TorchDispatchModeKey
@@ -62,15 +73,7 @@ class PyTorch(Library):
     pools_memory = True
 
     def inspect(self, array: Array) -> Inspected:
-        # An ordinary call pays for these few questions, and not for those of the full check.
-        if (
-            type(array) is not torch.Tensor
-            or _is_tracing()
-            or _count_dispatch_modes()
-            or _has_function_modes()
-            or _has_transforms()
-            or forward_ad._current_level >= 0
-        ):
+        if type(array) is not torch.Tensor or may_be_watched():
             _refuse_unless_plain(array)
         if array.requires_grad and torch.is_grad_enabled():
             raise RefusedError(

@@ -1,7 +1,8 @@
 """The adapter for plain arrays: from NumPy's, CuPy's or any others to a pass and back."""
 
 import functools
-from collections.abc import Collection, Hashable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from numpy import ndarray
@@ -76,6 +77,19 @@ def _idle_plans(key: Hashable) -> list[Plan]:
     return []
 
 
+@functools.lru_cache(maxsize=64)
+def _short_way(lead: type) -> Callable[..., list[Array] | None] | None:
+    """Find what runs calls natively whose first argument has this type, if anything does."""
+    torch = sys.modules.get("torch")
+    if not torch or lead not in (torch.Tensor, torch.nn.Parameter):
+        return None
+    try:
+        from pyops._core.tensor_call import call_natively
+    except ImportError:  # The plain functions need neither the bridge nor a recent PyTorch.
+        return None
+    return call_natively
+
+
 def call(
     step: Pass,
     arrays: tuple[Array, ...],
@@ -90,9 +104,13 @@ def call(
     caller = step.title(options)
     backend = choose(caller, backend)
     target = None if backend == "auto" else default_device(backend)
+    lead: Any = type(arrays[0])
+    short = lead is not ndarray and not target and _short_way(lead)
+    if short and (results := short(step, arrays, options, outs)):
+        return results
+
     given: Sequence[Any] = arrays + outs
-    lead, borrowing = type(arrays[0]), False
-    known = lead in LIBRARIES
+    known, borrowing = lead in LIBRARIES, False
     for array in given:
         cls = type(array)
         if not (known and (cls is lead or cls is ndarray or array is None or array is NEW)):

@@ -70,12 +70,12 @@ class Pass:
         return not self.suffix or result == self.results[0]
 
     def convert(self, options: Options) -> dict[str, Hashable]:
-        """Check the options of this pass, and leave out any others and those that are None."""
+        """Check the options of this pass, and leave out any others and those that are not set."""
         caller = self.title(options)
         return {
             name: checked(caller, name, self._converters[name], options[name])
             for name, _, nullable, _ in self.parameters
-            if options[name] is not None or not nullable
+            if name in options and (options[name] is not None or not nullable)
         }
 
     def key(self, options: Options) -> tuple[list[Hashable], list[Any]]:

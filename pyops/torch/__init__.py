@@ -1,18 +1,12 @@
 """pyops for PyTorch: `enable` and `accelerate`, differentiable functions, and deformable layers."""
 
-try:
-    import torch
+try:  # This comes first, since it also says if PyTorch is too old.
+    from pyops._core import torch_bridge as _bridge  # noqa: F401
 except ModuleNotFoundError as error:
     if error.name != "torch":
         raise
     message = "pyops.torch needs PyTorch: install it with `pip install torch`"
     raise ModuleNotFoundError(message, name="torch") from None
-
-if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 10):
-    raise ImportError(
-        f"pyops.torch needs PyTorch 2.10 or later, but this is {torch.__version__}: "
-        "upgrade it with `pip install --upgrade torch`"
-    )
 
 from pyops.torch._accelerate import accelerate
 from pyops.torch._enable import disable, enable

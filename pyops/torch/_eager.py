@@ -4,7 +4,8 @@ The way through PyTorch's dispatcher to a kernel in Python takes several times a
 call itself. Only what traces, transforms or watches operators has a use for it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,10 +17,16 @@ from torch._C import (
     _len_torch_dispatch_stack,
 )
 from torch._C._autograd import _profiler_enabled
+from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def untraced(kernel: Callable[..., Any], *args: Any) -> Callable[..., Any]:
+    """Keep `torch.compile` from taking a kernel in Python for a function of the model's."""
+    return _disable_dynamo(partial(kernel, *args))
 
 
 def is_transformed() -> bool:

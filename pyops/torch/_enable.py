@@ -9,8 +9,8 @@ from itertools import product
 
 import torch
 
+from pyops._core.torch_bridge import DISPATCH_KEYS, PRIVATE, bridge, check
 from pyops._library import ffi
-from pyops.torch._bridge import DISPATCH_KEYS, PRIVATE, bridge, check
 from pyops.torch._determinism import reaching_the_kernels
 from pyops.torch._imports import after_import
 from pyops.torch._run import Run

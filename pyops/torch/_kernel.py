@@ -15,11 +15,11 @@ from torch._C import _get_deterministic_algorithms
 from pyops._arrays.torch import OutOfMemoryError
 from pyops._arrays.view import DTYPES
 from pyops._backends import BACKENDS, cpu_isa, default_device
-from pyops._core.options import NativeOptions, checked, number
+from pyops._core.options import number
 from pyops._core.record import Options, Pass
-from pyops._library import EXCEPTIONS, ffi, lib
+from pyops._core.torch_bridge import Recipe, bridge, private_operator, take_failure
+from pyops._library import EXCEPTIONS, lib
 from pyops.torch._arguments import require_tensors
-from pyops.torch._bridge import DISPATCH_KEYS, PRIVATE, bridge, check, take_failure
 from pyops.torch._run import blocks
 
 
@@ -32,13 +32,7 @@ class Kernel:
 
     def __init__(self, step: Pass, keeps_layout: bool) -> None:
         self.step, self.keeps_layout = step, keeps_layout
-        arguments = "".join(f", Tensor? {name}" for name in step.arguments)
-        results = ", ".join(["Tensor"] * len(step.results))
-        PRIVATE.define(f"{step.name}(int recipe{arguments}) -> ({results})")
-        PRIVATE.impl(step.name, torch.library.fallthrough_kernel, "Autograd")
-        for key in DISPATCH_KEYS:
-            check(bridge.pyops_torch_serve_pass(f"_pyops::{step.name}".encode(), key.encode()))
-        self.operator = getattr(torch.ops._pyops, step.name).default._op
+        self.operator = private_operator(step)
 
     def bind(self, options: Options, needs: tuple[str, ...]) -> "Call":
         """Find the call for options that hold no symbols."""
@@ -66,7 +60,7 @@ class Call:
         self._is_plain = not (
             options.get("masked") is False or options.get("check_indices") or options.get("counted")
         )
-        self._recipe: _Recipe | None = None
+        self._recipes: dict[tuple[bool, bytes, int], Recipe] = {}
 
     def run(self, *arguments: Any) -> tuple[Any, ...]:
         """Return a tensor for each needed result, and None for each other."""
@@ -97,9 +91,9 @@ class Call:
 
     def _launch(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         card = default_device("xpu").id if self._on_card else 0
-        state, recipe = (_get_deterministic_algorithms(), cpu_isa(), card), self._recipe
-        if recipe is None or recipe.state != state:
-            recipe = self._recipe = _Recipe(self, *state)
+        state = _get_deterministic_algorithms(), cpu_isa(), card
+        if not (recipe := self._recipes.get(state)):
+            recipe = self._recipes[state] = self._write_recipe(*state)
         try:
             results = self.kernel.operator(recipe.address, *arguments)
             return results if type(results) is tuple else (results,)
@@ -111,37 +105,19 @@ class Call:
                 raise
         _refuse(status, message if message.startswith(title) else f"{title}: {message}")
 
-
-class _Recipe:
-    """A pyops_torch_recipe, with the memory that it points to."""
-
-    def __init__(self, call: Call, deterministic: bool, isa: bytes, card: int) -> None:
-        step, given = call.kernel.step, {**call.options, "deterministic": deterministic}
-        self.state = deterministic, isa, card
-        self.values: dict[str, Hashable] = {
-            p.name: checked(step.title(given), p.name, p.converter(), given[p.name])
-            for p in step.parameters
-            if given.get(p.name) is not None
-        }
+    def _write_recipe(self, deterministic: bool, isa: bytes, card: int) -> Recipe:
+        step = self.kernel.step
+        given = {name: value for name, value in self.options.items() if value is not None}
 
         def form(result: str) -> Any:
-            if result not in call.needs:
+            if result not in self.needs:
                 return bridge.PYOPS_TORCH_UNWANTED
-            last = call.kernel.keeps_layout and given["channels_last"] and step.is_image(result)
+            last = self.kernel.keeps_layout and given["channels_last"] and step.is_image(result)
             return bridge.PYOPS_TORCH_CHANNELS_LAST if last else bridge.PYOPS_TORCH_CONTIGUOUS
 
-        options = NativeOptions(self.values)
-        fields = {
-            "name": ffi.new("char[]", step.name.encode()),
-            "options": options.array,
-            "option_count": len(options.array),
-            "forms": [form(result) for result in step.results],
-            "backend": BACKENDS.get(given["backend"], lib.PYOPS_BACKEND_AUTO),
-            "device": card,
-            "cpu_isa": ffi.new("char[]", isa),
-        }
-        struct = ffi.new("pyops_torch_recipe *", fields)
-        self.address, self._memory = int(ffi.cast("intptr_t", struct)), (struct, fields, options)
+        values = step.convert({**given, "deterministic": deterministic})
+        backend = BACKENDS.get(given["backend"], lib.PYOPS_BACKEND_AUTO)
+        return Recipe(step, values, [*map(form, step.results)], isa, backend, card)
 
 
 def _is_capturing(tensor: Tensor) -> bool:

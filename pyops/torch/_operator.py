@@ -12,8 +12,7 @@ from torch.autograd import forward_ad
 from pyops._core.record import Arrays, Options, Pass
 from pyops.torch._autograd import Gradient, recorder
 from pyops.torch._batching import batching_rule
-from pyops.torch._bridge import untraced
-from pyops.torch._eager import is_eager
+from pyops.torch._eager import is_eager, untraced
 from pyops.torch._kernel import Call, Kernel
 from pyops.torch._onnx import is_exporting, translate
 from pyops.torch._schema import Schema

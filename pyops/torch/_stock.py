@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
+from pyops._core.torch_bridge import DISPATCH_KEYS, PRIVATE, bridge, take_failure
 from pyops._library import ffi
-from pyops.torch._bridge import DISPATCH_KEYS, PRIVATE, bridge, take_failure, untraced
+from pyops.torch._eager import untraced
 from pyops.torch._run import REASONS
 
 _raised: set[type] = set()  # The bridge holds an exception's type only by its address.

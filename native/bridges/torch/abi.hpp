@@ -55,6 +55,7 @@ class Abi {
   Entry<TensorHandle, int32_t*> device_type = need("aoti_torch_get_device_type");
   Entry<TensorHandle, int32_t*> device_index = need("aoti_torch_get_device_index");
   Entry<TensorHandle, void**> data = need("torch_get_const_data_ptr");
+  Entry<TensorHandle, int64_t*> offset = need("aoti_torch_get_storage_offset");
   Entry<TensorHandle> zero = need("aoti_torch_zero_");
   Entry<TensorHandle> delete_tensor = need("aoti_torch_delete_tensor_object");
   Entry<TensorHandle*> undefined_tensor = need("aoti_torch_new_uninitialized_tensor");

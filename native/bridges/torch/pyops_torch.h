@@ -1,6 +1,6 @@
 /* The bridge to PyTorch: kernels that its dispatcher calls without Python.
  *
- * Only pyops.torch uses this header. A function that fails leaves its message for
+ * Only the Python package uses this header. A function that fails leaves its message for
  * pyops_torch_take_failure().
  */
 #ifndef PYOPS_TORCH_H
@@ -21,7 +21,12 @@ pyops_status pyops_torch_take_failure(const char** message);
 
 /* ---- pyops' own passes ----------------------------------------------------------------------- */
 
-enum { PYOPS_TORCH_UNWANTED = 0, PYOPS_TORCH_CONTIGUOUS = 1, PYOPS_TORCH_CHANNELS_LAST = 2 };
+enum {
+  PYOPS_TORCH_UNWANTED = 0,
+  PYOPS_TORCH_CONTIGUOUS = 1,
+  PYOPS_TORCH_CHANNELS_LAST = 2,
+  PYOPS_TORCH_AS_PLANNED = 3 /* with the strides that pyops_plan_create gives */
+};
 
 /* Everything about a call but its tensors. It is only read, so threads may share one. */
 typedef struct pyops_torch_recipe {

@@ -82,7 +82,10 @@ Results execute(const Plan& plan, const Place& place, const Arguments& arguments
     if (arguments[i]) data[i] = arguments[i]->data;
     const pyops_layout& layout = plan.layouts[i];
     if (forms[i] == kUnwanted || layout.ndim < 0) continue;
-    results[i] = empty(sizes_of(layout), layout.dtype, arguments[0]->device, Form{forms[i]});
+    const pyops_device device = arguments[0]->device;
+    results[i] = forms[i] == PYOPS_TORCH_AS_PLANNED
+                     ? empty(layout, device)
+                     : empty(sizes_of(layout), layout.dtype, device, Form{forms[i]});
     written[i] = &(views[i] = View(results[i].get()));
   }
   expect(pyops_plan_run(plan.handle, &place.context, data, written, nullptr, 0));

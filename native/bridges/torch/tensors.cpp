@@ -45,6 +45,18 @@ int32_t to_code(pyops_dtype dtype) {
   return codes[found - kDtypes];
 }
 
+Owned empty_strided(std::span<const int64_t> sizes, const int64_t* strides, pyops_dtype dtype,
+                    pyops_device device) {
+  const bool host = device.type == PYOPS_DEVICE_CPU;
+  TensorHandle tensor;
+  if (pytorch->empty_strided(sizes.size(), sizes.data(), strides, to_code(dtype),
+                             host ? pytorch->cpu : pytorch->cuda, host ? -1 : device.id, &tensor)) {
+    fail(PYOPS_ERROR_MEMORY, "PyTorch could not allocate ", product(sizes) * (dtype.bits / 8),
+         " bytes for a result");
+  }
+  return Owned(tensor);
+}
+
 }  // namespace
 
 void learn_dtypes() {
@@ -56,14 +68,17 @@ View::View(TensorHandle tensor) : pyops_tensor{} {
   bool defined = false;
   pytorch->is_defined(tensor, &defined);
   require(defined, "a tensor is undefined");
-  int64_t rank;
+  int64_t rank, offset;
   int32_t code = 0, type = 0;
   check(pytorch->dim(tensor, &rank) || pytorch->sizes(tensor, &shape) ||
             pytorch->strides(tensor, &strides) || pytorch->dtype(tensor, &code) ||
-            pytorch->device_type(tensor, &type) || pytorch->data(tensor, &data),
+            pytorch->device_type(tensor, &type) || pytorch->data(tensor, &data) ||
+            pytorch->offset(tensor, &offset),
         "describe a tensor");
   ndim = static_cast<int32_t>(rank);
   dtype = from_code(code);
+  // If its storage was freed, a view lies at its offset from null. libpyops refuses null.
+  if (reinterpret_cast<std::intptr_t>(data) == offset * (dtype.bits / 8)) data = nullptr;
   require(type == pytorch->cpu || type == pytorch->cuda, "a tensor is on neither cpu nor cuda");
   device.type = type == pytorch->cpu ? PYOPS_DEVICE_CPU : PYOPS_DEVICE_CUDA;
   if (type == pytorch->cuda) pytorch->device_index(tensor, &device.id);
@@ -98,14 +113,12 @@ Owned empty(std::span<const int64_t> sizes, pyops_dtype dtype, pyops_device devi
     strides[axis] = stride;
     stride *= form == kChannelsLast ? sizes[axis] : std::max<int64_t>(sizes[axis], 1);
   }
-  const bool host = device.type == PYOPS_DEVICE_CPU;
-  TensorHandle tensor;
-  if (pytorch->empty_strided(rank, sizes.data(), strides, to_code(dtype),
-                             host ? pytorch->cpu : pytorch->cuda, host ? -1 : device.id, &tensor)) {
-    fail(PYOPS_ERROR_MEMORY, "PyTorch could not allocate ", product(sizes) * (dtype.bits / 8),
-         " bytes for a result");
-  }
-  return Owned(tensor);
+  return empty_strided(sizes, strides, dtype, device);
+}
+
+Owned empty(const pyops_layout& layout, pyops_device device) {
+  return empty_strided({layout.shape, layout.shape + layout.ndim}, layout.strides, layout.dtype,
+                       device);
 }
 
 Owned zeros_like(const View& tensor) {

@@ -42,6 +42,7 @@ int64_t product(std::span<const int64_t> sizes);
 
 // From PyTorch's allocator, with the strides that torch.empty gives, on axes of length 1 too.
 Owned empty(std::span<const int64_t> sizes, pyops_dtype dtype, pyops_device device, Form form);
+Owned empty(const pyops_layout& layout, pyops_device device);
 Owned zeros_like(const View& tensor);
 
 // Hands a result to the dispatcher. A null one becomes an undefined tensor, which is Python's None.

@@ -71,9 +71,11 @@ class Spy:
         launch = call_class._launch
 
         def recording(call, arguments):
+            call._recipes.clear()
             results = launch(call, arguments)
             if call.kernel.step.name in passes:
-                self.calls.append({**call.options, **call._recipe.values, "needs": call.needs})
+                (recipe,) = call._recipes.values()
+                self.calls.append({**call.options, **recipe.values, "needs": call.needs})
             return results
 
         monkeypatch.setattr(call_class, "_launch", recording)
