@@ -9,9 +9,10 @@ import numpy as np
 
 import pyops
 from pyops._backends import choose
+from pyops._core.arguments import numpy_argument
 from pyops._core.options import Floats
 from pyops.dask._sampler import Points, Sampler, is_float64, position_type, refuse_splines
-from pyops.dask._sources import Array, Source, lazy, places_of, plain
+from pyops.dask._sources import Array, Source, lazy, places_of
 
 # More is lost only by positions that are millions of pixels away, or not finite.
 _LARGEST_RESIDUAL = 2.0**-30
@@ -27,7 +28,7 @@ class _Task:
         batch, channels, *spatial = places
         if any(place.size == 0 for place in places):
             return np.empty([place.size for place in places], source.dtype)
-        grid = plain("grid_sample", "grid", grid)
+        grid = numpy_argument("grid_sample", "grid", grid)
         with np.errstate(over="ignore", invalid="ignore"):
             if self.coords == "displacement":
                 points = self._displaced(grid, spatial, source.dtype)
@@ -116,7 +117,7 @@ def grid_sample(
     >>> pyops.dask.grid_sample(image, flow, padding_mode="wrap", coords="displacement").compute()
     array([[[[0.5, 1.5, 2.5, 3.5, 4.5, 5.5, 6.5, 3.5]]]])
     """
-    input = input if hasattr(input, "shape") else plain("grid_sample", "input", input)
+    input = input if hasattr(input, "shape") else numpy_argument("grid_sample", "input", input)
     grid = lazy("grid_sample", "grid", grid)
     _check_shapes(input.shape, grid.shape)
     dims = len(input.shape) - 2

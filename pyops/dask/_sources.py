@@ -13,8 +13,7 @@ from dask.base import is_dask_collection
 from dask.delayed import Delayed, delayed
 from numpy.typing import NDArray
 
-from pyops._arrays.numpy import as_numpy
-from pyops._arrays.view import RefusedError
+from pyops._core.arguments import numpy_argument
 from pyops.dask._files import Sliceable, file_of
 from pyops.dask._graph import Graph, Results
 
@@ -26,21 +25,12 @@ Box = tuple[slice, ...]
 _NUMPY_WINDOW, _OTHER_WINDOW = 1 << 22, 1 << 12
 
 
-def plain(caller: str, name: str, values: Any) -> Array:
-    """Return values as a NumPy array, unless they are masked."""
-    try:
-        array: Array = as_numpy(values)
-    except RefusedError as error:
-        raise error.about(caller, name) from None
-    return array
-
-
 def lazy(caller: str, name: str, values: Any) -> da.Array:
     """Return values as a Dask array, with no copy of what is mapped from a file."""
     if isinstance(values, np.memmap) or (type(values) is np.ndarray and file_of(values)):
         values = da.from_array(Sliceable(values), name=False, meta=np.ndarray)
     elif isinstance(values, np.ndarray | list | tuple):
-        values = plain(caller, name, values)
+        values = numpy_argument(caller, name, values)
     array: da.Array = da.asarray(values)
     return array
 
@@ -68,7 +58,7 @@ class Source(ABC):
         if is_dask_collection(array):
             return _Chunked(caller, da.asarray(array))
         if isinstance(array, np.ndarray) or not hasattr(array, "shape"):
-            return _Whole(caller, plain(caller, "input", array), _NUMPY_WINDOW)
+            return _Whole(caller, numpy_argument(caller, "input", array), _NUMPY_WINDOW)
         if chunks := getattr(array, "chunks", None):  # Zarr and HDF5 decode whole chunks.
             stored = da.from_array(Sliceable(array), chunks, name=False, meta=np.ndarray)
             return _Chunked(caller, stored)
@@ -108,7 +98,7 @@ class _Whole(Source):
         self._array = Sliceable(array)
 
     def _read_box(self, box: Box) -> Array:
-        return plain(self.caller, "input", self._array[box])
+        return numpy_argument(self.caller, "input", self._array[box])
 
 
 class _Chunked(Source):
@@ -142,5 +132,5 @@ class _Chunked(Source):
             for pieces in itertools.product(*itertools.starmap(self._pieces, enumerate(box))):
                 index, inside, place = zip(*pieces, strict=True)
                 chunk = self._results[(self._name, *index)]
-                window[place] = plain(self.caller, "input", chunk[inside])
+                window[place] = numpy_argument(self.caller, "input", chunk[inside])
         return window

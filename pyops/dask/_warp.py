@@ -9,11 +9,12 @@ import numpy as np
 
 import pyops
 from pyops._backends import choose
+from pyops._core.arguments import numpy_argument
 from pyops._core.layout import spatial_size
 from pyops._core.options import Floats, Ints, checked, integers
 from pyops.dask._files import Sliceable
 from pyops.dask._sampler import Points, Sampler, position_type, refuse_splines
-from pyops.dask._sources import Array, Source, places_of, plain
+from pyops.dask._sources import Array, Source, places_of
 
 # In a chunk, unless the input's chunks are smaller. Their positions take 24 bytes each.
 _MOST_POINTS = 2**21
@@ -155,7 +156,7 @@ def warp(
     array([[3., 2., 1., 0.],
            [7., 6., 5., 4.]])
     """
-    input = input if hasattr(input, "shape") else plain("warp", "input", input)
+    input = input if hasattr(input, "shape") else numpy_argument("warp", "input", input)
     if any(map(math.isnan, input.shape)):
         raise ValueError(f"warp: shapes must be known (see compute_chunk_sizes), got {input.shape}")
     refuse_splines("warp", mode)
@@ -171,7 +172,7 @@ def warp(
     size = _result_size(size, sizes)
     names = layout or "NC" + "DHW"[-len(sizes) :]
     image = _batched(input, names)
-    matrices = plain("warp", "matrix", matrix).astype(np.float64)
+    matrices = numpy_argument("warp", "matrix", matrix).astype(np.float64)
     matrices = matrices if matrices.ndim == 3 else matrices[None]
     if coords == "normalized":
         with np.errstate(all="ignore"):

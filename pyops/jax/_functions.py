@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pyops._arrays.numpy import as_numpy
-from pyops._arrays.view import RefusedError
+from pyops._core.arguments import numpy_argument
 from pyops._core.functions import Functions
 from pyops._core.record import Operator, Options
 from pyops.jax._bridge import Place
@@ -57,10 +56,7 @@ def _array(caller: str, name: str, array: Any) -> jax.Array:
     if isinstance(array, jax.Array):
         return array
     if isinstance(array, np.ndarray):
-        try:
-            array = as_numpy(array)
-        except RefusedError as error:
-            raise error.about(caller, name) from None
+        array = numpy_argument(caller, name, array)
         return jnp.asarray(array if array.dtype.isnative else array.astype(array.dtype.name))
     raise TypeError(f"{caller}: {name} must be a JAX or NumPy array, got {type(array).__name__}")
 

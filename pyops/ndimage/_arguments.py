@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pyops._arrays.numpy import as_numpy
-from pyops._arrays.view import Array, RefusedError, Shape
+from pyops._arrays.view import Array, Shape
+from pyops._core.arguments import numpy_argument
 from pyops.ndimage._arrays import empty, namespace
 
 # For each mode, how the coefficients go on past an edge.
@@ -22,6 +22,8 @@ EXTENSIONS = {
     "nearest": "edge",
     "grid-constant": "fill",
 }
+
+_TYPES = type, np.dtype, str  # the ways to give `output` as a type
 
 
 class Spline(NamedTuple):
@@ -46,10 +48,7 @@ def as_array(caller: str, name: str, values: Any, xp: Any = None) -> Array:
     """Convert to the library `xp`, or else leave CuPy's arrays as they are."""
     if namespace(values) is not np:
         return values.get() if xp is np else values
-    try:
-        array = as_numpy(values)
-    except RefusedError as error:
-        raise error.about(caller, name) from None
+    array = values if type(values) is np.ndarray else numpy_argument(caller, name, values)
     return array if xp is None else xp.asarray(array)
 
 
@@ -79,7 +78,8 @@ def check_ranks(caller: str, *shapes: Shape) -> None:
 def per_axis(caller: str, name: str, value: Any, rank: int) -> list[Any]:
     if namespace(value) is not np:
         value = value.get()
-    values = [value] * rank if isinstance(value, str) or not np.iterable(value) else list(value)
+    is_scalar = isinstance(value, (float, int, str)) or not np.iterable(value)
+    values = [value] * rank if is_scalar else list(value)
     if len(values) != rank:
         raise RuntimeError(
             f"{caller}: sequence argument must have length equal to input rank, "
@@ -93,7 +93,7 @@ def make_output(caller: str, output: Any, input: Array, shape: Shape) -> Array:
     shape, is_complex = tuple(map(operator.index, shape)), input.dtype.kind == "c"
     if output is None:
         return empty(input, shape, input.dtype.newbyteorder("="))
-    if isinstance(output, type | np.dtype):
+    if isinstance(output, (type, np.dtype)):
         dtype = np.dtype(output)
         if is_complex and dtype.kind != "c":
             warnings.warn("promoting specified output dtype to complex", stacklevel=3)
@@ -113,8 +113,12 @@ def make_output(caller: str, output: Any, input: Array, shape: Shape) -> Array:
     return output
 
 
-def apart_from(out: Array, array: Array) -> Array:
-    return array.copy() if namespace(out).may_share_memory(out, array) else array
+def apart_from(output: Any, array: Array) -> Array:
+    """Return a copy of `array` if it may overlap the caller's `output`, and otherwise itself."""
+    if output is None or isinstance(output, _TYPES):
+        return array
+    xp = namespace(array)
+    return array.copy() if xp.may_share_memory(xp.asarray(output), array) else array
 
 
 def resample(
@@ -129,14 +133,14 @@ def resample(
     `options` are the fields of a `Spline`, as the user gave them.
     """
     order, mode, cval, prefilter = options
-    input, mode = apart_from(out, input), check_mode(caller, mode)
+    mode = check_mode(caller, mode)
     parts = [(input, out, cval)]
     if input.dtype.kind == "c":
         parts = [(input.real, out.real, np.real(cval)), (input.imag, out.imag, np.imag(cval))]
     for source, target, fill in parts:
         check_type(caller, "input", source)
         check_type(caller, "output", target)
-        if isinstance(fill, str | bytes):
+        if isinstance(fill, (str, bytes)):
             raise TypeError(f"{caller}: cval must be a number, got {fill!r}")
         spline = Spline(order, mode, float(fill), bool(prefilter))
         if out.size > 0 and input.size == 0:

@@ -41,8 +41,8 @@ def empty(like: Array, shape: Shape, dtype: np.dtype[Any]) -> Array:
     if xp is not np:
         with like.device:
             return xp.empty(shape, dtype)
-    plain = dtype.char in "?bBhHiIlLfdFD" and dtype.isnative and min(shape, default=0) > 0
-    if not plain or math.prod(shape) < _MANY_ELEMENTS:
+    plain = dtype.char in "?bBhHiIlLfdFD" and dtype.isnative
+    if math.prod(shape) < _MANY_ELEMENTS or not plain or min(shape) < 0:
         return np.empty(shape, dtype)
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     return LIBRARIES[np.ndarray].maker(View(shape, strides, dtype.name, HOST))()[0]
@@ -57,10 +57,9 @@ def beside(like: Array, values: Array) -> Array:
         return xp.asarray(values)
 
 
-def precision(input: Array, out: Array) -> np.dtype[Any]:
+def precision(source: np.dtype[Any], target: np.dtype[Any]) -> np.dtype[Any]:
     """Integer results are worked out in float64, so that they round as SciPy's do."""
-    single = out.dtype.char == "f" and input.dtype.char in "f?bBhH"
-    return FLOAT32 if single else FLOAT64
+    return FLOAT32 if target.char == "f" and source.char in "f?bBhH" else FLOAT64
 
 
 def copy(source: Array, target: Array) -> Array:
@@ -126,8 +125,8 @@ def write(out: Array, shape: Shape, dtype: np.dtype[Any], fill: Callable[[Array]
     xp = namespace(out)
     writable = out.dtype.isnative and (xp is not np or out.flags.aligned)
     if writable and out.dtype == dtype:
-        view = out.reshape(shape)
-        if out.flags.c_contiguous or xp.may_share_memory(view, out):
+        view = out if out.shape == shape else out.reshape(shape)
+        if view is out or out.flags.c_contiguous or xp.may_share_memory(view, out):
             fill(view)
             return
     values = empty(out, shape, dtype)

@@ -22,10 +22,10 @@ from pyops.ndimage._arguments import (
     per_axis,
     resample,
 )
-from pyops.ndimage._arrays import namespace
+from pyops.ndimage._arrays import beside, namespace
 from pyops.ndimage._prefilter import prefilter as _prefilter
-from pyops.ndimage._rotation import check_plane, cos_sin
-from pyops.ndimage._separable import FARTHEST, Line
+from pyops.ndimage._rotation import check_plane, placement
+from pyops.ndimage._schedule import FARTHEST, Line, is_separable
 
 
 def map_coordinates(
@@ -80,8 +80,8 @@ def map_coordinates(
         )
     check_type(caller, "coordinates", coordinates)
     out = make_output(caller, output, input, coordinates.shape[1:])
-    run = partial(_points.at_coordinates, coordinates=apart_from(out, coordinates))
-    return resample(caller, input, out, (order, mode, cval, prefilter), run)
+    run = partial(_points.at_coordinates, coordinates=apart_from(output, coordinates))
+    return resample(caller, apart_from(output, input), out, (order, mode, cval, prefilter), run)
 
 
 def affine_transform(
@@ -127,9 +127,9 @@ def affine_transform(
     if linear.ndim == 1:
         run = partial(_by_diagonal, steps=linear, offsets=offsets)
     else:
-        whole, axes = np.column_stack([linear, offsets]), list(range(input.ndim))
-        run = partial(_points.by_matrix, caller, matrix=whole, axes=axes)
-    return resample(caller, input, out, (order, mode, cval, prefilter), run)
+        rows = [[*row, at] for row, at in zip(linear.tolist(), offsets.tolist(), strict=True)]
+        run = partial(_points.by_matrix, caller, rows=rows, axes=list(range(input.ndim)))
+    return resample(caller, apart_from(output, input), out, (order, mode, cval, prefilter), run)
 
 
 def _split_matrix(
@@ -145,7 +145,7 @@ def _split_matrix(
                 f"{caller}: the bottom row of a homogeneous matrix must be {[0] * rank + [1]}, "
                 f"got {matrix[rank].tolist()}"
             )
-        matrix, offset = matrix[:rank, :rank], matrix[:rank, rank]
+        matrix, offset = matrix[:rank, :rank], matrix[:rank, rank].tolist()
     if len(matrix) != rank:
         raise RuntimeError(f"{caller}: affine matrix has wrong number of rows for {rank} axes")
     if matrix.shape[-1] != out_rank:
@@ -162,15 +162,15 @@ def _by_diagonal(input: Array, out: Array, spline: Spline, steps: Array, offsets
     """Here SciPy divides the offset by the step, and its roundings decide edges and ties."""
     with np.errstate(divide="ignore", invalid="ignore"):
         lines = [*map(Line, (offsets / steps).tolist(), steps.tolist())]
-    if _separable.takes(spline, lines, input.shape, out.shape):
+    if is_separable(spline, lines, input.shape, out.shape):
         _separable.resample(input, out, spline, lines)
     elif input.ndim > 3 or all(line.is_exact for line in lines):
-        matrix, axes = np.column_stack([np.diag(steps), offsets]), list(range(input.ndim))
-        _points.by_matrix("affine_transform", input, out, spline, matrix, axes)
+        rows, axes = np.column_stack([np.diag(steps), offsets]).tolist(), list(range(input.ndim))
+        _points.by_matrix("affine_transform", input, out, spline, rows, axes)
     else:
-        xp = namespace(input)
+        xp, lengths = namespace(input), zip(lines, out.shape, strict=True)
         with np.errstate(invalid="ignore"):
-            along = [line.position(xp.arange(m)) for line, m in zip(lines, out.shape, strict=True)]
+            along = [beside(input, line.position(np.arange(m))) for line, m in lengths]
         _points.at_coordinates(input, out, spline, xp.stack(xp.meshgrid(*along, indexing="ij")))
 
 
@@ -207,7 +207,7 @@ def shift(
     if not all(abs(line.lead) < FARTHEST for line in lines):
         raise NotImplementedError(f"{caller}: shift must be finite and below 2**50, got {shift}")
     run = partial(_separable.resample, lines=lines)
-    return resample(caller, input, out, (order, mode, cval, prefilter), run)
+    return resample(caller, apart_from(output, input), out, (order, mode, cval, prefilter), run)
 
 
 def zoom(
@@ -244,9 +244,9 @@ def zoom(
     order, input = check_order(caller, order), as_array(caller, "input", input)
     check_ranks(caller, input.shape)
     factors = per_axis(caller, "zoom", zoom, input.ndim)
-    shape = tuple(round(n * factor) for n, factor in zip(input.shape, factors, strict=True))
+    shape = tuple([round(n * factor) for n, factor in zip(input.shape, factors, strict=True)])
     out = make_output(caller, output, input, shape)
-    if prefilter and all(factor == 1 for factor in factors):
+    if prefilter and factors == [1] * input.ndim:
         out[...] = input
         return out
     grid_mode = grid_mode and input.dtype.kind != "c"  # as in SciPy
@@ -260,7 +260,7 @@ def zoom(
         for n, m in zip(input.shape, shape, strict=True)
     ]
     run = partial(_separable.resample, lines=lines)
-    return resample(caller, input, out, (order, mode, cval, prefilter), run)
+    return resample(caller, apart_from(output, input), out, (order, mode, cval, prefilter), run)
 
 
 def rotate(
@@ -299,16 +299,12 @@ def rotate(
     caller = "rotate"
     input = as_array(caller, "input", input)
     plane = check_plane(caller, list(axes), input.ndim)
-    cos, sin = cos_sin(float(angle))
-    turn, size = np.array([[cos, sin], [-sin, cos]]), np.array(input.shape)[plane]
-    shape = np.array(input.shape)
-    if reshape:
-        corners = turn @ (np.array([[0, 0, 1, 1], [0, 1, 0, 1]]) * size[:, None])
-        shape[plane] = np.ptp(corners, axis=1) + 0.5
-    offset = (size - 1) / 2 - turn @ ((shape[plane] - 1) / 2)
+    shape, (a, b) = list(input.shape), plane
+    (shape[a], shape[b]), rows = placement(float(angle), (shape[a], shape[b]), bool(reshape))
     out = make_output(caller, output, input, tuple(shape))
-    run = partial(_points.by_matrix, caller, matrix=np.column_stack([turn, offset]), axes=plane)
-    return resample(caller, input, out, (check_order(caller, order), mode, cval, prefilter), run)
+    run = partial(_points.by_matrix, caller, rows=rows, axes=plane)
+    options = check_order(caller, order), mode, cval, prefilter
+    return resample(caller, apart_from(output, input), out, options, run)
 
 
 def spline_filter(
@@ -333,7 +329,7 @@ def spline_filter(
     caller = "spline_filter"
     order, input = check_order(caller, order, 2), as_array(caller, "input", input)
     out = make_output(caller, output, input, input.shape)
-    return _filter(caller, input, out, order, mode, range(input.ndim))
+    return _filter(caller, apart_from(output, input), out, order, mode, range(input.ndim))
 
 
 def spline_filter1d(
@@ -362,7 +358,7 @@ def spline_filter1d(
     out = make_output(caller, output, input, input.shape)
     if order > 1 and not -input.ndim <= operator.index(axis) < input.ndim:
         raise np.exceptions.AxisError(axis, input.ndim, caller)
-    return _filter(caller, input, out, order, mode, [axis] if order > 1 else [])
+    return _filter(caller, apart_from(output, input), out, order, mode, [axis] if order > 1 else [])
 
 
 def _filter(

@@ -1,6 +1,7 @@
 """Resampling at points that are given, or that a matrix gives."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from pyops.ndimage._prefilter import (
 )
 
 _REACH = 3  # of the taps of any order
+_Rows = Sequence[Sequence[float]]
 
 
 class _Image(NamedTuple):
@@ -35,24 +37,26 @@ class _Image(NamedTuple):
 def _image(input: Array, out: Array, spline: Spline, axes: list[int], dims: int) -> _Image:
     """Make channels of all but `axes`, and add leading axes until there are `dims` spatial ones.
 
-    No boundary must show along those.
+    An added axis repeats the image as far as the taps reach, so that its boundary never shows.
     """
     xp, real, extension = namespace(input), len(axes), EXTENSIONS[spline.mode]
-    dtype, filters, margin, reach = precision(input, out), spline.filters, 0, 0
+    dtype, filters, margin, reach = precision(input.dtype, out.dtype), spline.filters, 0, 0
     if spline.order == 0 and input.dtype.char == out.dtype.char and input.dtype.kind != "b":
         dtype = input.dtype.newbyteorder("=")
     # The kernels would give the added axes a margin too.
     wasteful = real < dims and filters and extension in ("edge", "fill")
     if wasteful or pads_unlike_kernels(input, spline):
         input, filters, margin = padded_coefficients(input, spline, axes, dtype), False, MARGIN
-    others = [axis for axis in range(input.ndim) if axis not in axes]
-    values = as_type(input, dtype).transpose(others + axes)
-    values = values.reshape(-1, *values.shape[len(others) :])
-    if real < dims:
-        reach = _REACH if extension == "fill" and spline.order > 1 else 0
-        channels, *size = values.shape
-        values = values.reshape(channels, *[1] * (dims - real), *size)
-        values = xp.broadcast_to(values, (channels, *[2 * reach + 1] * (dims - real), *size))
+    values = as_type(input, dtype)
+    if real < input.ndim:
+        values = values.transpose([axis for axis in range(input.ndim) if axis not in axes] + axes)
+    size = values.shape[-real:]
+    values = values.reshape((1, -1, *[1] * (dims - real), *size))
+    if real < dims and extension == "fill" and spline.order > 1:
+        reach = _REACH
+        values = xp.broadcast_to(
+            values, (*values.shape[:2], *[2 * reach + 1] * (dims - real), *size)
+        )
     options = {
         "mode": ("nearest", "linear", "spline")[min(spline.order, 2)],
         "order": spline.order if spline.order > 1 else 3,
@@ -62,7 +66,7 @@ def _image(input: Array, out: Array, spline: Spline, axes: list[int], dims: int)
             spline.cval if values.dtype.kind == "f" else stored(spline.cval, values.dtype)
         ),
     }
-    return _Image(values[None], options, [reach] * (dims - real) + [margin] * real)
+    return _Image(values, options, [reach] * (dims - real) + [margin] * real)
 
 
 def _with_axes(shape: Shape, dims: int) -> Shape:
@@ -94,13 +98,13 @@ def at_coordinates(input: Array, out: Array, spline: Spline, coordinates: Array)
 
 
 def by_matrix(
-    caller: str, input: Array, out: Array, spline: Spline, matrix: Array, axes: list[int]
+    caller: str, input: Array, out: Array, spline: Spline, rows: _Rows, axes: list[int]
 ) -> None:
     """Resample the input along `axes`. Its other axes are those of the output too.
 
-    `matrix` takes an output position and a 1 to a position along those axes.
+    `rows` are those of a matrix that takes an output position and a 1 to a position along `axes`.
     """
-    input, rows = as_scipy_reads(input, out, spline, axes), matrix.tolist()
+    input = as_scipy_reads(input, out, spline, axes)
     others = [axis for axis in range(input.ndim) if axis not in axes]
     out_axes = [axis for axis in range(out.ndim) if axis not in others]
     if len(axes) == len(out_axes) > 2 and spline.interpolates:
@@ -112,19 +116,25 @@ def by_matrix(
     _refuse_axes(caller, dims)
 
     image = _image(input, out, spline, axes, dims)
-    rows = [[0.0] * (len(out_axes) + 1)] * (dims - len(axes)) + rows
+    rows = [*[[0.0] * (len(out_axes) + 1)] * (dims - len(axes)), *rows]
     x_first = [
         [*row[-2::-1], *[0.0] * (dims - len(out_axes)), row[-1] + origin]
         for row, origin in zip(rows[::-1], image.origin[::-1], strict=True)
     ]
-    size = _with_axes(tuple(out.shape[axis] for axis in out_axes), dims)
+    size = _with_axes(tuple([out.shape[axis] for axis in out_axes]), dims)
     arrays = image.values, beside(input, np.array(x_first))
     options = {**image.options, "size": size, "layout": None}
     shape = (*image.values.shape[:2], *size)
-    _sample(out.transpose(others + out_axes), shape, arrays, AFFINE_TRANSFORM.forward, options)
+    _sample(
+        out.transpose(others + out_axes) if others else out,
+        shape,
+        arrays,
+        AFFINE_TRANSFORM.forward,
+        options,
+    )
 
 
-def _moves(rows: list[list[float]], axis: int) -> bool:
+def _moves(rows: _Rows, axis: int) -> bool:
     unit = [float(other == axis) for other in range(len(rows))]
     return rows[axis] != [*unit, 0] or [row[axis] for row in rows] != unit
 

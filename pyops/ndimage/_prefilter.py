@@ -55,7 +55,7 @@ def _short_axis_rows(n: int, order: int) -> Array:
 
 def as_scipy_reads(input: Array, out: Array, spline: Spline, axes: Sequence[int]) -> Array:
     if spline.filters and EXTENSIONS[spline.mode] == "reflect":
-        return _as_scipy_reflects(input, spline.order, axes, precision(input, out))
+        return _as_scipy_reflects(input, spline.order, axes, precision(input.dtype, out.dtype))
     return input
 
 
@@ -116,7 +116,7 @@ def prefilter(input: Array, out: Array, order: int, mode: str, axes: Sequence[in
             prefilter(input, exact, order, mode, [axis])
             out[...], input = exact, out
         return
-    dtype, extension = precision(input, out), EXTENSIONS[mode]
+    dtype, extension = precision(input.dtype, out.dtype), EXTENSIONS[mode]
     reflects = extension in ("reflect", "edge")
     input = as_type(_as_scipy_reflects(input, order, axes, dtype) if reflects else input, dtype)
     padding = "wrap" if extension == "wrap" else "reflection"

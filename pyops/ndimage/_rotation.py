@@ -1,6 +1,8 @@
 """The plane and the angle of a rotation."""
 
 import math
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -37,15 +39,37 @@ def check_plane(caller: str, axes: list[Any], rank: int) -> list[int]:
     return sorted(int(axis) % rank for axis in axes)
 
 
-def cos_sin(degrees: float) -> tuple[float, float]:
+@lru_cache(maxsize=64)
+def placement(
+    degrees: float, size: tuple[int, int], reshape: bool
+) -> tuple[Sequence[int], Sequence[Sequence[float]]]:
+    """Return the result's size in the plane, and the matrix from its positions to the input's."""
+    cos, sin = _cos_sin(degrees)
+    turn = np.array([[cos, sin], [-sin, cos]])
+    old = new = np.array(size)
+    if reshape:
+        corners = turn @ [[0, 0, size[0], size[0]], [0, size[1], 0, size[1]]]
+        new = np.array([int(max(row) - min(row) + 0.5) for row in corners.tolist()])
+    y, x = ((old - 1) / 2 - turn @ ((new - 1) / 2)).tolist()
+    return new.tolist(), [[cos, sin, y], [-sin, cos, x]]
+
+
+def _polynomial(coefficients: Sequence[float], x: float) -> float:
+    total = 0.0
+    for coefficient in coefficients:
+        total = total * x + coefficient
+    return total
+
+
+def _cos_sin(degrees: float) -> tuple[float, float]:
     """Take out whole quarter turns first, which makes those exact."""
     if not math.isfinite(degrees):
         raise ValueError(f"rotate: angle must be finite, got {degrees}")
     quarters = int((abs(degrees) // 45 + 1) // 2)
     rest = math.radians(abs(degrees) - 90 * quarters)
     square = rest * rest
-    cos = float(1 - square * np.polyval(_COSINE, square))
-    sin = float(rest + rest * (square * np.polyval(_SINE, square)))
+    cos = 1 - square * _polynomial(_COSINE, square)
+    sin = rest + rest * (square * _polynomial(_SINE, square))
     for _ in range(quarters % 4):
         cos, sin = -sin, cos
     return cos, sin if degrees >= 0 else -sin

@@ -12,7 +12,7 @@ import pytest
 
 import pyops
 from pyops import ndimage
-from pyops.ndimage import _prefilter, _separable
+from pyops.ndimage import _prefilter, _schedule, _separable
 from tests.support.backends import peer
 from tests.support.checks import refused
 from tests.support.processes import run_silently
@@ -194,7 +194,8 @@ def test_the_last_row_of_a_zoom_falls_outside_where_it_does_in_scipy(scipy):
 @pytest.mark.parametrize("factors", [(1.5, 0.8, 1), (0.4, 1, 2), (1, 2, 2)])
 @pytest.mark.parametrize("order", [0, 1, 3])
 def test_slabs_join_without_a_seam(factors, order, scipy, monkeypatch):
-    monkeypatch.setattr(_separable, "_SLAB", 100)
+    monkeypatch.setattr(_schedule, "_SLAB", 100)
+    monkeypatch.setattr(_separable, "schedule", _schedule.schedule.__wrapped__)  # with no cache
     scan = np.random.default_rng(0).integers(-999, 999, (131, 9, 7), np.int16)
     options = {"order": order, "mode": "grid-wrap", "grid_mode": True}
     theirs, exact = (scipy.zoom(scan, factors, t, **options) for t in (np.int32, float))
