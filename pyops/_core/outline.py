@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from pyops._arrays.view import DTYPE_NAMES, RefusedError, Shape, Tensor, View, known_dtype
 from pyops._backends import HOST
-from pyops._core.options import NativeOptions, checked
+from pyops._core.options import NativeOptions
 from pyops._core.record import Options, Pass
 from pyops._library import check, ffi, lib
 
@@ -16,14 +16,8 @@ class Outline(NamedTuple):
 
 
 def own_options(step: Pass, options: Options) -> dict[str, Hashable]:
-    """Check the options of a pass, among any others. One that is missing keeps its default."""
-    own: dict[str, Hashable] = {}
-    for p in step.parameters:
-        if p.nullable and options.get(p.name) is None:
-            own[p.name] = None
-        elif p.name in options:
-            own[p.name] = checked(step.title(options), p.name, p.converter(), options[p.name])
-    return own
+    """Check the options of a pass, and give None for those that may be unset, as rules expect."""
+    return {p.name: None for p in step.parameters if p.nullable} | step.convert(options)
 
 
 def outline(step: Pass, arguments: Mapping[str, Outline], options: Options) -> dict[str, Outline]:
@@ -35,8 +29,7 @@ def outline(step: Pass, arguments: Mapping[str, Outline], options: Options) -> d
         except RefusedError as error:
             raise error.about(step.title(options), name) from None
     pointers = [tensors[name].struct if name in tensors else ffi.NULL for name in step.arguments]
-    values = own_options(step, options)
-    named = NativeOptions({name: value for name, value in values.items() if value is not None})
+    named = NativeOptions(step.convert(options))
     layouts, plan = ffi.new("pyops_layout[]", len(step.results)), ffi.new("pyops_plan **")
     array = named.array
     check(lib.pyops_plan_create(step.name.encode(), array, len(array), pointers, layouts, plan))
