@@ -1,20 +1,18 @@
 """The differentiable functions, written once for every framework.
 
-Each names its arguments and hands them to its operator. A framework subclasses `Functions` for its
-type of array, and exports the methods of one instance. `torch.compile` traces all of this.
+Each names its arguments and hands them to its operator. A framework subclasses `Functions`, fills
+in what `Framework` leaves open, and exports the methods of one instance.
 """
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any, Generic, TypeVar, cast
+from collections.abc import Sequence
+from typing import Any, cast
 
-from pyops._core.options import Floats, Ints, checked, fill_options, flag, integer
-from pyops._core.record import Operator, Options
+from pyops._core.framework import Framework, T
+from pyops._core.options import Floats, Ints, fill_options
 from pyops._ops.cross import CROSS
 from pyops._ops.deform_attention import DEFORM_ATTENTION, Shapes, flat_shapes
 from pyops._ops.deform_conv import DEFORM_CONV
 from pyops._ops.grid_sample import GRID_SAMPLE
-from pyops._ops.max_pool import MAX_POOL
 from pyops._ops.max_unpool import MAX_UNPOOL
 from pyops._ops.resize import RESIZE
 from pyops._ops.splat import SPLAT
@@ -22,57 +20,8 @@ from pyops._ops.spline_filter import SPLINE_FILTER
 from pyops._ops.upsample import UPSAMPLE
 from pyops._ops.warp import WARP
 
-T = TypeVar("T")
 
-
-class Functions(ABC, Generic[T]):
-    # ---- What a framework provides ----
-
-    @abstractmethod
-    def _run(
-        self,
-        operator: Operator,
-        arrays: Mapping[str, T | None],
-        options: Options,
-        backend: str | None,
-        needs: tuple[str, ...],
-    ) -> Mapping[str, T]:
-        """Check a user's arguments, and return by name at least the needed results."""
-
-    @abstractmethod
-    def _promoted(self, x: T, y: T) -> tuple[T, T]:
-        """Check the operands of `cross`, and give them one type, by the framework's own rules."""
-
-    @abstractmethod
-    def _moveaxis(self, array: Any, source: int, destination: int) -> Any: ...
-
-    # ---- What it may replace ----
-
-    def _output(
-        self,
-        operator: Operator,
-        arrays: Mapping[str, T | None],
-        options: Options,
-        backend: str | None,
-    ) -> T:
-        return self._run(operator, arrays, options, backend, ("output",))["output"]
-
-    def _pool(self, input: T, options: Options, return_indices: bool, backend: str | None) -> Any:
-        if not checked(MAX_POOL.forward.title(options), "return_indices", flag, return_indices):
-            return self._output(MAX_POOL, {"input": input}, options, backend)
-        results = self._run(MAX_POOL, {"input": input}, options, backend, ("output", "indices"))
-        return results["output"], results["indices"]
-
-    def _axis(self, axis: Any) -> int:
-        whole: int = checked("cross", "axis", integer, axis)
-        return whole
-
-    def __reduce__(self) -> str:
-        """A function pickles with its instance, which is found again by this name."""
-        return "FUNCTIONS"
-
-    # ---- The functions ----
-
+class Functions(Framework[T]):
     def grid_sample(
         self,
         input: T,
@@ -459,33 +408,5 @@ class Functions(ABC, Generic[T]):
 
         Parameters and result are those of `pyops.cross`. Types promote by the framework's rules.
         """
-        left: Any
-        right: Any
-        left, right = self._promoted(x, y)
-        if left.ndim != right.ndim:
-            least, rank = sorted((left.ndim, right.ndim))
-            axis = None if axis is None else self._axis(axis)
-            if axis is None or not -least <= axis < least:
-                raise ValueError(
-                    "cross: operands of different ranks need an axis that both have, got axis "
-                    f"{axis} for shapes {tuple(left.shape)} and {tuple(right.shape)}"
-                )
-            left, right = (self._with_rank(array, rank, axis) for array in (left, right))
-        elif axis is None:
-            axis = _first_axis_of_3(left.shape, right.shape)
-        return self._output(CROSS, {"x": left, "y": right}, {"axis": axis}, backend)
-
-    def _with_rank(self, array: Any, rank: int, axis: int) -> Any:
-        """The axis counts in each operand alone, so it takes no part in broadcasting."""
-        vectors = self._moveaxis(array, axis, -1)
-        return self._moveaxis(vectors[(None,) * (rank - array.ndim)], -1, axis)
-
-
-def _first_axis_of_3(x: Sequence[int], y: Sequence[int]) -> int:
-    for axis in range(len(x)):
-        if x[axis] == 3 and y[axis] == 3:
-            return axis
-    raise ValueError(
-        "cross: axis=None needs an axis of length 3 in both x and y, "
-        f"got shapes {tuple(x)} and {tuple(y)}"
-    )
+        x, y, axis = self._aligned(*self._promoted(x, y), axis)
+        return self._output(CROSS, {"x": x, "y": y}, {"axis": axis}, backend)

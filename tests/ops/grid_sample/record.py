@@ -10,12 +10,12 @@ from tests.ops.grid_sample.cases import (
     PADDINGS,
     PATTERNS,
     PLANE,
-    ROWS,
     SPLINES,
     UNFILTERED,
     VOLUME,
     GridSample,
 )
+from tests.ops.grid_sample.rows import ROWS
 from tests.support.backends import peer
 from tests.support.cases import rotate
 from tests.support.operators import Operator
