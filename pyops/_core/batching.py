@@ -50,6 +50,8 @@ class Batching(NamedTuple):
     """Names the operands that must first get a batch axis, and gives the options for after that."""
     alike: Mapping[str, str] = {}
     """The arguments that must keep the shape of another."""
+    needs_an_example: bool = False
+    """Whether an axis that takes the examples must not be empty. All operands are then floating."""
 
     def operand(self, name: str) -> str:
         name = name.removesuffix(TANGENT)
@@ -83,6 +85,12 @@ def fold(
     options : mapping
     """
     operand, size = batching.operand, arrays[next(iter(mapped))].shape[0]
+    if batching.needs_an_example and size == 0:
+        # A sum over no examples is one of zeros, through which derivatives still pass.
+        zeros = {name: a.sum(0)[None] if name in mapped else a for name, a in arrays.items()}
+        single = fold(library, batching, run, zeros, mapped, results, options)
+        return {name: array[:0] for name, array in single.items()}
+
     shapes = {operand(name): tuple(a.shape[name in mapped :]) for name, a in arrays.items()}
     shapes |= {operand(name): tuple(shape) for name, shape in results.items()}
     unbatched, options = batching.unbatched(shapes, options)

@@ -31,7 +31,7 @@ _INTO_GROUPS = Fold(dict.fromkeys(_IMAGES, 1) | {"weight": 0, "bias": 0})
 DEFORM_CONV = Operator(
     "deform_conv",
     _shape,
-    batching=Batching((_INTO_BATCH, _INTO_GROUPS)),
+    batching=Batching((_INTO_BATCH, _INTO_GROUPS), needs_an_example=True),
     functions={2: "deform_conv2d", 3: "deform_conv3d"},
     floating=lambda name, options: True,
 )

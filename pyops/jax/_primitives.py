@@ -85,9 +85,6 @@ def _map(primitive: Primitive, operands: Sequence[Any], axes: Sequence[Any], *, 
         examples.append(jax.ShapeDtypeStruct(arrays[name].shape[axis is not None :], array.dtype))
         mapped += [] if axis is None else [name]
     results = call.results(_arguments(call, examples))
-    if not len(arrays[mapped[0]]):  # A convolution cannot have no groups.
-        types = [(shape, canonicalize_dtype(dtype)) for shape, dtype in results.values()]
-        return [jnp.zeros((0, *shape), dtype) for shape, dtype in types], [0] * len(types)
 
     def run(merged: Arrays, options: Options) -> Arrays:
         return _bind(primitive, Call.of(call.step, merged, options, call.needs), merged)

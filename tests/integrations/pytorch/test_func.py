@@ -6,7 +6,7 @@ from tests.integrations.cases import CASES, on_each_case, on_each_function, ways
 
 from .support import Draw, Spy, assert_close, bind, on_each_device, ops, pass_of, torch
 
-func = torch.func
+func, tree_map = torch.func, torch.utils._pytree.tree_map
 # PyTorch warns where it loops over the examples.
 pytestmark = pytest.mark.filterwarnings("error:There is a performance drop.*pyops")
 EXAMPLES = 3
@@ -24,7 +24,7 @@ def looped(function, stacks, flags):
         function(*[stack[index * flag] for stack, flag in zip(stacks, flags, strict=True)])
         for index in range(EXAMPLES)
     ]
-    return torch.utils._pytree.tree_map(lambda *each: torch.stack(each), *results)
+    return tree_map(lambda *each: torch.stack(each), *results)
 
 
 def mapped(function, stacks, flags):
@@ -61,6 +61,19 @@ def test_the_gradient_of_vmap_sums_over_the_examples(case):
             for way in (mapped, looped)
         )
         assert_close(actual, expected)
+
+
+@on_each_case
+def test_vmap_over_no_examples(case):
+    call, stacks = examples_of(case)
+    at = floating(stacks)
+    for flags in ways_to_map(len(stacks)):
+        none = [stack[:0] if flag else stack for stack, flag in zip(stacks, flags, strict=True)]
+        for function in call, func.grad(loss_of(call), at):
+            expected = tree_map(lambda each: each[:0], mapped(function, stacks, flags))
+            assert_close(mapped(function, none, flags), expected)
+        grads = func.grad(lambda *s: mapped(call, s, flags).sum(), at)(*none)  # noqa: B023
+        assert_close(grads, tuple(torch.zeros_like(none[index]) for index in at))
 
 
 @on_each_case
