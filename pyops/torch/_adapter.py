@@ -6,15 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from pyops._backends import choose
 from pyops._core.layout import spatial_size
 from pyops._core.record import Arrays, Derivative, Operator, Options
 from pyops.torch._arguments import KINDS, chosen_backend, is_channels_last, require_tensors
 from pyops.torch._autograd import Gradient
-from pyops.torch._eager import is_eager
+from pyops.torch._eager import is_eager, is_transformed
 from pyops.torch._kernel import Call, as_key
 from pyops.torch._operator import CustomOperator
+from pyops.torch._outline import check_call
 
 _OUTPUT = ("output",)
 _PLAIN = {str, bool, int, type(None)}
@@ -74,17 +76,30 @@ class Adapter:
         dims = given.get("dims") or image.ndim - 2
         if isinstance(given.get("layout"), str):
             dims = len(spatial_size(image.shape, given["layout"]))
+        dims = max(dims, 1)  # libpyops refuses an image without spatial axes in its own words.
         layout = self._images and is_channels_last(image) and image.ndim == dims + 2
+        try:
+            if eager:
+                key = self._keys(given, dims)
+                call = self._known(
+                    dims, layout, choose("pyops.torch", backend), needs, *given, *key
+                )
+            else:
+                options = self._convert(given, dims, layout, chosen_backend(backend))
+        except ValueError:
+            if not (is_compiling() or is_transformed()):
+                self._explain(tensors, given)
+            raise
         if eager:
-            key: Iterable[Any] = given.values()
-            if not _PLAIN.issuperset(map(type, key)):
-                key = [
-                    v if type(v) in _PLAIN else self._key(given, n, dims) for n, v in given.items()
-                ]
-            call = self._known(dims, layout, choose("pyops.torch", backend), needs, *given, *key)
             return self.forward.directly(call, arguments)
-        options = self._convert(given, dims, layout, chosen_backend(backend))
         return (self.with_autocast if autocast else self.forward)(tensors, options, needs)
+
+    def _explain(self, tensors: Arrays, given: Options) -> None:
+        """Raise libpyops' own error, which knows causes such as a forgotten layout."""
+        try:
+            check_call(self._step, tensors, given)
+        except ValueError as error:
+            raise error from None
 
     def _convert(self, given: Options, dims: int, channels_last: bool, backend: str) -> Options:
         title = self._step.title(given)
@@ -96,9 +111,15 @@ class Adapter:
             )
         return options
 
-    def _key(self, given: Options, name: str, dims: int) -> Hashable:
-        """Convert an option whose equals might not all be treated alike, such as 2 and 2.0."""
-        return as_key(self._options[name][0](self._step.title(given), name, given[name], dims))
+    def _keys(self, given: Options, dims: int) -> Iterable[Hashable]:
+        """Convert the options whose equals might not all be treated alike, such as 2 and 2.0."""
+        if _PLAIN.issuperset(map(type, given.values())):
+            return given.values()
+        title, kinds = self._step.title(given), self._options
+        return [
+            value if type(value) in _PLAIN else as_key(kinds[name][0](title, name, value, dims))
+            for name, value in given.items()
+        ]
 
     def _bind(
         self, dims: int, channels_last: bool, backend: str, needs: tuple[str, ...], *flat: Any

@@ -48,6 +48,10 @@ def number(caller: str, name: str, value: Any, real: bool = False, whole: Any = 
                 f"{caller}: torch.jit.trace would fix {name} at its traced value; use torch.export "
                 "to keep it variable, or int() to fix it"
             )
+        if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"{caller}: {name} requires grad, but would get none; pass it detached"
+            )
         value = value.item() if wraps_scalar(value) else value
         if not isinstance(value, REALS if real else INTEGERS):
             kind, shown = "a number" if real else "an integer", value if whole is None else whole
@@ -55,6 +59,12 @@ def number(caller: str, name: str, value: Any, real: bool = False, whole: Any = 
     if not is_compiling() and isinstance(value, int) and not -_LIMIT <= value < _LIMIT:
         raise ValueError(f"{caller}: {name} must fit in 64 bits, got {value}")
     return value
+
+
+def _is_single(value: Any) -> bool:
+    if type(value) in (int, tuple):
+        return type(value) is int
+    return isinstance(value, (str, bytes)) or not isinstance(value, Iterable) or wraps_scalar(value)
 
 
 def _numbers(caller: str, name: str, value: Any, dims: int, real: bool = False) -> tuple[Any, ...]:
@@ -65,14 +75,7 @@ def _numbers(caller: str, name: str, value: Any, dims: int, real: bool = False) 
                 break
         else:
             return tuple(value)
-    if type(value) is int or (
-        type(value) is not tuple
-        and (
-            isinstance(value, (str, bytes))
-            or not isinstance(value, Iterable)
-            or wraps_scalar(value)
-        )
-    ):
+    if _is_single(value):
         return (number(caller, name, value, real),) * dims
     return tuple([number(caller, name, item, real, value) for item in value])
 
@@ -80,7 +83,9 @@ def _numbers(caller: str, name: str, value: Any, dims: int, real: bool = False) 
 def per_axis(caller: str, name: str, value: Any, dims: int, real: bool = False) -> tuple[Any, ...]:
     values = _numbers(caller, name, value, dims, real)
     if len(values) != dims:
-        raise ValueError(f"{caller}: {name} must have one value or {dims}, got {value}")
+        raise ValueError(
+            f"{caller}: {name} must be one number or a sequence of {dims}, got {value}"
+        )
     return values
 
 
@@ -90,7 +95,10 @@ def _word(caller: str, name: str, value: Any, dims: int) -> str:
     return value
 
 
-def _flag(caller: str, name: str, value: Any, dims: int) -> bool:
+def flag(caller: str, name: str, value: Any, dims: int = 0) -> bool:
+    """None counts as False, as in PyTorch. A word would always be true, and is likely misplaced."""
+    if isinstance(value, str):
+        raise TypeError(f"{caller}: {name} must be True or False, got {value!r}")
     return bool(value)
 
 
@@ -106,16 +114,22 @@ def _reals(caller: str, name: str, value: Any, dims: int) -> tuple[Any, ...]:
     return per_axis(caller, name, value, dims, real=True)
 
 
+def _listed_integers(caller: str, name: str, value: Any, dims: int) -> tuple[Any, ...]:
+    if _is_single(value):
+        raise TypeError(f"{caller}: {name} must be a sequence of integers, got {value!r}")
+    return _numbers(caller, name, value, dims)
+
+
 def _listed_reals(caller: str, name: str, value: Any, dims: int) -> tuple[Any, ...]:
     return _numbers(caller, name, value, 1, real=True)
 
 
 KINDS: dict[int, tuple[str, Any]] = {
-    lib.PYOPS_KIND_FLAG: ("bool", _flag),
+    lib.PYOPS_KIND_FLAG: ("bool", flag),
     lib.PYOPS_KIND_INTEGER: ("SymInt", _integer),
     lib.PYOPS_KIND_NUMBER: ("Scalar", _real),
     lib.PYOPS_KIND_CHOICE: ("str", _word),
-    lib.PYOPS_KIND_INTEGERS: ("SymInt[]", _numbers),
+    lib.PYOPS_KIND_INTEGERS: ("SymInt[]", _listed_integers),
     lib.PYOPS_KIND_NUMBERS: ("Scalar[]", _listed_reals),
     lib.PYOPS_KIND_AXIS_INTEGERS: ("SymInt[]", per_axis),
     lib.PYOPS_KIND_AXIS_REALS: ("float[]", _reals),

@@ -8,8 +8,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from pyops._core.batching import fold
-from pyops._core.outline import Outline, outline
 from pyops._core.record import Arrays, Options, Pass
+from pyops.torch._outline import check_call
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat)
 # An outer vmap has no rule for the alias torch.moveaxis.
@@ -36,12 +36,7 @@ def batching_rule(
     shapes: dict[str, Any] = dict.fromkeys(tensors)
     shapes |= {name: tuple(tensor.shape[name in mapped :]) for name, tensor in given.items()}
     if not any(isinstance(leaf, _SYMBOLS) for leaf in tree_leaves((shapes, options))):
-        # An error should speak of one example, as the caller does.
-        arguments = {
-            name: Outline(shapes[name], str(tensor.dtype).removeprefix("torch."))
-            for name, tensor in given.items()
-        }
-        outline(step, arguments, {name: v for name, v in options.items() if v is not None})
+        check_call(step, given, options, shapes)  # An error should speak of one example.
     results = {name: tuple(step.shape_of(name, shapes, options)) for name in needs}
 
     def run(merged: Arrays, changed: Options) -> Arrays:

@@ -11,7 +11,7 @@ from pyops._core.functions import Functions
 from pyops._core.record import Operator, Options
 from pyops.torch import _table
 from pyops.torch._adapter import Adapter
-from pyops.torch._arguments import autocasts, number, require_tensors, widened
+from pyops.torch._arguments import autocasts, flag, number, require_tensors, widened
 
 _ADAPTERS = {a.name: a for a in vars(_table).values() if isinstance(a, Adapter)}
 
@@ -40,6 +40,7 @@ class _TensorFunctions(Functions[Tensor]):
     def _pool(
         self, input: Tensor, options: Options, return_indices: bool, backend: str | None
     ) -> Any:
+        return_indices = flag(f"max_pool{options['dims']}d", "return_indices", return_indices)
         given = isinstance(input, Tensor)
         if options["dims"] == 3 and given and not return_indices and autocasts(input, "cpu"):
             input = widened(input)  # PyTorch's one rule for pooling

@@ -225,13 +225,14 @@ class DeformAttention(nn.Module):
 
     def _locate(self, references: Tensor, offsets: Tensor, shapes: Shapes) -> Tensor:
         """Offsets count a level's pixels from a point, and steps across half of a box."""
-        if references.ndim != 4 or references.shape[-1] not in (2, 4):
+        shape = references.shape
+        if len(shape) != 4 or shape[2] not in (1, self.n_levels) or shape[3] not in (2, 4):
             raise ValueError(
                 "DeformAttention: reference_points must have shape (N, Q, n_levels, 2) or "
-                f"(N, Q, n_levels, 4), got {tuple(references.shape)}"
+                f"(N, Q, n_levels, 4) for {self.n_levels} levels, got {tuple(shape)}"
             )
         centres, boxes = references[:, :, None, :, None].tensor_split([2], -1)
-        if references.shape[-1] == 4:
+        if shape[3] == 4:
             return centres + offsets * (boxes * (0.5 / self.n_points))
         return centres + offsets / torch.as_tensor(shapes, device=offsets.device).flip(1)[:, None]
 

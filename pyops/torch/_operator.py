@@ -12,9 +12,10 @@ from torch.autograd import forward_ad
 from pyops._core.record import Arrays, Options, Pass
 from pyops.torch._autograd import Gradient, recorder
 from pyops.torch._batching import batching_rule
-from pyops.torch._eager import is_eager, untraced
+from pyops.torch._eager import PLAIN_TYPES, is_eager, untraced
 from pyops.torch._kernel import Call, Kernel
 from pyops.torch._onnx import is_exporting, translate
+from pyops.torch._outline import check_call
 from pyops.torch._schema import Schema
 
 _LIBRARY = torch.library.Library("pyops", "FRAGMENT")
@@ -89,6 +90,8 @@ class CustomOperator:
             raise ValueError(
                 f"{self._step.title(options)}: tensors must share a device, got {places}"
             )
+        if all(type(t) in PLAIN_TYPES for t in given.values()):  # No real call will follow.
+            check_call(self._step, given, options)
         shapes = {name: None if t is None else t.shape for name, t in tensors.items()}
 
         def result(name: str) -> Tensor | None:

@@ -152,6 +152,11 @@ def test_bad_input(call, error, message):
         call()
 
 
+def test_an_option_cannot_be_learnt():
+    with pytest.raises(ValueError, match="warp: fill_value wants a gradient"):
+        ops.warp(X, paddle.eye(3), fill_value=paddle.to_tensor(7.0, stop_gradient=False))
+
+
 def test_a_graph_can_be_kept_and_its_result_changed_in_place():
     call, tensors = bind(CASES["deform"])
     result = call(*tensors).scale_(2)

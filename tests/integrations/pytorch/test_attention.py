@@ -115,5 +115,7 @@ def test_bad_layers_and_arguments():
     layer, query = ops.DeformAttention(8, 2, 2), torch.ones(1, 18, 8)
     with refused(ValueError, "DeformAttention", "reference_points", "(1, 18, 2, 3)"):
         layer(query, torch.ones(1, 18, 2, 3), query, SHAPES)
+    with refused(ValueError, "DeformAttention", "reference_points", "2 levels", "(1, 18, 3, 2)"):
+        layer(query, torch.ones(1, 18, 3, 2), query, SHAPES)
     with refused(ValueError, "DeformAttention", "2", "1"):
         layer(query, torch.ones(1, 18, 2, 2), query, [(3, 6)])

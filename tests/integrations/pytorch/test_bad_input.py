@@ -55,6 +55,15 @@ def test_a_meta_tensor_beside_real_ones_is_refused(name):
         (lambda: ops.upsample_trilinear(X, 2), ValueError, "upsample_trilinear"),
         (lambda: ops.max_pool2d(X, 0), ValueError, "kernel_size"),
         (lambda: ops.max_unpool2d(X, -X.long(), 2), IndexError, "-1"),
+        (lambda: ops.resize(X[0], (2, 2)), ValueError, "resize: .*layout such as 'HWC'"),
+        (lambda: ops.resize(X[0, 0], 2), ValueError, "resize: .*layout may be 'HW'"),
+        (lambda: ops.resize(X[0], (2, 2), layout="hwc"), ValueError, "layout must be one of"),
+        (lambda: ops.warp(X[0], torch.eye(3), (2, 2)), ValueError, "warp: .*layout may be 'HWC'"),
+        (lambda: ops.resize(X.to("meta")), ValueError, "one of size and scale_factor"),
+        (lambda: ops.grid_sample(X.to("meta"), X.to("meta")), ValueError, "grid must have shape"),
+        (lambda: ops.resize(X, 2, antialias="no"), TypeError, "antialias must be True or False"),
+        (lambda: ops.max_pool2d(X, 2, return_indices="no"), TypeError, "return_indices"),
+        (lambda: ops.spline_filter(X, axes=2), TypeError, "axes must be a sequence"),
         (lambda: ops.cross(X, X), ValueError, "length 3"),
         (lambda: ops.cross(X, X, 1.0), TypeError, "axis"),
         (lambda: ops.cross(X, X[0, :, 0, 0], 1), ValueError, "different ranks"),
@@ -66,6 +75,15 @@ def test_a_meta_tensor_beside_real_ones_is_refused(name):
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_an_option_cannot_be_learnt(shape):
+    fill, shift = torch.full(shape, 7.0, requires_grad=True), torch.eye(2, 3) - 9
+    with pytest.raises(ValueError, match=r"warp: fill_values? requires grad"):
+        ops.warp(X, shift, fill_value=fill)
+    with torch.no_grad():
+        assert (ops.warp(X, shift, fill_value=fill) == 7).all()
 
 
 @needs_cuda
