@@ -31,7 +31,7 @@ _BATCHING = Batching(
     alike={"direction": "grid"},
 )
 
-GRID_SAMPLE = Sampler("grid_sample", _shape, batching=_BATCHING)
+GRID_SAMPLE = Sampler("grid_sample", _shape, adjoint="splat", batching=_BATCHING)
 GRID_SAMPLE_TANGENT = GRID_SAMPLE.along
 MAP_COORDINATES = Operator("map_coordinates", _shape, batching=_BATCHING, **SAMPLING)
 """The same in pixels, with the modes of `scipy.ndimage` for `padding_mode`."""

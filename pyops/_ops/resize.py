@@ -9,7 +9,7 @@ from pyops._core.batching import Batching
 from pyops._core.call import single
 from pyops._core.layout import spatial_size, with_size
 from pyops._core.options import Floats, Ints
-from pyops._core.record import Apply, Arrays, Derivative, Made, Operator, Options
+from pyops._core.record import Apply, Arrays, Derivative, Made, Operator
 
 
 def _shape(input: Shape, size: Any, scale_factor: Any, layout: str | None, **_: Any) -> Shape:
@@ -27,18 +27,14 @@ def _second_derivative(apply: Apply, made: Made, upstream: Arrays) -> Arrays:
     return {"grad_output": resized["output"]}
 
 
-def _floating(name: str, options: Options) -> bool:
-    """Under the nearest modes, a list of integers is an image of labels."""
-    return name != "input" or options["mode"] not in ("nearest", "nearest-exact")
-
-
 RESIZE = Operator(
     "resize",
     _shape,
     linear=("input",),
     second=Derivative((), _second_derivative),
     batching=Batching(),
-    floating=_floating,
+    floating=lambda name, options: True,
+    labels=lambda options: options["mode"] in ("nearest", "nearest-exact"),
 )
 ZOOM = Operator("zoom", lambda input, size, layout, **_: with_size(input, layout, size))
 """The resize behind `pyops.ndimage`. It has no gradient."""

@@ -34,10 +34,17 @@ def _pull_back(
 
 
 class Sampler(Operator):
-    """The record of such an operator. Keywords are those of `Operator`, and serve `along` too."""
+    """The record of such an operator. Other keywords are `Operator`'s, and serve `along` too.
 
-    def __init__(self, name: str, shape: Callable[..., Sequence[Any]], **shared: Any) -> None:
+    `adjoint` names an operator whose derivatives are these same passes. They cannot tell which of
+    the two they serve, so an error names both.
+    """
+
+    def __init__(
+        self, name: str, shape: Callable[..., Sequence[Any]], adjoint: str = "", **shared: Any
+    ) -> None:
         super().__init__(name, shape, **SAMPLING, **shared)
+        self._title = f"{name} or {adjoint}" if adjoint else name
         _, self.points = self.forward.arguments
         self.second = Derivative(self.backward.arguments, self._second)
         moving = (*self.forward.arguments, "direction")
@@ -80,21 +87,22 @@ class Sampler(Operator):
         return total(terms)
 
     def _second_along(self, apply: Apply, made: Made, upstream: Arrays) -> Arrays:
-        """Give those third derivatives that move the points only twice, and in one pass once."""
+        """Give the third derivatives that need no third one by the points.
+
+        No pass moves the points along two directions either, as forward over forward mode would.
+        """
         terms = []
         if "input" in upstream:
-            arrays, options = (
-                {**made.saved, "input": upstream["input"]},
-                {**made.options, **UNFILLED},
-            )
+            arrays = {**made.saved, "input": upstream["input"]}
+            options = {**made.options, **UNFILLED}
             terms.append(_pull_back(self.along, apply, arrays, options, {*made.needs} - {"input"}))
             if "direction" in made.needs:
                 terms.append(self._by_direction(apply, arrays, options))
         if self.points in upstream:
             if {*made.needs} - {"direction"}:
                 raise NotImplementedError(
-                    f"{self.name}: third derivatives, and forward mode over forward mode, are not "
-                    f"supported for {self.points}; take one of two derivatives in reverse mode"
+                    f"{self._title}: third derivatives, and forward mode over forward mode, are "
+                    f"not supported for {self.points}; take one of two derivatives in reverse mode"
                 )
             arrays = {**made.saved, "direction": upstream[self.points]}
             grads = self.along.backward.run(apply, arrays, made.options, [self.points])

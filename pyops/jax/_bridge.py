@@ -116,6 +116,6 @@ def _attribute(value: Any) -> Any:
     if isinstance(value, str):
         return value
     items = value if type(value) is tuple else (value,)
-    if isinstance(items[0], float):
+    if items and isinstance(items[0], float):
         return np.array(value, np.float64)[()]
-    return np.array(value, np.uint64 if max(items) >= 2**63 else np.int64)[()]
+    return np.array(value, np.uint64 if max(items, default=0) >= 2**63 else np.int64)[()]

@@ -75,6 +75,10 @@ def test_empty_arrays(device):
     assert_close(grads, (0 * X, np.ones((1, 0, 2, 2))))
 
 
+def test_an_empty_list_is_an_option():
+    assert_close(ops.spline_filter(X, axes=()), X)
+
+
 def test_workspace_comes_from_xla(device):
     """Scattered points in many channels make a GPU transpose the image, and sort the points."""
     draw = DrawArrays(dtype="float32")

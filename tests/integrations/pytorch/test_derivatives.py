@@ -191,7 +191,9 @@ def test_what_lies_past_the_second_derivative_raises(name):
         function = partial(loss, image.detach())
         for mode in modes:
             function = by_points(function, mode)
-        with pytest.raises(NotImplementedError, match="third derivatives, and forward mode over"):
+        with pytest.raises(
+            NotImplementedError, match=f"{CASES[name].function}.*: third derivatives"
+        ):
             function(points.detach())
 
 
