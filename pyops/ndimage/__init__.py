@@ -4,6 +4,8 @@ They take NumPy and CuPy arrays. Only a NaN behaves differently: it spoils the r
 where SciPy's prefilter spreads it over the whole image.
 """
 
+from typing import NoReturn
+
 from pyops.ndimage._functions import (
     affine_transform,
     map_coordinates,
@@ -23,3 +25,9 @@ __all__ = [
     "spline_filter1d",
     "zoom",
 ]
+
+
+def __getattr__(name: str) -> NoReturn:
+    raise AttributeError(
+        f"pyops.ndimage has no {name!r}, only {', '.join(__all__)}; take the rest from scipy.ndimage"
+    )

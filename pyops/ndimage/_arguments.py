@@ -53,9 +53,21 @@ def as_array(caller: str, name: str, values: Any, xp: Any = None) -> Array:
 
 
 def check_order(caller: str, order: Any, lowest: int = 0) -> int:
-    if order < lowest or order > 5:
-        raise RuntimeError(f"{caller}: spline order not supported: {order} is not {lowest} to 5")
-    return operator.index(order)
+    try:
+        if lowest <= order <= 5:
+            return operator.index(order)
+    except TypeError:
+        raise TypeError(f"{caller}: order must be an integer, got {order!r}") from None
+    raise RuntimeError(f"{caller}: spline order not supported: {order} is not {lowest} to 5")
+
+
+def real(caller: str, name: str, value: Any) -> float:
+    try:
+        if not isinstance(value, (str, bytes)):
+            return float(value)
+    except TypeError:
+        pass
+    raise TypeError(f"{caller}: {name} must be a real number, got {value!r}")
 
 
 def check_mode(caller: str, mode: Any) -> str:
@@ -140,9 +152,7 @@ def resample(
     for source, target, fill in parts:
         check_type(caller, "input", source)
         check_type(caller, "output", target)
-        if isinstance(fill, (str, bytes)):
-            raise TypeError(f"{caller}: cval must be a number, got {fill!r}")
-        spline = Spline(order, mode, float(fill), bool(prefilter))
+        spline = Spline(order, mode, real(caller, "cval", fill), bool(prefilter))
         if out.size > 0 and input.size == 0:
             raise NotImplementedError(f"{caller}: input is empty, but the output is not")
         if out.size > 0:

@@ -1,5 +1,6 @@
 """The public functions. Each checks its arguments as SciPy does, and chooses how to resample."""
 
+import math
 import operator
 import warnings
 from collections.abc import Sequence
@@ -20,9 +21,10 @@ from pyops.ndimage._arguments import (
     check_type,
     make_output,
     per_axis,
+    real,
     resample,
 )
-from pyops.ndimage._arrays import beside, namespace
+from pyops.ndimage._arrays import FLOAT32, beside, namespace
 from pyops.ndimage._prefilter import prefilter as _prefilter
 from pyops.ndimage._rotation import check_plane, placement
 from pyops.ndimage._schedule import FARTHEST, Line, is_separable
@@ -203,7 +205,8 @@ def shift(
     order, input = check_order(caller, order), as_array(caller, "input", input)
     check_ranks(caller, input.shape)
     out = make_output(caller, output, input, input.shape)
-    lines = [Line(float(-each)) for each in per_axis(caller, "shift", shift, input.ndim)]
+    distances = per_axis(caller, "shift", shift, input.ndim)
+    lines = [Line(-real(caller, "shift", distance)) for distance in distances]
     if not all(abs(line.lead) < FARTHEST for line in lines):
         raise NotImplementedError(f"{caller}: shift must be finite and below 2**50, got {shift}")
     run = partial(_separable.resample, lines=lines)
@@ -244,6 +247,8 @@ def zoom(
     order, input = check_order(caller, order), as_array(caller, "input", input)
     check_ranks(caller, input.shape)
     factors = per_axis(caller, "zoom", zoom, input.ndim)
+    if not all([math.isfinite(real(caller, "zoom", factor)) for factor in factors]):
+        raise ValueError(f"{caller}: zoom must be finite, got {zoom}")
     shape = tuple([round(n * factor) for n, factor in zip(input.shape, factors, strict=True)])
     out = make_output(caller, output, input, shape)
     if prefilter and factors == [1] * input.ndim:
@@ -299,8 +304,9 @@ def rotate(
     caller = "rotate"
     input = as_array(caller, "input", input)
     plane = check_plane(caller, list(axes), input.ndim)
+    degrees, in_float32 = real(caller, "angle", angle), getattr(angle, "dtype", None) == FLOAT32
     shape, (a, b) = list(input.shape), plane
-    (shape[a], shape[b]), rows = placement(float(angle), (shape[a], shape[b]), bool(reshape))
+    (shape[a], shape[b]), rows = placement(degrees, in_float32, (shape[a], shape[b]), bool(reshape))
     out = make_output(caller, output, input, tuple(shape))
     run = partial(_points.by_matrix, caller, rows=rows, axes=plane)
     options = check_order(caller, order), mode, cval, prefilter

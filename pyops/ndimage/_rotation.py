@@ -41,10 +41,12 @@ def check_plane(caller: str, axes: list[Any], rank: int) -> list[int]:
 
 @lru_cache(maxsize=64)
 def placement(
-    degrees: float, size: tuple[int, int], reshape: bool
+    degrees: float, in_float32: bool, size: tuple[int, int], reshape: bool
 ) -> tuple[Sequence[int], Sequence[Sequence[float]]]:
     """Return the result's size in the plane, and the matrix from its positions to the input's."""
     cos, sin = _cos_sin(degrees)
+    if in_float32:  # SciPy's sine has the type of the angle.
+        cos, sin = float(np.float32(cos)), float(np.float32(sin))
     turn = np.array([[cos, sin], [-sin, cos]])
     old = new = np.array(size)
     if reshape:

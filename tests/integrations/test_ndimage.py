@@ -202,6 +202,15 @@ def test_slabs_join_without_a_seam(factors, order, scipy, monkeypatch):
     assert_agrees(ndimage.zoom(scan, factors, np.int32, **options), theirs, exact)
 
 
+def test_a_float32_angle_turns_as_in_scipy(scipy):
+    image, angle = np.random.default_rng(0).random((30, 40)), np.float32(30.1)
+    np.testing.assert_allclose(ndimage.rotate(image, angle), scipy.rotate(image, angle), atol=1e-12)
+
+
+def test_an_unsigned_shift_moves_forwards():
+    assert ndimage.shift([1, 2, 3], np.uint8([1])).tolist() == [0, 1, 2]
+
+
 def test_a_diagonal_matrix_may_reach_far_past_the_edge(scipy):
     image = np.random.default_rng(0).random((3, 3, 5))
     arguments = image, [1, 0.6, 1], [0, 1.25, 0], (3, 30, 5), None, 1, "nearest"
@@ -284,6 +293,22 @@ def test_errors_have_scipys_types(name, arguments, options, scipy):
         getattr(ndimage, name)(*arguments, **options)
 
 
+@pytest.mark.parametrize(
+    ("error", "name", "options", "word"),
+    [
+        (TypeError, "zoom", {"zoom": 2, "order": None}, "order"),
+        (TypeError, "zoom", {"zoom": 2, "cval": None}, "cval"),
+        (TypeError, "zoom", {"zoom": "2"}, "zoom"),
+        (ValueError, "zoom", {"zoom": np.nan}, "finite"),
+        (TypeError, "shift", {"shift": None}, "shift"),
+        (TypeError, "rotate", {"angle": "10"}, "angle"),
+    ],
+)
+def test_an_error_names_the_argument(error, name, options, word):
+    with refused(error, name, word):
+        getattr(ndimage, name)(IMAGE, **options)
+
+
 def test_the_warnings_are_scipys(scipy):
     def caught(module):
         with warnings.catch_warnings(record=True) as found:
@@ -296,6 +321,8 @@ def test_the_warnings_are_scipys(scipy):
 
 
 def test_what_is_missing_is_named():
+    with pytest.raises(AttributeError, match=r"no 'gaussian_filter'.*from scipy\.ndimage"):
+        ndimage.gaussian_filter(IMAGE, 1)
     with refused(NotImplementedError, "map_coordinates", "3 axes", "4"):
         ndimage.map_coordinates(np.ones((2, 2, 2, 2)), np.zeros((4, 1)))
     with refused(NotImplementedError, "affine_transform", "3 axes", "4"):
