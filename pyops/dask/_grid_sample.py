@@ -12,7 +12,7 @@ from pyops._backends import choose
 from pyops._core.arguments import numpy_argument
 from pyops._core.options import Floats
 from pyops.dask._sampler import Points, Sampler, is_float64, position_type, refuse_splines
-from pyops.dask._sources import Array, Source, lazy, places_of
+from pyops.dask._sources import Array, Source, lazy, places_of, sliceable
 
 # More is lost only by positions that are millions of pixels away, or not finite.
 _LARGEST_RESIDUAL = 2.0**-30
@@ -117,7 +117,7 @@ def grid_sample(
     >>> pyops.dask.grid_sample(image, flow, padding_mode="wrap", coords="displacement").compute()
     array([[[[0.5, 1.5, 2.5, 3.5, 4.5, 5.5, 6.5, 3.5]]]])
     """
-    input = input if hasattr(input, "shape") else numpy_argument("grid_sample", "input", input)
+    input = sliceable("grid_sample", input)
     grid = lazy("grid_sample", "grid", grid)
     _check_shapes(input.shape, grid.shape)
     dims = len(input.shape) - 2

@@ -25,6 +25,16 @@ Box = tuple[slice, ...]
 _NUMPY_WINDOW, _OTHER_WINDOW = 1 << 22, 1 << 12
 
 
+def sliceable(caller: str, input: Any) -> Any:
+    """Return the input as something that has a shape and a dtype, and read none of it if it is."""
+    if not hasattr(input, "shape"):
+        return numpy_argument(caller, "input", input)
+    if not (hasattr(input, "dtype") and hasattr(input, "__getitem__")):
+        kind = type(input).__name__
+        raise TypeError(f"{caller}: input must be an array that can be sliced, got {kind}")
+    return input
+
+
 def lazy(caller: str, name: str, values: Any) -> da.Array:
     """Return values as a Dask array, with no copy of what is mapped from a file."""
     if isinstance(values, np.memmap) or (type(values) is np.ndarray and file_of(values)):
@@ -57,7 +67,7 @@ class Source(ABC):
     def of(caller: str, array: Any) -> "Source":
         if is_dask_collection(array):
             return _Chunked(caller, da.asarray(array))
-        if isinstance(array, np.ndarray) or not hasattr(array, "shape"):
+        if isinstance(array, np.ndarray):
             return _Whole(caller, numpy_argument(caller, "input", array), _NUMPY_WINDOW)
         if chunks := getattr(array, "chunks", None):  # Zarr and HDF5 decode whole chunks.
             stored = da.from_array(Sliceable(array), chunks, name=False, meta=np.ndarray)

@@ -14,7 +14,7 @@ from pyops._core.layout import spatial_size
 from pyops._core.options import Floats, Ints, checked, integers
 from pyops.dask._files import Sliceable
 from pyops.dask._sampler import Points, Sampler, position_type, refuse_splines
-from pyops.dask._sources import Array, Source, places_of
+from pyops.dask._sources import Array, Source, places_of, sliceable
 
 # In a chunk, unless the input's chunks are smaller. Their positions take 24 bytes each.
 _MOST_POINTS = 2**21
@@ -110,6 +110,8 @@ def _result_chunks(chunks: Any, image: Any, shape: tuple[int, ...], names: str) 
             raise ValueError(
                 f"warp: chunks must be for the axes {axes[2:]} or {names}, got {chunks}"
             )
+        if any(isinstance(n, dict) or n == 0 for n in given):
+            raise ValueError(f"warp: chunks must give each axis a length above 0, got {chunks}")
         chosen.update(zip(names if len(given) == len(names) else axes[2:], given, strict=True))
     return da.core.normalize_chunks(tuple(chosen.values()), shape, dtype=image.dtype)
 
@@ -156,7 +158,7 @@ def warp(
     array([[3., 2., 1., 0.],
            [7., 6., 5., 4.]])
     """
-    input = input if hasattr(input, "shape") else numpy_argument("warp", "input", input)
+    input = sliceable("warp", input)
     if any(map(math.isnan, input.shape)):
         raise ValueError(f"warp: shapes must be known (see compute_chunk_sizes), got {input.shape}")
     refuse_splines("warp", mode)

@@ -1,6 +1,7 @@
 """pyops.dask.warp equals the in-memory call, and reads only what it shows."""
 
 import importlib
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -85,11 +86,20 @@ def test_a_chunk_reads_only_what_it_shows():
         ({"layout": "HWC"}, "layout"),
         ({"fill_value": (1, 2)}, "fill_value"),
         ({"chunks": (1, 2, 3)}, "chunks"),
+        ({"chunks": 0}, "chunks"),
+        ({"chunks": {2: 4}}, "chunks"),
     ],
 )
 def test_bad_arguments_are_refused_at_once(changes, word):
     with refused(ValueError, "warp", word):
         lazily.warp(**{"input": da.from_array(IMAGE), "matrix": TILT, **changes})
+
+
+def test_what_only_holds_an_array_is_refused():
+    scan = SimpleNamespace(shape=(1, 1, 4, 4))  # as NiBabel's images are
+    for name, points in ("warp", np.eye(3)), ("grid_sample", np.zeros((1, 2, 2, 2))):
+        with refused(TypeError, name, "input", "SimpleNamespace"):
+            getattr(lazily, name)(scan, points)
 
 
 def test_splines_are_refused_by_name():
