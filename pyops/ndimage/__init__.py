@@ -29,5 +29,5 @@ __all__ = [
 
 def __getattr__(name: str) -> NoReturn:
     raise AttributeError(
-        f"pyops.ndimage has no {name!r}, only {', '.join(__all__)}; take the rest from scipy.ndimage"
+        f"pyops.ndimage has no {name!r}, only {', '.join(__all__)}; take others from scipy.ndimage"
     )

@@ -247,7 +247,7 @@ def zoom(
     order, input = check_order(caller, order), as_array(caller, "input", input)
     check_ranks(caller, input.shape)
     factors = per_axis(caller, "zoom", zoom, input.ndim)
-    if not all([math.isfinite(real(caller, "zoom", factor)) for factor in factors]):
+    if not all(math.isfinite(real(caller, "zoom", factor)) for factor in factors):
         raise ValueError(f"{caller}: zoom must be finite, got {zoom}")
     shape = tuple([round(n * factor) for n, factor in zip(input.shape, factors, strict=True)])
     out = make_output(caller, output, input, shape)

@@ -36,7 +36,7 @@ class _PaddleFunctions(Functions[Tensor]):
         for name, value in options.items():
             if isinstance(value, Tensor) and not value.stop_gradient and paddle.is_grad_enabled():
                 problem = "wants a gradient, but would get none; pass it detached"
-                raise ValueError(f"{step.title(options)}: {name} {problem}")
+                raise TypeError(f"{step.title(options)}: {name} {problem}")
         return apply(step, arrays, {**options, "backend": choose("pyops.paddle", backend)}, needs)
 
     def _promoted(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:

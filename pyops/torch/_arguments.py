@@ -49,9 +49,7 @@ def number(caller: str, name: str, value: Any, real: bool = False, whole: Any = 
                 "to keep it variable, or int() to fix it"
             )
         if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
-            raise ValueError(
-                f"{caller}: {name} requires grad, but would get none; pass it detached"
-            )
+            raise TypeError(f"{caller}: {name} requires grad, but would get none; pass it detached")
         value = value.item() if wraps_scalar(value) else value
         if not isinstance(value, REALS if real else INTEGERS):
             kind, shown = "a number" if real else "an integer", value if whole is None else whole

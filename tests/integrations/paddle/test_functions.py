@@ -153,7 +153,7 @@ def test_bad_input(call, error, message):
 
 
 def test_an_option_cannot_be_learnt():
-    with pytest.raises(ValueError, match="warp: fill_value wants a gradient"):
+    with pytest.raises(TypeError, match="warp: fill_value wants a gradient"):
         ops.warp(X, paddle.eye(3), fill_value=paddle.to_tensor(7.0, stop_gradient=False))
 
 
