@@ -57,6 +57,8 @@ SANITIZE_ARGS := -Db_sanitize=address,undefined -Db_lundef=false -Db_ndebug=fals
 	-Dcuda=disabled -Dtests=true
 # The workers' OpenMP teams share the cores, so a thread that waits must not spin.
 test sanitize: export OMP_WAIT_POLICY := passive
+# Nor must the threads of NumPy's BLAS, which have no such setting.
+test sanitize: export OPENBLAS_NUM_THREADS := 1
 PYTEST := python -m pytest -n auto --maxprocesses 8 --dist worksteal
 # Modules are compiled when they are first imported, and most never are.
 PIP_INSTALL := python -m pip install --quiet --disable-pip-version-check --no-compile

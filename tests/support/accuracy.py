@@ -1,5 +1,6 @@
 """How far a result may lie from the float64 reference."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -51,19 +52,26 @@ class Expected:
         assert actual.dtype == self.dtype, f"{label} has dtype {actual.dtype}"
         actual, value = widen(actual), widen(self.value)
         with np.errstate(invalid="ignore"):
-            right = (actual == value) | (np.isnan(actual) & np.isnan(value))
+            right = actual == value
             if self.error:
-                finite = np.isfinite(value)
-                allowed = self._allowed(np.abs(np.where(finite, value, 0)), extra_error)
+                allowed = self._allowed(extra_error) if extra_error else self._usually_allowed
                 right |= np.abs(actual - value) <= allowed
-        right |= self.unspecified & np.isfinite(actual)
+        if not right.all():
+            right |= np.isnan(actual) & np.isnan(value)
+            right |= self.unspecified & np.isfinite(actual)
         if not right.all():
             wrong = [tuple(at) for at in np.argwhere(~right).tolist()]
             shown = [f"  {at}: {actual[at]}, not {value[at]}" for at in wrong[:6]]
             summary = f"{label}: {len(wrong)} of {right.size} are wrong, up to {wrong[-1]}"
             raise AssertionError("\n".join([summary, *shown]))
 
-    def _allowed(self, magnitude, extra_error):
+    @functools.cached_property
+    def _usually_allowed(self):
+        return self._allowed(0.0)
+
+    def _allowed(self, extra_error):
+        value = widen(self.value)
+        magnitude = np.abs(np.where(np.isfinite(value), value, 0))
         error = (self.error + extra_error) * magnitude.max(initial=3 * self.typical)
         if is_integer(self.dtype):
             return error + 0.5

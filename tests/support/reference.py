@@ -21,9 +21,11 @@ def widen(array):
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
 
 
+@np.errstate(invalid="ignore")
 def weighted(weight, value):
     """Multiply, except that a weight of 0 gives 0 even if the value is not finite."""
-    return weight * np.where(weight != 0, value, 0)
+    product = weight * value
+    return weight * np.where(weight != 0, value, 0) if np.isnan(product).any() else product
 
 
 def sum_to_shape(array, shape):

@@ -1,5 +1,6 @@
 """Grid sampling: each point is a weighted sum of taps, and a tap is a product over the axes."""
 
+import functools
 import itertools
 import math
 from typing import NamedTuple
@@ -17,18 +18,25 @@ OUT_OF_REACH = 4
 class AxisTap(NamedTuple):
     """One of the 1, 2, 4 or 6 taps that every point has along one axis."""
 
-    index: np.ndarray
+    pixel: np.ndarray  # its index, times the axis's step within a plane
+    inside: np.ndarray
     weight: np.ndarray
     slope: np.ndarray  # of the weight, with respect to the position
 
 
-class Tap(NamedTuple):
-    """One tap of every point."""
+class Tap:
+    """One tap of every point, from one along each of x, y and z."""
 
-    pixel: np.ndarray  # flat within a plane; 0 where the tap is outside
-    inside: np.ndarray
-    weight: np.ndarray
-    slopes: np.ndarray  # x, y, z in the last axis
+    def __init__(self, axes):
+        pixels, insides, self._weights, self._slopes = zip(*axes, strict=True)
+        self.inside = functools.reduce(np.logical_and, insides)
+        self.pixel = functools.reduce(np.add, pixels) * self.inside  # flat within a plane
+        self.weight = functools.reduce(np.multiply, self._weights)
+
+    def slopes(self):
+        """Return the weight's, with x, y and z in the last axis."""
+        others = [self._weights[:a] + self._weights[a + 1 :] for a in range(len(self._weights))]
+        return np.stack([s * math.prod(w) for s, w in zip(self._slopes, others, strict=True)], -1)
 
 
 def own_positions(shape):
@@ -65,7 +73,7 @@ def _keys(distance):
     return weight, slope * np.sign(distance)
 
 
-def _axis_taps(x, n, mode, padding_mode, align_corners, order):
+def _axis_taps(x, n, step, mode, padding_mode, align_corners, order):
     cubic = mode in ("bicubic", "cubic", "spline")  # each tap is padded
     sign = np.ones_like(x)
     if padding_mode not in ("reflection", "wrap"):
@@ -79,8 +87,8 @@ def _axis_taps(x, n, mode, padding_mode, align_corners, order):
     left = np.floor(x)
     t = x - left
     if mode == "spline":
-        steps = range(-(order // 2), order // 2 + 2)
-        taps = [(left + k, *(splines.basis(order, t - k, d) for d in (0, 1))) for k in steps]
+        near = range(-(order // 2), order // 2 + 2)
+        taps = [(left + k, *(splines.basis(order, t - k, d) for d in (0, 1))) for k in near]
     elif cubic:
         taps = [(left + k, *_keys(t - k)) for k in (-1, 0, 1, 2)]
     elif mode == "nearest":
@@ -95,19 +103,17 @@ def _axis_taps(x, n, mode, padding_mode, align_corners, order):
             index = _mirror(index, n, align_corners)[0]
         elif cubic and padding_mode == "border":
             index = np.clip(index, 0, n - 1)
-        yield AxisTap(index.astype(np.int64), weight, slope)
+        index = index.astype(np.int64)
+        yield AxisTap(index * step, (index >= 0) & (index < n), weight, slope)
 
 
 def _taps(position, size, *options):
     extent = size[::-1]
-    steps = [math.prod(extent[:axis]) for axis in range(len(size))]
-    axes = [_axis_taps(position[..., axis], n, *options) for axis, n in enumerate(extent)]
-    for taps in itertools.product(*axes):
-        index, weight, slope = (np.array(field) for field in zip(*taps, strict=True))
-        inside = np.all([(i >= 0) & (i < n) for i, n in zip(index, extent, strict=True)], axis=0)
-        pixel = sum(i * step for i, step in zip(index, steps, strict=True))
-        slopes = [s * math.prod([*weight[:a], *weight[a + 1 :]]) for a, s in enumerate(slope)]
-        yield Tap(pixel * inside, inside, weight.prod(axis=0), np.stack(slopes, axis=-1))
+    axes = [
+        _axis_taps(position[..., axis], n, math.prod(extent[:axis]), *options)
+        for axis, n in enumerate(extent)
+    ]
+    return map(Tap, itertools.product(*axes))
 
 
 class _Sampling:
@@ -132,10 +138,11 @@ class _Sampling:
         self.taps = _taps(position, size, mode, padding_mode, align_corners, order)
         planes = input.reshape(*input.shape[:2], math.prod(size))
         self.pixels = np.ascontiguousarray(planes.swapaxes(1, 2))
-        self.image = np.broadcast_to(np.arange(len(input)), batch)[:, None]
+        self.first_pixel = np.broadcast_to(np.arange(len(input)), batch)[:, None] * math.prod(size)
 
     def read(self, tap, outside):
-        values = self.pixels[self.image, tap.pixel]
+        images, plane, channels = self.pixels.shape
+        values = self.pixels.reshape(images * plane, channels).take(self.first_pixel + tap.pixel, 0)
         values[~tap.inside] = outside
         return values
 
@@ -198,19 +205,19 @@ def grid_sample_backward(
     image = spline.coefficients(widen(input), fill)
     sampling = _Sampling(image, grid, *options)
     batch, points = sampling.undefined.shape
-    _, plane, channels = sampling.pixels.shape
+    channels = input.shape[1]
     upstream = widen(grad_output).reshape(batch, channels, points).swapaxes(1, 2).copy()
     upstream[sampling.undefined] = 0
 
     grad_pixels = np.zeros(sampling.pixels.size)
     grad_grid = np.zeros((batch, points, grid.shape[-1]))
     for tap in sampling.taps:
-        target = (sampling.image * plane + tap.pixel)[..., None] * channels + np.arange(channels)
+        target = (sampling.first_pixel + tap.pixel)[..., None] * channels + np.arange(channels)
         share = weighted((tap.weight * tap.inside)[..., None], upstream)
         np.add.at(grad_pixels, target.ravel(), share.ravel())
         if mode != "nearest":
             along = np.einsum("npc,npc->np", upstream, sampling.read(tap, fill))
-            grad_grid += weighted(tap.slopes * sampling.unit, along[..., None])
+            grad_grid += weighted(tap.slopes() * sampling.unit, along[..., None])
     if mode != "nearest":
         grad_grid[sampling.undefined] = np.nan
     grad_image = grad_pixels.reshape(sampling.pixels.shape).swapaxes(1, 2).reshape(image.shape)

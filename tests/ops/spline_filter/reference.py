@@ -1,5 +1,6 @@
 """The spline prefilter: along each axis, the inverse of sampling the spline at the pixels."""
 
+import functools
 import math
 
 import numpy as np
@@ -33,6 +34,7 @@ def sampling_matrix(positions, n, order, padding_mode="reflection", align_corner
     return weights
 
 
+@functools.lru_cache(maxsize=16)
 def matrix(n, *options):
     return np.linalg.inv(sampling_matrix(np.arange(n), n, *options))
 

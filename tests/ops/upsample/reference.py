@@ -26,7 +26,11 @@ def _matrix(n, m, scale, align_corners):
         position = (np.arange(m) + 0.5) * (n / m if scale is None else 1 / scale) - 0.5
     whole = np.rint(position)
     position = np.where(np.abs(position - whole) < 1e-14 * (whole + 1), whole, position)
-    return np.maximum(0, 1 - np.abs(np.clip(position, 0, n - 1)[:, None] - np.arange(n)))
+    position = np.clip(position, 0, n - 1)
+    weights = np.zeros((m, n))
+    for pixel in np.floor(position), np.ceil(position):
+        weights[np.arange(m), pixel.astype(int)] = 1 - np.abs(position - pixel)
+    return weights
 
 
 def _matrices(input_size, output_size, scale_factor, align_corners, scales):
