@@ -29,7 +29,12 @@ def main() -> None:
     except (OSError, nibabel.filebasedimages.ImageFileError) as error:
         parser.error(str(error))
     scan = np.asarray(image.dataobj)  # as it is stored: here int16, in Fortran order
-    scan = scan[(..., *[0] * (scan.ndim - 3))]
+    if scan.ndim < 3 or scan.dtype.kind not in "iuf":
+        parser.error(f"expected a volume of real numbers, got {scan.shape} {scan.dtype}")
+    if not arguments.voxel > 0:
+        parser.error(f"--voxel must be positive, got {arguments.voxel}")
+    # Maps of statistics have NaN outside the brain, which SciPy would spread everywhere.
+    scan = np.nan_to_num(scan[(..., *[0] * (scan.ndim - 3))])
     spacing = np.array(image.header.get_zooms()[:3])
 
     panels = {f"Scan, {' x '.join(f'{side:.2g}' for side in spacing)} mm": scan}
@@ -38,6 +43,8 @@ def main() -> None:
         cubic = ndimage.zoom(scan, spacing / arguments.voxel, mode="mirror")
         panels[f"{name}, {1000 * (time.perf_counter() - start):,.0f} ms"] = cubic
     _, theirs, ours = panels.values()
+    if ours.size == 0:
+        parser.error(f"--voxel {arguments.voxel} is larger than the scan")
     difference = np.abs(ours.astype(float) - theirs).max()
     title = f"{scan.shape} to {ours.shape} {ours.dtype}. Largest difference: {difference:g}"
     print(*panels, title, sep="\n")
@@ -47,8 +54,8 @@ def main() -> None:
     width, height, _ = spacing * scan.shape
     for axes, (name, volume) in zip(figure.subplots(1, 3), panels.items(), strict=True):
         middle = volume[:, :, volume.shape[2] // 2].T
-        options = {"vmin": 0, "vmax": scan.max(), "origin": "lower", "interpolation": "nearest"}
-        axes.imshow(middle, "gray", extent=(0, width, 0, height), **options)
+        options = {"extent": (0, width, 0, height), "origin": "lower", "interpolation": "nearest"}
+        axes.imshow(middle, "gray", vmin=scan.min(), vmax=scan.max(), **options)
         axes.set(title=name, xticks=[], yticks=[])
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(arguments.output)

@@ -47,6 +47,16 @@ def register(fixed: Array, moving: Array) -> Array:
     return matrix / matrix[2, 2]
 
 
+def read(path: Path) -> Array:
+    """Return a photograph the way up that it is displayed, as 8-bit RGB."""
+    with path.open("rb") as file:  # Given a path, Pillow garbles some turned TIFFs.
+        photo = ImageOps.exif_transpose(Image.open(file))
+    if photo.mode.startswith(("I", "F")):  # Pillow would clip these greys at 255.
+        grey = np.nan_to_num(np.asarray(photo, np.float64), posinf=0, neginf=0)
+        photo = Image.fromarray(np.uint8(255 * (grey - grey.min()) / (np.ptp(grey) or 1)))
+    return np.asarray(photo.convert("RGB"))
+
+
 def checkered(first: Array, second: Array) -> Array:
     rows, columns = np.indices(first.shape[:2]) * 8 // first.shape[1]
     return np.where((rows + columns)[..., None] % 2, first, second)
@@ -64,10 +74,9 @@ def main() -> None:
         fixed = np.uint8(np.random.default_rng(0).normal(view, 5).clip(0, 255))
     elif len(arguments.images) == 2:
         try:
-            photos = [ImageOps.exif_transpose(Image.open(path)) for path in arguments.images]
+            fixed, moving = map(read, arguments.images)
         except OSError as error:
             parser.error(str(error))
-        fixed, moving = (np.asarray(photo.convert("RGB")) for photo in photos)
     else:
         parser.error(f"expected two images, got {len(arguments.images)}")
 

@@ -1,12 +1,14 @@
-"""The longer examples that the manual names, each cut down to a few seconds."""
+"""The examples that the manual names, each cut down to a few seconds. The demo has its own file."""
 
 import importlib.util
 import re
 import sys
 from functools import partial
 
+import numpy as np
 import pytest
 
+import pyops
 from tests.support.backends import peer
 from tests.support.processes import ROOT
 
@@ -66,3 +68,29 @@ def test_cubic_voxels(load, capsys, tmp_path):
     load("cubic_voxels", "--voxel", 3, "--output", picture, needs=needs).main()
     assert "int16. Largest difference: 0\n" in capsys.readouterr().out
     assert picture.stat().st_size > 0
+
+
+def test_cubic_voxels_of_other_scans(load, capsys, tmp_path):
+    nibabel, path = peer("nibabel"), tmp_path / "scan.nii"
+    example = load("cubic_voxels", path, "--output", tmp_path / "a.png", needs=["matplotlib"])
+    holes = np.where(np.eye(6)[..., None], np.nan, np.ones((6, 6, 4)))
+    nibabel.Nifti1Image(holes, np.eye(4)).to_filename(path)
+    example.main()
+    assert float(re.search(r"difference: (\S+)", capsys.readouterr().out)[1]) < 1e-11
+    nibabel.Nifti1Image(holes[..., 0], np.eye(4)).to_filename(path)
+    with pytest.raises(SystemExit):
+        example.main()
+    assert "expected a volume" in capsys.readouterr().err
+
+
+def test_register(load):
+    example = load("register", needs=["matplotlib", "PIL", "skimage"])
+    moving = pyops.resize(example.data.coffee(), (100, 150), layout="HWC")
+    fixed = pyops.warp(moving, example.TILT, **example.WARP)
+    np.testing.assert_allclose(example.register(fixed, moving), example.TILT, atol=0.01)
+
+
+def test_register_reads_deep_greys(load, tmp_path):
+    example = load("register", needs=["matplotlib", "PIL", "skimage"])
+    example.Image.fromarray(np.uint16([[1000, 2000, 6000]])).save(tmp_path / "deep.png")
+    assert example.read(tmp_path / "deep.png")[0, :, 1].tolist() == [0, 51, 255]
