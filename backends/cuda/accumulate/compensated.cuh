@@ -5,28 +5,11 @@
 // 16-byte atomics.
 #pragma once
 
-#include "cuda/accumulate/scatter.cuh"
+#include "cuda/accumulate/packs.cuh"
 
 namespace pyops::cuda {
 
-// As atomic_add.
-__device__ __forceinline__ Pack<float, 4> fetch_and_add(float* sums, const Pack<float, 4>& terms,
-                                                        bool hopper) {
-  Pack<float, 4> found;
-  if constexpr (kHopperCode) {
-    if (hopper) {
-      asm volatile("atom.global.add.v4.f32 {%0, %1, %2, %3}, [%4], {%5, %6, %7, %8};"
-                   : "=f"(found[0]), "=f"(found[1]), "=f"(found[2]), "=f"(found[3])
-                   : "l"(sums), "f"(terms[0]), "f"(terms[1]), "f"(terms[2]), "f"(terms[3]));
-      return found;
-    }
-  }
-  __builtin_assume(__isGlobal(sums));
-  for (int i = 0; i < 4; ++i) found[i] = atomicAdd(sums + i, terms[i]);
-  return found;
-}
-
-// What the float a + b lacks of the true sum, by Knuth's two-sum, or 0 if it is not finite.
+// The true sum minus the float a + b, by Knuth's two-sum, or 0 if it is not finite.
 __device__ __forceinline__ float rounding_error(float a, float b) {
   const float sum = __fadd_rn(a, b), from_b = __fsub_rn(sum, a), from_a = __fsub_rn(sum, from_b);
   const float error = __fsub_rn(a, from_a) + __fsub_rn(b, from_b);

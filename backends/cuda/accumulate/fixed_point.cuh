@@ -16,11 +16,11 @@
 
 namespace pyops::cuda {
 
-// A sum with this has a whole number in its low bits.
+// Adding this to a small float rounds it to a whole number, which then lies in the low bits.
 inline constexpr float kWhole = 0x1.8p23f;
 
-// The 32 bits with a number's sign, exponent and leading digits. As integers, those of magnitudes
-// have the magnitudes' order.
+// The 32 bits with a number's sign, exponent and leading digits. Those of positive numbers compare
+// as integers in the order of the numbers.
 template <class Real>
 struct TopWord {
   static constexpr bool kSingle = std::is_same_v<Real, float>;
@@ -51,11 +51,11 @@ class Scale {
   // `bound` is at least kLeastBound.
   __device__ __forceinline__ explicit Scale(int bound) : exponent_(bound & Word::kInfinite) {}
 
-  // Whether every term is. If not, the finite ones do not matter.
+  // Whether every term is finite. If not, the finite ones do not matter.
   __device__ __forceinline__ bool finite() const { return exponent_ != Word::kInfinite; }
 
-  // Below 4 in size, or 0 for a finite term beside one that is not. The complement of a biased
-  // exponent is that of twice the inverse.
+  // The term on this scale, where it is below 4 in size. On a scale that is not finite, a finite
+  // term gives 0. Flipping the exponent's bits turns a power of two x into 2 / x.
   __device__ __forceinline__ Real reduce(Real term) const {
     return term * Word::number(exponent_ ^ Word::kInfinite);
   }

@@ -4,8 +4,6 @@
 // digits to tell pixels apart, such a run of lanes therefore sums its terms and adds them once.
 #pragma once
 
-#include <functional>
-
 #include "cuda/runtime/launch.cuh"
 
 namespace pyops::cuda {
@@ -24,8 +22,14 @@ class Runs {
   }
 
   // Leaves the totals of a run with the lane that leads it.
-  template <class T, int kCount, class Combine = std::plus<>>
-  __device__ __forceinline__ void gather(T (&terms)[kCount], const Combine& combine = {}) const {
+  template <class T, int kCount>
+  __device__ __forceinline__ void gather(T (&terms)[kCount]) const {
+    gather(terms, [](T a, T b) { return a + b; });
+  }
+
+  // The same with another operation than the sum.
+  template <class T, int kCount, class Combine>
+  __device__ __forceinline__ void gather(T (&terms)[kCount], const Combine& combine) const {
 #pragma unroll 1
     for (int step = 1; step <= longest_rest_; step *= 2) {
       for (T& term : terms) {
@@ -64,7 +68,7 @@ class Piles {
     return (sharers_ & ((1u << threadIdx.x / kWarp) - 1)) == 0;
   }
 
-  // Leaves the totals of the first lanes of a pile's warps with each of those lanes.
+  // Sums the terms of lane 0 over the warps of a pile, and leaves the totals with each such lane.
   template <int kCount>
   __device__ __forceinline__ void gather(float (&terms)[kCount]) const {
     if (!any) return;

@@ -9,25 +9,7 @@
 
 namespace pyops::cuda {
 
-// Adds to global memory that is aligned as the pack is. With `hopper`, which is Device::hopper,
-// four floats take one instruction. Subnormal floats count as 0.
-template <class Real, int kCount>
-__device__ __forceinline__ void atomic_add(Real* sums, const Pack<Real, kCount>& terms,
-                                           bool hopper) {
-  if constexpr (kHopperCode && std::is_same_v<Real, float> && kCount % 4 == 0) {
-    if (hopper) {
-      for (int i = 0; i < kCount; i += 4) {
-        asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums + i), "f"(terms[i]),
-                     "f"(terms[i + 1]), "f"(terms[i + 2]), "f"(terms[i + 3]));
-      }
-      return;
-    }
-  }
-  __builtin_assume(__isGlobal(sums));
-  for (int i = 0; i < kCount; ++i) atomicAdd(sums + i, terms[i]);
-}
-
-// Adds to a sum in global memory. Each is one predicated instruction.
+// Adds to a sum in global memory, in one predicated instruction.
 __device__ __forceinline__ void atomic_add_if(bool wanted, float* sum, float term) {
   asm volatile("{ .reg .pred p; setp.ne.s32 p, %2, 0; @p red.global.add.f32 [%0], %1; }" ::"l"(sum),
                "f"(term), "r"(int{wanted}));
@@ -52,7 +34,7 @@ struct Accumulator {
   enum class Pass { only, measure, add };
 
   Pass pass = Pass::only;
-  bool last = true;  // or the kernel will run again, and may leave its other results for then
+  bool last = true;  // if not, the kernel will run again, and can skip its other results for now
   Real* sums;
   unsigned long long* limbs;
   FixedPoint<Real> fixed;
@@ -63,11 +45,17 @@ struct Accumulator {
   }
 
   __device__ __forceinline__ void add(int64_t index, Real term) const {
-    if (pass == Pass::only) return atomic_add(sums + index, Pack<Real, 1>{term}, false);
+    if (pass == Pass::only) {
+      __builtin_assume(__isGlobal(sums + index));
+      return void(atomicAdd(sums + index, term));
+    }
     if (pass == Pass::add) return add_exactly(index, term, bound(index));
     // A stale bound is too low, and costs only an atomic that was not needed.
     if (fixed.magnitude(term) > bound(index)) raise_bound(index, term);
   }
+
+  // The same as a call, for a kernel that would otherwise hold many copies of `add`.
+  __device__ __noinline__ void add_by_call(int64_t index, Real term) const { add(index, term); }
 
   // The two passes of `add`, for a kernel that cannot afford to wait for each bound.
   __device__ __forceinline__ void raise_bound(int64_t index, Real term) const {
@@ -87,9 +75,9 @@ __global__ void decode_sums(Accumulator<Real> from, int64_t count) {
   from.sums[i] = from.fixed.decode(totals[i], from.bound(i));
 }
 
-// Overwrites `count` sums with what the kernels that queue(accumulator) launches add to them. None
-// receives more than `terms` terms. If `deterministic`, it is called twice, and must add the same
-// terms both times.
+// Overwrites `count` sums. queue(accumulator) launches the kernels that add to them, at most
+// `terms` terms to each. If `deterministic`, it is called twice, and must add the same terms both
+// times.
 template <class Real, class Queue>
 void scatter(const Context& context, Real* sums, int64_t count, bool deterministic, int64_t terms,
              Queue&& queue) {

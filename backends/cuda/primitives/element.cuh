@@ -28,7 +28,7 @@ __device__ __forceinline__ To reinterpret(const From& from) {
   return to;
 }
 
-// The built-in type of a size. The compiler splits accesses to other structs more readily.
+// The built-in type with kBytes bytes. The compiler is apt to split accesses to any other struct.
 template <int kBytes>
 using Word = std::conditional_t<
     kBytes == 1, std::uint8_t,

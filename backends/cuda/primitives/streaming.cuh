@@ -31,7 +31,7 @@ class StreamReader {
 #endif
   }
 
-  // Packs of halves that are kept for long should stay words, or each half gets its own register.
+  // A pack as raw words. If it is kept as halves, the compiler gives each its own register.
   template <int kCount, class T>
   __device__ __forceinline__ auto word(const T* source) const {
     Word<sizeof(T) * kCount> word;
@@ -73,7 +73,7 @@ class StreamReader {
   uint64_t policy_;
 };
 
-// As a StreamReader, without the registers for its policy.
+// Reads an element as a StreamReader does, but needs no registers for a cache policy.
 template <class T>
 __device__ __forceinline__ T fetch_once(const T* source) {
   return reinterpret<T>(__ldcs(reinterpret_cast<const Word<sizeof(T)>*>(source)));

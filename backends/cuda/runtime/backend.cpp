@@ -6,10 +6,10 @@
 namespace pyops::cuda {
 
 struct Run {
-  // A description must not claim memory on the card, as selecting it would.
+  // Selecting a card claims some of its memory, which a description must not do.
   void operator()(const Context& context, const Describe& request) const { run(context, request); }
 
-  // Nor may giving memory back, which selects just the cards that are in use.
+  // For the same reason, Trim selects only the cards that are in use already.
   void operator()(const Context& context, const Trim& request) const { run(context, request); }
 
   // Once the process is exiting and CUDA has shut down, the memory is gone anyway.

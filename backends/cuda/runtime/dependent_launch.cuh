@@ -6,9 +6,10 @@
 // `fetch` or through `const __restrict__`, whatever its primary may have written. If the primary is
 // a dependent itself, that includes what the one before it wrote.
 //
-// Cards before sm_90 run the two one after the other.
+// Unless Device::hopper, the two run one after the other.
 #pragma once
 
+#include "cuda/runtime/hopper.cuh"
 #include "cuda/runtime/launch.cuh"
 
 namespace pyops::cuda {
@@ -20,8 +21,8 @@ __device__ __forceinline__ void allow_dependent_launch() {
 #endif
 }
 
-// Returns when the primary has finished. Every thread of a dependent calls this, and before it
-// touches memory, unless it knows what the primary does.
+// Returns when the primary has finished. Every thread of a dependent must call this, before it
+// touches any memory that the primary may read or write.
 __device__ __forceinline__ void wait_for_primary() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -178,9 +178,11 @@ const Device& device_of(const Context& context) {
   return *card.device;
 }
 
-std::vector<const Device*> devices_in_use() {
-  const std::lock_guard lock(setup_mutex);
-  return set_up_devices;
+void each_device_in_use(void (*visit)(const Device&)) {
+  std::unique_lock lock(setup_mutex);
+  const std::vector<const Device*> devices = set_up_devices;
+  lock.unlock();
+  for (const Device* device : devices) visit(*device);
 }
 
 bool is_capturing(const Context& context) {

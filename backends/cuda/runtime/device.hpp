@@ -3,8 +3,6 @@
 
 #include <cuda_runtime_api.h>
 
-#include <vector>
-
 #include "runtime/backend.hpp"
 
 namespace pyops::cuda {
@@ -33,10 +31,10 @@ struct Device {
 // The context's device, which must be current. Only the first call asks the driver.
 const Device& device_of(const Context& context);
 
-// Those that device_of has returned. This does not start CUDA.
-std::vector<const Device*> devices_in_use();
+// Calls `visit` for each device that device_of has returned. This does not start CUDA.
+void each_device_in_use(void (*visit)(const Device&));
 
-// Makes a device current, and then gives the thread back as it was.
+// Makes a device current for its lifetime, and then restores the thread's previous context.
 class DeviceGuard {
  public:
   explicit DeviceGuard(int device);
@@ -50,6 +48,7 @@ class DeviceGuard {
 
 // Whether the driver chose the sm_90a code for the current device, out of the targets in the build.
 bool runs_hopper_code();
+// The lowest compute capability in the build, such as 75.
 int oldest_arch();
 
 // The shape of a launch. A kernel that may need over 65,535 blocks along an axis uses x for it.

@@ -12,14 +12,7 @@ namespace pyops::cuda {
 inline constexpr int kWarp = 32;
 inline constexpr unsigned kAllLanes = 0xffffffffu;
 
-// True in the device code for sm_90a alone. What it guards may run only if Device::hopper.
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-inline constexpr bool kHopperCode = true;
-#else
-inline constexpr bool kHopperCode = false;
-#endif
-
-// The threads that a multiprocessor can hold, for launch bounds. Some cards hold a few more.
+// The threads that a multiprocessor is sure to hold, for launch bounds.
 #if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900
 inline constexpr int kResidentThreads = 2048;
 #else
@@ -41,8 +34,9 @@ __device__ __forceinline__ int64_t thread_index() {
   return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
 }
 
-// For a pass before or after an operator's own kernel, which goes through memory from its start.
-// Going the other way, it leaves in L2 what that one reads first, or finds what it wrote last.
+// Numbers that count backwards, for a pass that runs before or after an operator's main kernel. The
+// main kernel goes through memory forwards. So a pass before it leaves in L2 what it reads first,
+// and a pass after it finds there what it wrote last.
 __device__ __forceinline__ int64_t block_from_end() { return gridDim.x - 1 - blockIdx.x; }
 __device__ __forceinline__ int64_t thread_from_end() {
   return block_from_end() * blockDim.x + threadIdx.x;
@@ -58,7 +52,7 @@ __device__ __forceinline__ int warp_max(int value) {
 #endif
 }
 
-// Calls action(Int{}) with the type in which a kernel should count.
+// Calls action(Int{}) with the integer type of a kernel's counters and offsets.
 template <class Action>
 void with_counter(bool narrow, const Action& action) {
   narrow ? action(int32_t{}) : action(int64_t{});

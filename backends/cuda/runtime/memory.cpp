@@ -47,12 +47,12 @@ void run(const Context& context, const Release& request) {
 
 // A block counts as in use until the host has seen its stream pass the release, hence the wait.
 void run(const Context&, const Trim&) {
-  for (const Device* device : devices_in_use()) {
-    if (!device->pool) continue;
-    const DeviceGuard guard(device->id);
+  each_device_in_use([](const Device& device) {
+    if (!device.pool) return;
+    const DeviceGuard guard(device.id);
     check(cudaDeviceSynchronize(), "finish the work on the device");
-    check(cudaMemPoolTrimTo(device->pool, 0), "give back the pool's memory");
-  }
+    check(cudaMemPoolTrimTo(device.pool, 0), "give back the pool's memory");
+  });
 }
 
 // Page-locked host memory would still be in use after the copy is queued, hence the wait.

@@ -9,10 +9,11 @@
 
 namespace pyops::cuda {
 
-// Up to so many are added in a single pass.
+// Up to this many parts are added in a single pass.
 inline constexpr int64_t kFewParts = 64;
 
-// Into how many parts to cut sums of `steps` steps that `blocks` blocks share, to fill the card.
+// The number of parts that fills the card, if each part takes `blocks` blocks and a whole sum takes
+// `steps` steps.
 inline int64_t count_parts(const Context& context, int64_t blocks, int64_t steps) {
   constexpr int64_t kBlocksPerMultiprocessor = 16, kFewestSteps = 8;
   const int64_t filling = kBlocksPerMultiprocessor * device_of(context).multiprocessors / blocks;
@@ -23,8 +24,8 @@ inline int64_t count_parts(const Context& context, int64_t blocks, int64_t steps
 void add_arrays(const Context&, const Array& arrays, int64_t parts, int64_t count,
                 const Array& total);
 
-// queue(Array) writes (parts, count) elements, whose sum becomes `result`. If it `reads_back`
-// what it wrote, they are Real even if there is one part.
+// queue(Array) writes (parts, count) elements, whose sum becomes `result`. A single part is written
+// straight to `result`, unless `queue` reads it back and would lose digits there.
 template <class Real, class Queue>
 void sum_in_parts(const Context& context, const Array& result, int64_t parts, int64_t count,
                   const Queue& queue, bool reads_back = false) {

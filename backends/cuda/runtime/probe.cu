@@ -1,7 +1,8 @@
 // Finds out which of the build's targets the driver loads, from a kernel that is never launched.
 #include <algorithm>
 
-#include "cuda/runtime/launch.cuh"
+#include "cuda/runtime/device.hpp"
+#include "cuda/runtime/hopper.cuh"
 
 namespace pyops::cuda {
 namespace {

@@ -10,6 +10,7 @@
 //   slopes.cuh    from those and an upstream gradient to the coordinates' gradient
 //   window.cuh    from a stencil and an upstream gradient to the image's gradient
 //   tap_sums.cuh  the same for any stencil, tap by tap
+//   density.hpp   how many taps a pixel gets, by which the host chooses among kernels
 //
 // "Warp" means 32 threads here. Points that move an image without tearing it are called smooth.
 #pragma once
@@ -36,12 +37,12 @@ template <int kDimsOf, Mode kModeOf, bool kSplinesOf = (taps_of(kModeOf) > 2)>
 struct Kind {
   static constexpr int kDims = kDimsOf;
   static constexpr Mode kMode = kModeOf;
-  static constexpr bool kSplines = kSplinesOf;  // whether a request may be for one
+  static constexpr bool kSplines = kSplinesOf;  // whether it serves B-splines too
   static constexpr int kSide = taps_of(kMode);
   static constexpr int kBefore = (kSide - 1) / 2;  // taps, left of the position's own pixel
   static constexpr int kSlices = kDims == 3 ? kSide : 1;
   static constexpr int kTaps = kSide * kSide * kSlices;
-  // 64 unrolled taps would cost more in registers and compile time than they gain.
+  // Unrolling 64 taps would cost more in registers and compile time than they gain.
   static constexpr int kUnrolledSlices = kTaps > 16 ? 1 : kSlices;
   static constexpr int kUnrolledRows = kSide > 4 ? 1 : kSide;
   // The pixels that a tile reads grow with its longest side, and faster in a volume.
@@ -104,7 +105,8 @@ constexpr int resident_blocks(Work work) {
   return std::min(kBlocks[kRow][sizeof(Real) == 8][int(work)], int{kMostResidentBlocks});
 }
 
-// Calls visit(count), a std::integral_constant, until `channels` are used up.
+// Calls visit(count) for groups of kCount channels, and then for each that is left over. `count` is
+// a std::integral_constant.
 template <int kCount, class Index, class Visit>
 __device__ __forceinline__ void each_group(Index channels, const Visit& visit) {
 #pragma unroll 1

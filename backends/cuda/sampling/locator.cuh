@@ -29,35 +29,14 @@ class Domain {
   template <class K>
   __device__ __forceinline__ Stencil<Real, K> locate(
       const Spot<Real>& spot, const Coordinates<Real, K::kDims>& coordinates) const {
-    return axis_[0].displaced ? locate_as<K, true>(spot, coordinates)
-                              : locate_as<K, false>(spot, coordinates);
+    return locate<K>(spot, coordinates, axis_[0].displaced);
   }
 
   // The same, if the kind of coordinates is known.
   template <class K, bool kDisplaced>
   __device__ __forceinline__ Stencil<Real, K> locate_as(
       const Spot<Real>& spot, const Coordinates<Real, K::kDims>& coordinates) const {
-    Point<K::kDims, K::kMode, Real> point;
-    Stencil<Real, K> stencil{};
-    bool inner = true;
-#pragma unroll
-    for (int a = 0; a < K::kDims; ++a) {
-      const Index pixel = locate_inside<kDisplaced>(point.axis[a], axis_for<K>(a), coordinates[a],
-                                                    spot.origin[a], K::kSplines ? margin_ : 0);
-      inner &= OffsetOf<Real>(pixel) - K::kBefore - 1 < inner_places_[a];
-      for (int k = 0; k < K::kSide; ++k) {
-        stencil.index[a][k] = (spot.live ? pixel : -K::kSide) + (k - K::kBefore);
-      }
-    }
-    stencil.inner = __all_sync(kAllLanes, inner | !spot.live);
-    if (!stencil.inner) pad<kDisplaced>(spot, coordinates, point, stencil);
-    for (int a = 0; a < K::kDims; ++a) {
-      for (int k = 0; k < K::kSide; ++k) {
-        stencil.weight[a][k] = point.axis[a].weight[k];
-        stencil.slope[a][k] = point.axis[a].slope[k];
-      }
-    }
-    return stencil;
+    return locate<K>(spot, coordinates, std::bool_constant<kDisplaced>{});
   }
 
   Real fill, nan;
@@ -68,6 +47,39 @@ class Domain {
     Axis<Real> axis = axis_[a];
     if (!K::kSplines) axis.order = 0, axis.margin = 0;
     return axis;
+  }
+
+  // `displaced` is a bool or a std::bool_constant. Both kinds of coordinates share the code for the
+  // padding, which is half of a typical kernel.
+  template <class K, class Flag>
+  __device__ __forceinline__ Stencil<Real, K> locate(const Spot<Real>& spot,
+                                                     const Coordinates<Real, K::kDims>& coordinates,
+                                                     Flag displaced) const {
+    Point<K::kDims, K::kMode, Real> point;
+    Stencil<Real, K> stencil{};
+    const auto try_inner = [&]<bool kDisplaced>() {
+      bool inner = true;
+#pragma unroll
+      for (int a = 0; a < K::kDims; ++a) {
+        const Index pixel = locate_inside<kDisplaced>(point.axis[a], axis_for<K>(a), coordinates[a],
+                                                      spot.origin[a], K::kSplines ? margin_ : 0);
+        inner &= OffsetOf<Real>(pixel) - K::kBefore - 1 < inner_places_[a];
+        for (int k = 0; k < K::kSide; ++k) {
+          stencil.index[a][k] = (spot.live ? pixel : -K::kSide) + (k - K::kBefore);
+        }
+      }
+      return __all_sync(kAllLanes, inner | !spot.live);
+    };
+    stencil.inner =
+        displaced ? try_inner.template operator()<true>() : try_inner.template operator()<false>();
+    if (!stencil.inner) pad(spot, coordinates, displaced, point, stencil);
+    for (int a = 0; a < K::kDims; ++a) {
+      for (int k = 0; k < K::kSide; ++k) {
+        stencil.weight[a][k] = point.axis[a].weight[k];
+        stencil.slope[a][k] = point.axis[a].slope[k];
+      }
+    }
+    return stencil;
   }
 
   // Weighs the taps as if there were no edges, and returns the position's own pixel. That
@@ -100,10 +112,10 @@ class Domain {
     }
   }
 
-  template <bool kDisplaced, class K>
+  template <class K, class Flag>
   __device__ __forceinline__ void pad(const Spot<Real>& spot,
                                       const Coordinates<Real, K::kDims>& coordinates,
-                                      Point<K::kDims, K::kMode, Real>& point,
+                                      Flag displaced, Point<K::kDims, K::kMode, Real>& point,
                                       Stencil<Real, K>& stencil) const {
     const auto pad_by = [&](auto locate_taps) {
 #pragma unroll
@@ -118,20 +130,23 @@ class Domain {
       for (int a = 0; a < K::kDims; ++a)
         stencil.background_slope[a] = point.background_slope(a, fill, nan);
     };
-    // The two common paddings are short enough to be inlined.
+    // A call costs as much as locating one or two taps, so the common paddings are inlined.
+    const bool is_short = K::kSide <= 2 && !displaced;
     const Padding padding = axis_[0].padding;
-    if (sizeof(Real) == 4 && K::kSide <= 4 &&
-        (padding == Padding::constant || padding == Padding::border)) {
+    const bool reflects = is_short && padding == Padding::reflection;
+    const bool common = reflects || padding == Padding::constant || padding == Padding::border;
+    if (common && (sizeof(Real) == 4 ? K::kSide <= 4 : is_short && !axis_[0].rounds_last)) {
       pad_by([&](Axis<Real> axis, Real at, Real origin) {
         axis.padding = padding == Padding::border ? Padding::border : Padding::constant;
-        axis.displaced = kDisplaced;
+        if (reflects) axis.padding = Padding::reflection;
+        axis.displaced = sizeof(Real) == 4 && displaced, axis.rounds_last = false;
         Taps<K::kMode, Real> taps;
         taps.locate(axis, at, origin);
         return taps;
       });
     } else {
       pad_by([](Axis<Real> axis, Real at, Real origin) {
-        return any_padding<K::kMode>(axis, at, kDisplaced ? origin : 0);
+        return any_padding<K::kMode>(axis, at, origin);
       });
     }
   }
@@ -147,7 +162,8 @@ class Domain {
 
   int margin_;
   Axis<Real> axis_[3];
-  // The first tap can be at this many pixels from pixel 1 on. At 0, a clipped slope differs.
+  // An inner point's first tap is at one of this many pixels, from pixel 1 on. Pixel 0 is left out,
+  // since a padding that clips gives position 0 no slope.
   OffsetOf<Real> inner_places_[3];
 };
 

@@ -37,7 +37,7 @@ __device__ __forceinline__ void switch_interpolated(DType dtype, const Action& a
   action(std::int16_t{});
 }
 
-// The total of an offset is signed.
+// An offset is unsigned only so that its partial sums may wrap. The total is a signed number.
 template <class T>
 __device__ __forceinline__ T* shifted(T* global, unsigned offset) {
   return cuda::shifted(global, int(offset));
@@ -92,7 +92,8 @@ class Picture {
     }
   }
 
-  // The same for the samples of a kind K. Those of a spline may be narrower than its coefficients.
+  // The same for a sample of kind K. A spline's output may have a narrower type than T, which is
+  // that of its coefficients.
   template <class K>
   __device__ __forceinline__ void write_sample(Offset offset, Real sample) const {
     if constexpr (K::kSplines && std::is_same_v<T, float>) {

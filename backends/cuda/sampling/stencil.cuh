@@ -30,7 +30,8 @@ struct Stencil {
     }
   }
 
-  // Slices may be a loop, whose index would move the whole stencil out of registers.
+  // The value for slice z. Where slices are a loop, indexing by z would move the whole stencil out
+  // of registers.
   template <class Value>
   static __device__ __forceinline__ Value of_slice(const Value (&values)[kDims][kSide], int z) {
     const auto& slices = values[kDims - 1];
@@ -56,8 +57,8 @@ struct Stencil {
     return touches;
   }
 
-  // Without the taps of weight 0, which add nothing to a sample or to their pixel's gradient, even
-  // if the other factor is not finite. Slopes do need them.
+  // The stencil without its taps of weight 0. They must add nothing to a sample or to their pixel's
+  // gradient, even if the other factor is not finite. Slopes do need them.
   __device__ __forceinline__ Stencil pruned() const {
     Stencil rest = *this;
     for (int a = 0; a < kDims; ++a) {
@@ -67,7 +68,7 @@ struct Stencil {
     return rest;
   }
 
-  // With one tap for each pixel, where a padding sends several to the same.
+  // The stencil with one tap for each pixel, where a padding has sent several to the same one.
   __device__ __forceinline__ Stencil merged() const {
     Stencil rest = *this;
     for (int a = 0; a < kDims; ++a) {
@@ -153,7 +154,8 @@ struct Stencil {
     });
   }
 
-  // Another lane's stencil. Shuffles are never optimised away, hence the choice of parts.
+  // Another lane's stencil, for samples or for kSlopes. The compiler keeps shuffles whose results
+  // are unused, so only the parts that are needed are fetched.
   template <bool kSlopes>
   __device__ __forceinline__ Stencil of_lane(int lane) const {
     const auto take = [&](auto own) { return __shfl_sync(kAllLanes, own, lane); };
@@ -176,10 +178,11 @@ struct Stencil {
 // For with_access, in a kernel that only samples.
 inline constexpr int kMostSampledTaps = 64;
 
-// Calls action(stencil, kInner), with a std::bool_constant for Stencil::read. An inner action may
-// use plain products. It returns whether one of its results is NaN, which 0 times a hole in the
-// image gives too, and the other action then does the point again. Stencils of more than kMostTaps
-// have only that other action.
+// Calls action(stencil, kInner), with a std::bool_constant for Stencil::read.
+//
+// An inner stencil of up to kMostTaps taps is first tried with kInner, where the action may use
+// plain products. But a hole in the image, a pixel that is not finite, gives NaN even under a
+// weight of 0. So the action returns whether it got a NaN, and is then called again without kInner.
 template <class T, int kMostTaps = 16, class Real, class K, class Action>
 __device__ __forceinline__ void with_access(Stencil<Real, K> stencil, const Image& input,
                                             const Action& action) {

@@ -8,11 +8,6 @@
 
 namespace pyops::cuda::sampling {
 
-template <class Real>
-__device__ __noinline__ void add_term(const Accumulator<Real>& sums, int64_t index, Real term) {
-  sums.add(index, term);
-}
-
 // `layout` gives the strides of the sums.
 template <class Real, class K, class Stencils>
 __global__ void __launch_bounds__(kPointThreads)
@@ -28,7 +23,7 @@ __global__ void __launch_bounds__(kPointThreads)
     const Real grad = upstream.read(channel);
     const int64_t plane = spot.image * layout.batch_stride + channel * layout.channel_stride;
     stencil.each_tap([&](auto tap, Real weight) {
-      add_term(sums, plane + stencil.offset(tap, layout.stride), weight * grad);
+      sums.add_by_call(plane + stencil.offset(tap, layout.stride), weight * grad);
     });
   }
 }

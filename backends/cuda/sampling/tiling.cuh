@@ -34,8 +34,9 @@ class Tiling {
   using Index = IndexOf<Real>;
 
  public:
-  // Tiles are `width` points wide if they can be. A block takes up to `most_rounds` of them, which
-  // belong to the same images, unless an output fits in one tile and the kernel `changes_images`.
+  // Tiles are `width` points wide if they can be. A block takes up to `most_rounds` of them, one
+  // after another within an image. If an output fits in one tile and the kernel `changes_images`,
+  // each round moves on to other images instead.
   Tiling(const Output& output, int threads, int width, int most_rounds = 1,
          bool changes_images = false)
       : batch_(output.batch), points_(output.points()), threads_(threads) {
@@ -132,7 +133,8 @@ struct Numbering {
   bool placed;
 };
 
-// The channels that a block takes, in whole `unit`s: all, unless there would be under `threads`.
+// The channels that a block takes, in whole `unit`s. They are split only as far as it takes to give
+// the launch `threads` threads.
 inline int64_t channel_chunk(const Output& output, int64_t threads, int unit) {
   const int64_t chunks = divide_up(threads, output.batch * output.points());
   return round_up(divide_up(output.channels, std::min<int64_t>(chunks, UINT16_MAX)), unit);

@@ -1,9 +1,9 @@
 // Adds the terms of a block's points to an image's gradient, whose sums are floats or doubles.
 //
-// Global atomics are bound by the sectors that they touch, and the taps of smooth points touch each
+// Global atomics cost by the sectors that they touch, and the taps of smooth points touch each
 // sector many times. So they are summed first in a window, the box of pixels that the block
 // reaches, in shared memory. A pixel then costs one global atomic. The window holds SharedSums:
-// floating atomics are loops there, which take longer than its two passes.
+// floating atomics in shared memory are loops, which take longer than those sums' two passes.
 //
 // A channel's slots:
 //
@@ -89,7 +89,7 @@ class Window {
     }
   };
 
-  // The pixels that some taps reach along an axis. Both numbers start as 0, and only rise.
+  // The pixels that the taps reach along an axis, in a form that atomicMax builds up from zeros.
   struct Extent {
     static constexpr unsigned kFar = 1 << 29;  // beyond every pixel
     int lead;                                  // kFar - the first
@@ -198,7 +198,8 @@ class Window {
 #pragma unroll
     for (int c = 0; c < kCount; ++c) {
       if (isfinite(grads[c])) continue;
-      // Twice such a gradient is the same, but the compiler does not keep earlier terms for it.
+      // Doubling leaves such a gradient as it is. It stops the compiler from keeping the terms of
+      // the earlier pass in registers for this one.
       each_batch<false>({2 * grads[c]}, [&](const auto& slots, const auto& terms) {
         for (int i = 0; const int slot : slots)
           sums_.add_infinities(slot + c * kChannelSlots, terms[i++]);

@@ -1,7 +1,5 @@
 // The softmax over each row's weights, as a pass of its own: they are few beside the taps'
 // channels. A team of lanes takes a row, and what it reads again comes from L1.
-#include <functional>
-
 #include "cuda/ops/deform_attention/layer.cuh"
 
 namespace pyops::cuda::attention {
@@ -36,6 +34,11 @@ struct Rows {
     return own;
   }
 
+  template <class T>
+  __device__ __forceinline__ T sum(T own) const {
+    return reduce(own, [](T a, T b) { return a + b; });
+  }
+
   int64_t count, points;
   int shift;  // the logarithm of a team's lanes
 };
@@ -48,7 +51,7 @@ __global__ void normalise_rows(Rows rows, Array logits, Real* weights) {
   largest = rows.reduce(largest, [](Real a, Real b) { return fmax(a, b); });
   double total = 0;
   rows.each([&](int64_t at) { total += exp(logit(at) - largest); });
-  const Real scale = 1 / rows.reduce(Real(total), std::plus{});
+  const Real scale = 1 / rows.sum(Real(total));
   rows.each([&](int64_t at) { weights[at] = exp(logit(at) - largest) * scale; });
 }
 
@@ -56,7 +59,7 @@ template <class Real>
 __global__ void pull_back_rows(Rows rows, const Real* weights, Real* grads) {
   double total = 0;
   rows.each([&](int64_t at) { total += weights[at] * grads[at]; });
-  const Real mean = rows.reduce(Real(total), std::plus{});
+  const Real mean = rows.sum(Real(total));
   rows.each([&](int64_t at) { grads[at] = weights[at] * (grads[at] - mean); });
 }
 

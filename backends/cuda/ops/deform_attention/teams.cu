@@ -10,7 +10,7 @@ namespace pyops::cuda::attention {
 namespace {
 
 // Larger blocks find more of their taps in L1, but lose as much while their last warps finish.
-constexpr int kThreads = 128, kResidentBlocks = 8;
+constexpr int kTeamThreads = 128, kResidentBlocks = 8;
 // With fewer, a team could not share out a point's four products.
 constexpr int kFewestLanes = kTaps;
 
@@ -149,7 +149,7 @@ constexpr int kShortRow = 64;
 // A team takes one slab of channels, which blockIdx.y and z number, or `repeats` slabs one after
 // another if it posts all the row's points at once.
 template <class T, int kCount>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+__global__ void __launch_bounds__(kTeamThreads, kResidentBlocks)
     sum_taps(const __grid_constant__ Teams<SumType<T>> teams, int repeats, T* output) {
   using Real = SumType<T>;
   using Index = IndexOf<Real>;
@@ -217,7 +217,7 @@ __device__ __forceinline__ void write(const Array& array, int64_t index, Real nu
 
 // All three numbers of a point follow from the products of its taps with the upstream gradient.
 template <class T, int kCount>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+__global__ void __launch_bounds__(kTeamThreads, kResidentBlocks)
     multiply_taps(const __grid_constant__ Teams<SumType<T>> teams, const T* grad_output,
                   Array grad_locations, Array grad_weights) {
   using Real = SumType<T>;
@@ -305,7 +305,7 @@ struct Deal {
       heads *= 2;
     }
     const int threads =
-        std::min<int64_t>(kThreads, round_up(request.queries * heads * lanes, kWarp));
+        std::min<int64_t>(kTeamThreads, round_up(request.queries * heads * lanes, kWarp));
     const int64_t groups = request.heads / heads;
     const int64_t tiles = divide_up(request.queries, threads / (heads * lanes));
     teams = {.layer = held.layer,

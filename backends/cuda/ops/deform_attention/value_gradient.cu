@@ -7,6 +7,7 @@
 // where the pixel changes. In an encoder that leaves about one atomic in six.
 //
 // The sort is by counting, into bins that several pixels may share. That costs only more atomics.
+#include "cuda/accumulate/packs.cuh"
 #include "cuda/accumulate/scatter.cuh"
 #include "cuda/ops/deform_attention/layer.cuh"
 #include "cuda/runtime/dependent_launch.cuh"

@@ -9,17 +9,17 @@
 namespace pyops::cuda::deform {
 namespace {
 
-constexpr int kThreads = 128;
+constexpr int kBiasThreads = 128;
 
 // A block sums one part of the points for `lanes` filters, which are neighbours in memory if
 // there are several.
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kBiasThreads)
     sum_upstream(Image upstream, Divisor<int64_t> points, int lanes, SumType<T>* parts) {
   using Real = SumType<T>;
   constexpr int kLoadsInFlight = 4;
-  __shared__ Real sums[kThreads];
-  const int rows = kThreads / lanes, row = threadIdx.x / lanes;
+  __shared__ Real sums[kBiasThreads];
+  const int rows = kBiasThreads / lanes, row = threadIdx.x / lanes;
   const int64_t filter = int64_t{blockIdx.x} * lanes + threadIdx.x % lanes;
   const int64_t items = filter < upstream.channels ? upstream.batch * points.value : 0;
   const T* const first = upstream.as<T>() + filter * upstream.channel_stride;
@@ -44,8 +44,8 @@ __global__ void __launch_bounds__(kThreads)
 void bias_gradient(const Context& context, const DeformConvBackward& op) {
   constexpr int kAdjacentFilters = 16;  // a sector of halves
   const int lanes = op.grad_output.channels_last() ? kAdjacentFilters : 1;
-  Grid grid{divide_up(op.filters, lanes), kThreads};
-  const int64_t steps = divide_up(op.input.batch * op.points(), kThreads / lanes);
+  Grid grid{divide_up(op.filters, lanes), kBiasThreads};
+  const int64_t steps = divide_up(op.input.batch * op.points(), kBiasThreads / lanes);
   grid.blocks_y = count_parts(context, grid.blocks, steps);
   with_floating_type(op.input.dtype, [&]<class T>(T) {
     sum_in_parts<SumType<T>>(context, op.grad_bias, grid.blocks_y, op.filters,

@@ -12,7 +12,7 @@ namespace {
 
 using namespace direct;
 
-constexpr int kWarps = 8, kThreads = kWarps * kWarp;
+constexpr int kWarps = 8, kProductThreads = kWarps * kWarp;
 constexpr int kWarpFilters = 16, kFilters = kWarps * kWarpFilters;
 
 struct Product {
@@ -45,7 +45,7 @@ __device__ __forceinline__ int64_t offset_of(const Product& p, int64_t item) {
 
 // A lane has one point or column of the result, for its warp's filters. Blocks share the inner axis
 // along y, and each leave a part.
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kProductThreads, 2)
     multiply(const __grid_constant__ Product p, double* parts) {
   // Both are indexed by the inner axis first. The gaps spread the banks.
   __shared__ double samples[kWarp][kWarp + 1];
@@ -116,7 +116,7 @@ void launch_product(const Context& context, const DeformLayer& layer, const Imag
                   divide_up(outer, kWarp),
                   divide_up(shape.filters.value, kFilters)};
   constexpr int64_t kBlocksPerMultiprocessor = 4;
-  Grid grid{layer.groups * p.filter_blocks.value * p.tiles.value, kThreads};
+  Grid grid{layer.groups * p.filter_blocks.value * p.tiles.value, kProductThreads};
   grid.blocks_y = std::clamp<int64_t>(
       kBlocksPerMultiprocessor * device_of(context).multiprocessors / grid.blocks, 1,
       divide_up(inner, kWarp));

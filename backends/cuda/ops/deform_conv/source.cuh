@@ -3,6 +3,7 @@
 
 #include "cuda/ops/deform_conv/passes.hpp"
 #include "cuda/ops/deform_conv/product.cuh"
+#include "cuda/runtime/hopper.cuh"
 
 namespace pyops::cuda::deform {
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cuda/accumulate/compensated.cuh"
+#include "cuda/accumulate/scatter.cuh"
 #include "cuda/ops/deform_conv/locator.cuh"
 
 namespace pyops::cuda::deform {

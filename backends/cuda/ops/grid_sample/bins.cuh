@@ -14,8 +14,8 @@
 
 namespace pyops::cuda::grid {
 
-inline constexpr int kTileBits =
-    11;  // of the sums in a tile: 26 KB of floats, so that several fit at once
+// A tile has 2^kTileBits sums. For floats they take 26 KB, so several blocks fit a multiprocessor.
+inline constexpr int kTileBits = 11;
 
 // Bins are numbered (slice, owner, tile). An owner is an image of the gradient. If it has many more
 // points than pixels, they are dealt into slices, or too few blocks would have all the work.

@@ -19,7 +19,7 @@ namespace {
 constexpr int kBatch = 3;  // the channels in flight together
 
 // These are laid out as the gradient is.
-struct Sums {
+struct NearestSums {
   unsigned long long* integers;
   unsigned* bounds;
   FixedPoint<float> fixed;
@@ -29,7 +29,7 @@ template <class T, class K, bool kMeasures>
 __global__ void __launch_bounds__(kPointThreads)
     visit_terms(const __grid_constant__ GridLocator<float> locator,
                 const __grid_constant__ Tiling<float> tiling, Image grad_output, Image result,
-                Sums sums, int chunk) {
+                NearestSums sums, int chunk) {
   allow_dependent_launch();
   const auto spot = tiling.first<K::kDims>();
   const auto stencil = locator.locate<T, K>(spot);
@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kPointThreads)
 }
 
 template <class T>
-__global__ void write_totals(Sums sums, T* result, int count) {
+__global__ void write_totals(NearestSums sums, T* result, int count) {
   wait_for_primary();
   const int at = thread_index();
   if (at >= count) return;
@@ -80,8 +80,8 @@ void sum_nearest(const Context& context, const GridSampleBackward& call) {
   const int64_t count = call.grad_input.elements();
   const Workspace<char> memory(context, count * kNearestSumBytes);
   Carver carver(sizeof(unsigned), memory.get());
-  const Sums sums{carver.take<unsigned long long>(count), carver.take<unsigned>(count),
-                  FixedPoint<float>(call.input.batch * call.points())};
+  const NearestSums sums{carver.take<unsigned long long>(count), carver.take<unsigned>(count),
+                         FixedPoint<float>(call.input.batch * call.points())};
   run(context, Clear{memory.get(), std::size_t(carver.bytes())});
 
   const int64_t chunk =

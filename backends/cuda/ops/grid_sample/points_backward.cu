@@ -16,8 +16,6 @@
 namespace pyops::cuda::grid {
 namespace {
 
-constexpr int kFewestChannels = 6;  // of a block: fewer would not pay for locating its points again
-
 // For nearest sampling into consecutive channels. The whole warp calls this, with a null `pixel`
 // for a point that has none.
 template <class T>
@@ -134,8 +132,7 @@ template <class T, class Real, class K>
 void launch_points(const Context& context, const GridSampleBackward& call,
                    const CornerSums& corners) {
   const int64_t channels = call.input.channels;
-  const int64_t threads = 2 * device_of(context).resident_threads;
-  const int64_t chunk = channel_chunk(output_of(call), threads, kFewestChannels);
+  const int64_t chunk = scatter_chunk(context, output_of(call));
   const auto locator = locator_of<Real>(call);
   with_grid_gradient<Real>(context, call, chunk, [&](const GridGradient& grad_grid) {
     if constexpr (sizeof(Real) == 4 && K::kMode != Mode::quintic) {

@@ -6,7 +6,7 @@
 // and upstream gradients are transposed in shared memory, so that they move in whole sectors too.
 //
 // The kernels are dependents of whatever repacks the image, and so keep off the read-only path.
-#include "cuda/accumulate/scatter.cuh"
+#include "cuda/accumulate/packs.cuh"
 #include "cuda/ops/grid_sample/corners.cuh"
 #include "cuda/ops/grid_sample/grid_gradient.cuh"
 #include "cuda/ops/grid_sample/locator.cuh"

@@ -13,7 +13,7 @@
 namespace pyops::cuda::resizing {
 namespace {
 
-constexpr int kThreads = 256, kMostThreads = 1024;
+constexpr int kGatherThreads = 256, kMostGatherThreads = 1024;
 // Terms that are summed as floats, before that sum joins a double.
 constexpr int kShortSum = 64;
 
@@ -77,7 +77,7 @@ __device__ __forceinline__ double sum_terms(const Gather& g, const T* source, in
 }
 
 template <class T>
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(kMostGatherThreads)
     gather_terms(const T* source, const __grid_constant__ Gather g) {
   using Real = SumType<T>;
   const int64_t thread = thread_index();
@@ -112,7 +112,7 @@ void gather(const Context& context, const Problem& p, int long_axis) {
   const int64_t run = std::bit_ceil<uint64_t>(std::min<int64_t>(inner, kWarp));
   const int64_t wanted = std::max(2 * device_of(context).resident_threads / targets, kWarp / run);
   const int64_t team = std::bit_floor<uint64_t>(
-      std::clamp<int64_t>(std::min(wanted, terms / kFewestTerms), 1, kMostThreads / run));
+      std::clamp<int64_t>(std::min(wanted, terms / kFewestTerms), 1, kMostGatherThreads / run));
 
   const StoredTables tables(context, p, 1);
   Gather g{.target = p.target,
@@ -128,7 +128,7 @@ void gather(const Context& context, const Problem& p, int long_axis) {
   for (int i = 0; const int a : {long_axis, long_axis == 0 ? 1 : 0, long_axis == 2 ? 1 : 2}) {
     g.table[i] = tables.axis[a], g.stride[i++] = image.stride[a];
   }
-  Grid grid = cover(round_up(targets, run) * team, std::max<int>(kThreads, run * team));
+  Grid grid = cover(round_up(targets, run) * team, std::max<int>(kGatherThreads, run * team));
   grid.shared_bytes = team > 1 ? grid.threads * sizeof(double) : 0;
   with_resized_type(image.dtype, [&]<class T>(T) {
     launch_as_dependent(context, gather_terms<T>, grid, image.as<T>(), g);

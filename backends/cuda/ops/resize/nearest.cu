@@ -12,7 +12,7 @@
 namespace pyops::cuda::resizing {
 namespace {
 
-constexpr int kRows = 4;
+constexpr int kPickedRows = 4;
 
 // Strides and `lanes` count words.
 template <class Int>
@@ -37,12 +37,12 @@ __global__ void pick_nearest(const T* source, T* target, const __grid_constant__
     columns[i] = nearest(0, x) + lane;
   }
 
-  Pack<T, kPack> values[kRows];
+  Pack<T, kPack> values[kPickedRows];
   Int before = 0;
-  bool repeats[kRows];
+  bool repeats[kPickedRows];
 #pragma unroll
-  for (int r = 0; r < kRows; ++r) {
-    const auto [slice, y] = p.height.divide(min(band * kRows + r, p.rows - 1));
+  for (int r = 0; r < kPickedRows; ++r) {
+    const auto [slice, y] = p.height.divide(min(band * kPickedRows + r, p.rows - 1));
     const auto [plane, z] = p.depth.divide(slice);
     const auto [image, channel] = p.planes_per_image.divide(plane);
     const Int row =
@@ -52,9 +52,9 @@ __global__ void pick_nearest(const T* source, T* target, const __grid_constant__
     for (int i = 0; i < kPack; ++i) values[r][i] = fetch(source + (row + columns[i]));
   }
 #pragma unroll
-  for (int r = 0; r < kRows; ++r) {
+  for (int r = 0; r < kPickedRows; ++r) {
     if (r > 0 && repeats[r]) values[r] = values[r - 1];
-    const Int row = band * kRows + r;
+    const Int row = band * kPickedRows + r;
     if (row < p.rows) emit_pack(target + (row * p.packs.value + pack) * kPack, values[r]);
   }
 }
@@ -78,7 +78,8 @@ void launch_picks(const Context& context, const Problem& p) {
     return Int(elements * size_of(from.dtype) / int64_t{sizeof(T)});
   };
   const int64_t packs = to.size[0] * words(p.lanes) / kPack;
-  const int64_t rows = p.planes() * to.size[2] * to.size[1], items = divide_up(rows, kRows) * packs;
+  const int64_t rows = p.planes() * to.size[2] * to.size[1],
+                items = divide_up(rows, kPickedRows) * packs;
   launch(context, pick_nearest<T, kPack, Int>, cover(items), from.as<T>(), to.as<T>(),
          {.axis = {p.table[0].axis, p.table[1].axis, p.table[2].axis},
           .batch_stride = words(from.batch_stride),

@@ -9,7 +9,7 @@
 namespace pyops::cuda::resizing {
 namespace {
 
-constexpr int kThreads = 256, kMostThreads = 1024;
+constexpr int kTableThreads = 256, kMostTotalThreads = 1024;
 
 struct Axis {
   ResizeTable table;
@@ -26,9 +26,10 @@ struct Axes {
   Axis at[3];
 };
 
-__global__ void __launch_bounds__(kMostThreads) find_totals(const __grid_constant__ Axes axes) {
+__global__ void __launch_bounds__(kMostTotalThreads)
+    find_totals(const __grid_constant__ Axes axes) {
   allow_dependent_launch();
-  __shared__ double parts[kMostThreads];
+  __shared__ double parts[kMostTotalThreads];
   const Axis& axis = axes.at[blockIdx.y];
   const int64_t outputs = axis.table.axis.output, output = thread_index() >> axis.team_bits;
   if (!axis.totals || int64_t{blockIdx.x} * blockDim.x >> axis.team_bits >= outputs) return;
@@ -47,7 +48,7 @@ __global__ void __launch_bounds__(kMostThreads) find_totals(const __grid_constan
   if (member == 0 && output < outputs) axis.totals[output] = sum;
 }
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kTableThreads)
     find_weights(const __grid_constant__ Axes axes, bool wide) {
   allow_dependent_launch();
   const Axis& axis = axes.at[blockIdx.y];
@@ -87,7 +88,7 @@ StoredTables::StoredTables(const Context& context, const Problem& problem, int r
   const DType real = problem.source.dtype == DType::f64 ? DType::f64 : DType::f32;
   Axes axes;
   int64_t weighing_threads = 0, summing_threads = 0;
-  int threads = kThreads;
+  int threads = kTableThreads;
   for (int a = 0; a < 3; ++a) {
     const ResizeTable& table = problem.table[a];
     const int group_size = a == 1 ? rows_per_group : 1;
@@ -95,12 +96,12 @@ StoredTables::StoredTables(const Context& context, const Problem& problem, int r
     const uint64_t team =
         std::min(divide_up(ResizeTable{table.axis}.most_sources(), kWeightsPerThread),
                  divide_up(device_of(context).resident_threads, table.axis.output));
-    Axis& axis =
-        axes.at[a] = {.table = table,
-                      .stored = {.groups = divide_up(table.targets(), group_size)},
-                      .terms = table.most_sources(group_size),
-                      .group_size = group_size,
-                      .team_bits = int(std::bit_width(std::min<uint64_t>(team, kMostThreads))) - 1};
+    Axis& axis = axes.at[a] = {
+        .table = table,
+        .stored = {.groups = divide_up(table.targets(), group_size)},
+        .terms = table.most_sources(group_size),
+        .group_size = group_size,
+        .team_bits = int(std::bit_width(std::min<uint64_t>(team, kMostTotalThreads))) - 1};
     const int64_t padded = axis.stored.groups * group_size;
     axis.padded_targets = padded;
     axis.shares = std::clamp<int64_t>(device_of(context).resident_threads / padded, 1, axis.terms);
@@ -127,8 +128,8 @@ StoredTables::StoredTables(const Context& context, const Problem& problem, int r
 
   launch(context, find_totals,
          {.blocks = divide_up(summing_threads, threads), .threads = threads, .blocks_y = 3}, axes);
-  const Grid grid{.blocks = divide_up(weighing_threads, kThreads),
-                  .threads = kThreads,
+  const Grid grid{.blocks = divide_up(weighing_threads, kTableThreads),
+                  .threads = kTableThreads,
                   .blocks_y = 3,
                   .dependent = summing_threads > 0};
   launch(context, find_weights, grid, axes, real == DType::f64);

@@ -5,6 +5,7 @@
 // It adds to the image's gradient by atomics: floats, doubles where sums may run long, or integers
 // in fixed point if the call is deterministic. Each block sums its share of a matrix's gradient,
 // and the shares are then added in an order that depends on the shapes alone.
+#include "cuda/accumulate/packs.cuh"
 #include "cuda/accumulate/scatter.cuh"
 #include "cuda/ops/tangent/passes.hpp"
 #include "cuda/ops/tangent/teams.cuh"
@@ -22,16 +23,11 @@ struct Gradients {
   bool hopper;
 };
 
-template <class Real>
-__device__ __noinline__ void add_exactly(const Accumulator<Real>& sums, int64_t index, Real term) {
-  sums.add(index, term);
-}
-
 template <class Real, int kPack>
 __device__ __forceinline__ void add_terms(const Gradients<Real>& to, int64_t index, Real weight,
                                           const Real (&upstream)[kPack]) {
   if (to.exact.pass != Accumulator<Real>::Pass::only) {
-    for (int i = 0; i < kPack; ++i) add_exactly(to.exact, index + i, weight * upstream[i]);
+    for (int i = 0; i < kPack; ++i) to.exact.add_by_call(index + i, weight * upstream[i]);
     return;
   }
   with_sums(to.sums, 0, [&]<class Sum>(Sum* sums) {

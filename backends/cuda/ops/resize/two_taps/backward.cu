@@ -72,7 +72,7 @@ bool spreading_pays(const ResizeBackward& r) {
 
 // Whether a table would be about as large as the image, or leave a block only one row. A thread
 // works out each weight that it uses, so with several axes it pays only for the thinnest images.
-bool suits_elements(const ResizeBackward& r) {
+bool is_thin(const ResizeBackward& r) {
   const Image& image = r.grad_input;
   const int64_t lines = image.elements() / std::ranges::max(image.size);
   const bool one_axis = std::ranges::count_if(r.axis, &ResizeAxis::copies) == 2;
@@ -116,7 +116,7 @@ bool resizing::resize_two_taps(const Context& context, const ResizeBackward& r) 
     }
   }
   if (spreads) clear_and_spread(context, r);
-  return spreads || (suits_elements(r) && resize_by_elements(context, r));
+  return spreads || (is_thin(r) && resize_by_elements(context, r));
 }
 
 }  // namespace pyops::cuda
