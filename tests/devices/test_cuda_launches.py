@@ -13,6 +13,9 @@ import pytest
 
 import pyops
 from tests.ops.table import TABLE
+from tests.ops.test_tangents import RECORDS, TangentCall
+from tests.support.accuracy import FLOATS
+from tests.support.calls import Call
 from tests.support.memory import arrange
 from tests.support.processes import run_python, run_silently
 
@@ -41,24 +44,42 @@ def outline(call):
     return call.name, arrays, variants
 
 
+def tangents_of(calls):
+    """Return the calls of grid_sample and warp along a direction, one for each set of arrays."""
+    tangents = {}
+    for call in calls:
+        name, backward, _ = call.name.partition("_backward")
+        if name in RECORDS and call.arrays["input"].dtype.name in FLOATS:
+            arrays = {**call.arrays, "direction": call.arrays[RECORDS[name].points]}
+            moving = TangentCall(
+                f"{name}_tangent{backward}", arrays, call.options, {}, call.layouts
+            )
+            tangents[repr(outline(moving)[:2])] = moving
+    return list(tangents.values())
+
+
 def plan_outlines():
     """Run the outlines in the file that the command line names."""
     for name, outlines, variants in pickle.loads(Path(sys.argv[1]).read_bytes()):
         arrays = {n: arrange(np.zeros(*like), layout) for n, (*like, layout) in outlines.items()}
+        kind = TangentCall if "_tangent" in name else Call
         for options in variants:
             try:
-                getattr(pyops, name)(**arrays, **options, backend="cuda")
+                kind(name, arrays, options, {}).function(**arrays, **options)
             except pyops.BackendError as error:
                 print(error, outlines, options)
 
 
 def test_the_table_fits_every_card(tmp_path):
     cases = [case for rows in TABLE.values() for row in rows.values() for case in row]
+    calls = [call for case in cases for call in case.calls()]
+    tangents = tangents_of(calls)
+    assert len({call.name for call in tangents}) == 2 * len(RECORDS)
     path = tmp_path / "outlines"
-    path.write_bytes(pickle.dumps([outline(call) for case in cases for call in case.calls()]))
+    path.write_bytes(pickle.dumps([outline(call) for call in calls + tangents]))
     code = f"from {__name__} import plan_outlines; plan_outlines()"
     for name, card in CARDS.items():
-        done = run_python("-c", code, path, PYOPS_CUDA_DRY_RUN=card)
+        done = run_python("-c", code, path, PYOPS_BACKEND="cuda", PYOPS_CUDA_DRY_RUN=card)
         assert (done.returncode, done.stdout[:2000], done.stderr) == (0, "", ""), name
 
 
