@@ -59,6 +59,9 @@ SANITIZE_ARGS := -Db_sanitize=address,undefined -Db_lundef=false -Db_ndebug=fals
 test sanitize: export OMP_WAIT_POLICY := passive
 # Nor must the threads of NumPy's BLAS, which have no such setting.
 test sanitize: export OPENBLAS_NUM_THREADS := 1
+# Many tests start a process. Without cached bytecode, each would compile PyTorch or NumPy again.
+test sanitize: export PYTHONDONTWRITEBYTECODE :=
+test sanitize: export PYTHONPYCACHEPREFIX := $(abspath $(VENVS))/bytecode
 PYTEST := python -m pytest -n auto --maxprocesses 8 --dist worksteal
 # Modules are compiled when they are first imported, and most never are.
 PIP_INSTALL := python -m pip install --quiet --disable-pip-version-check --no-compile

@@ -5,8 +5,11 @@ import pytest
 from tests.support.processes import run_python
 
 
-def test_importing_pyops_imports_none():
-    script = "import sys, pyops; print({'torch', 'jax', 'paddle', 'dask'} & sys.modules.keys())"
+def test_using_pyops_imports_none():
+    script = (
+        "import sys, pyops; pyops.cross([1, 0, 0], [0, 1, 0]);"
+        "print({'torch', 'jax', 'paddle', 'dask'} & sys.modules.keys())"
+    )
     assert run_python("-c", script).stdout == "set()\n"
 
 

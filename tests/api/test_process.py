@@ -98,10 +98,6 @@ def test_the_cpu_quota_of_a_container_limits_the_team(quota, threads):
     )
 
 
-def test_pyops_imports_no_framework():
-    run_silently(f"{WARP}warp(); import sys; assert not {{'torch', 'dask'}} & set(sys.modules)")
-
-
 USE_TORCH = """
 import torch
 def exp():

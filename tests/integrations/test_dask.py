@@ -2,8 +2,10 @@
 
 import collections
 import importlib
+import os
 import pickle
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -370,6 +372,7 @@ def test_on_a_cluster(tmp_path):
     np.save(tmp_path / "volume.npy", volume)
     settings = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1"}
     with (
+        mock.patch.dict(os.environ),  # A cluster sets OMP_NUM_THREADS for every later process.
         distributed.LocalCluster(**settings, dashboard_address="127.0.0.1:0") as cluster,
         distributed.Client(cluster),
     ):

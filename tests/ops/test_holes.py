@@ -7,16 +7,15 @@ import pytest
 
 import pyops
 from tests.ops.deform_conv.reference import deform_conv, deform_conv_backward
+from tests.ops.grid_sample.cases import PADDINGS
 from tests.ops.grid_sample.reference import grid_sample, grid_sample_backward, own_positions
 from tests.ops.upsample.reference import upsample, upsample_backward
 from tests.support.accuracy import assert_same_bits, epsilon
 from tests.support.backends import team_of
+from tests.support.cases import PACKINGS
 from tests.support.checks import assert_values
 from tests.support.memory import arrange
 from tests.support.reference import widen
-
-PADDINGS = ("zeros", "constant", "border", "reflection", "wrap")
-PACKINGS = ("contiguous", "channels_last")
 
 
 def dtypes_of(backend):
