@@ -221,6 +221,93 @@ static void fuzz_operator(problem* p, pyops_context context) {
   free(short_context);
 }
 
+/* ---- Passes that exist only by name ---------------------------------------------------------- */
+
+static int64_t tangent_rounds, tangent_successes;
+
+/* Gives some of a pass's options a value of their kind, which `values` holds. Returns how many. */
+static int draw_options(const pyops_pass_info* info, pyops_option* options, int64_t* values) {
+  int count = 0;
+  for (int i = 0; i < info->parameter_count; ++i) {
+    const pyops_parameter* parameter = &info->parameters[i];
+    const bool is_word = parameter->kind == PYOPS_KIND_CHOICE;
+    if (!one_in(is_word ? 2 : parameter->kind == PYOPS_KIND_FLAG ? 3 : 12)) continue;
+    pyops_option* option = &options[count++];
+    *option = (pyops_option){parameter->name, PYOPS_INT, PYOPS_SCALAR, &values[i]};
+    values[i] =
+        one_in(10) ? PICK(INTEGERS) : between(0, parameter->kind == PYOPS_KIND_FLAG ? 1 : 5);
+    if (is_word) {
+      option->type = PYOPS_WORD;
+      option->data = parameter->choices[between(0, parameter->choice_count - 1)].word;
+    } else if (parameter->kind == PYOPS_KIND_NUMBER) {
+      option->type = PYOPS_FLOAT;
+      memcpy(&values[i], &PICK(REALS), sizeof(double));
+    }
+  }
+  return count;
+}
+
+/* Plans a pass, and runs it if its results are small. Returns whether it ran without an error. */
+static bool run_by_name(const char* pass, const pyops_option* options, int count,
+                        tensor* const* arguments, const pyops_context* context,
+                        pyops_layout* layouts) {
+  pyops_pass_info info = {.size = sizeof info};
+  CHECK(pyops_describe_pass(pass, &info) == PYOPS_OK);
+  const pyops_tensor *views[PYOPS_MAX_OPERANDS], *wanted[PYOPS_MAX_OPERANDS] = {NULL};
+  void* data[PYOPS_MAX_OPERANDS];
+  for (int i = 0; i < info.argument_count; ++i) {
+    views[i] = &arguments[i]->view;
+    data[i] = (void*)((uintptr_t)views[i]->data + views[i]->byte_offset);
+  }
+  pyops_plan* plan;
+  if (counted(pyops_plan_create(pass, options, count, views, layouts, &plan)) != PYOPS_OK) {
+    return false;
+  }
+  tensor results[PYOPS_MAX_OPERANDS] = {0};
+  for (int i = 0; i < info.result_count; ++i) {
+    if (!is_small(&layouts[i]) || (info.results[i].optional && one_in(4))) continue;
+    make_tensor(&results[i], layouts[i].ndim, layouts[i].shape, layouts[i].dtype,
+                between(0, LAYOUTS - 1));
+    wanted[i] = &results[i].view;
+  }
+  const pyops_status status = counted(pyops_plan_run(plan, context, data, wanted, NULL, 0));
+  for (int i = 0; i < info.result_count; ++i) free(results[i].block);
+  pyops_plan_destroy(plan);
+  return status == PYOPS_OK && is_small(&layouts[0]);
+}
+
+/* The direction takes the slot after the grid or the matrix, so it is spoilt as they are. */
+static void fuzz_tangent(problem* p, const pyops_context* context) {
+  tensor *input = &p->tensors[INPUT], *points = input + 1, *direction = input + 2;
+  tensor* upstream = &p->tensors[GRAD_OUTPUT];
+  make_tensor(direction, points->view.ndim, points->shape, points->view.dtype,
+              between(0, LAYOUTS - 1));
+  for (int64_t i = 0; i < direction->count; ++i) set_element(direction, i, between(-8, 8) / 4.0);
+  for (int n = between(0, 2); n > 0; --n) change(p, MAX_INPUTS);
+
+  pyops_pass_info info = {.size = sizeof info};
+  CHECK(pyops_describe_pass(p->op->tangent, &info) == PYOPS_OK);
+  pyops_option options[PYOPS_MAX_PARAMETERS];
+  int64_t values[PYOPS_MAX_PARAMETERS];
+  const int count = draw_options(&info, options, values);
+  tensor* const arguments[] = {upstream, input, points, direction};
+  pyops_layout layouts[PYOPS_MAX_OPERANDS];
+  ++tangent_rounds;
+  const bool ran = run_by_name(p->op->tangent, options, count, arguments + 1, context, layouts);
+  if (ran) {
+    make_tensor(upstream, layouts[0].ndim, layouts[0].shape, layouts[0].dtype,
+                between(0, LAYOUTS - 1));
+    scramble(upstream);
+  }
+  const bool refused = one_in(8) && malform(arguments[between(0, 3)]);
+  const bool both =
+      run_by_name(p->op->tangent_backward, options, count, arguments, context, layouts);
+  CHECK(!both || !refused);
+  tangent_successes += both;
+}
+
+/* ---- Memory and cards ------------------------------------------------------------------------ */
+
 static void fuzz_memory(pyops_context context) {
   static const size_t sizes[] = {0, 1, 64, SIZE_MAX, SIZE_MAX - 63, (size_t)1 << 62};
   const size_t bytes = PICK(sizes);
@@ -278,13 +365,20 @@ int main(int argc, char** argv) {
     if (context.backend == PYOPS_BACKEND_XPU && one_in(10)) fuzz_card(&p);
     fuzz_operator(&p, context);
     free_problem(&p);
+    if (operators[r.op]->tangent) {
+      make_problem(&p, r);
+      fuzz_tangent(&p, &context);
+      free_problem(&p);
+    }
     if (one_in(20)) fuzz_memory(context);
   }
   for (int status = 0; status <= PYOPS_ERROR_BACKEND; ++status) {
     printf("status %d: %lld calls\n", status, (long long)statuses[status]);
   }
+  printf("tangents: %lld of %lld ran\n", (long long)tangent_successes, (long long)tangent_rounds);
   /* A driver whose calls all fail, or all pass, tests little. */
   CHECK(rounds < DEFAULT_ROUNDS ||
         (statuses[PYOPS_OK] > rounds / 2 && statuses[PYOPS_ERROR_VALUE] > rounds / 2));
+  CHECK(rounds < DEFAULT_ROUNDS || tangent_successes > tangent_rounds / 4);
   return EXIT_SUCCESS;
 }

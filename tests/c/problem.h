@@ -101,6 +101,8 @@ struct op_record {
   pyops_status (*layout)(const call* c, pyops_layout* output);
   pyops_status (*forward)(const call* c);
   pyops_status (*backward)(const call* c);
+  /* The passes along a direction of the second input, which exist only by name. May be null. */
+  const char *tangent, *tangent_backward;
   /* Slots with a special part. The first input has none, so 0 means that there is no such slot. */
   int integer_input;  /* has no gradient */
   int added_input;    /* is added to a result that is otherwise linear in the first input */

@@ -43,6 +43,8 @@ const op_record grid_sample_record = {
     find_layout,
     run_forward,
     run_backward,
+    .tangent = "grid_sample_tangent",
+    .tangent_backward = "grid_sample_tangent_backward",
     .in_both_passes = 1,
     .pointer_at = offsetof(pyops_grid_sample_options, fill_values),
     .known_options = &known_options,

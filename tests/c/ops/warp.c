@@ -58,6 +58,8 @@ const op_record warp_record = {
     find_layout,
     run_forward,
     run_backward,
+    .tangent = "warp_tangent",
+    .tangent_backward = "warp_tangent_backward",
     .in_both_passes = 1,
     .pointer_at = offsetof(pyops_warp_options, fill_values),
     .known_options = &known_options,
