@@ -50,6 +50,14 @@ def test_a_point_that_is_not_finite_adds_nothing(mode, padding_mode, backend):
     assert not grads.grid[0, 0, 1:].any()
 
 
+@pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
+def test_under_border_an_infinite_point_adds_to_the_pixel_that_it_would_read(mode, backend):
+    input, grid = along_a_row([1, 2, 4, 8], [2, np.nan, np.inf, -np.inf])
+    options = {"mode": mode, "padding_mode": "border", "coords": "pixel"}
+    assert pyops.splat(input, grid, **options).flatten().tolist() == [8, 0, 1, 4]
+    assert pyops.grid_sample(input, grid, **options).flatten()[2:].tolist() == [8, 1]
+
+
 def test_it_is_the_adjoint_of_grid_sample(backend):
     for case in SMOOTH:
         forward, backward = case.calls()
