@@ -24,6 +24,11 @@ inline DType storage_dtype(DType given, DType input, DType coordinate) {
   return given == input ? given : coordinate;
 }
 
+// Whether kernels can weigh and sum elements of this type.
+inline bool is_interpolable(DType dtype) {
+  return is_floating(dtype) || (size_of(dtype) <= 2 && dtype != DType::boolean);
+}
+
 // The options of pooling's windows, which by default lie side by side.
 template <class Options>
 void read_pooling(NamedOptions& named, Options& options) {

@@ -11,8 +11,6 @@ namespace {
 using Options = ImageRules::Options;
 using Number = NamedOptions::Number;
 
-constexpr int kDefaultOrder = 3;
-
 constexpr pyops_choice kModes[] = {
     {"bilinear", PYOPS_MODE_LINEAR},  {"linear", PYOPS_MODE_LINEAR},
     {"trilinear", PYOPS_MODE_LINEAR}, {"nearest", PYOPS_MODE_NEAREST},
@@ -55,7 +53,7 @@ Extension extension_of(Padding padding, bool align_corners) {
   return align_corners ? Extension::mirror : Extension::reflect;
 }
 
-// SciPy takes a NaN coordinate for one outside, unless it goes on to weigh taps by it.
+// Whether SciPy gives the fill at a NaN coordinate. Otherwise the NaN reaches its weights.
 bool scipy_fills_nan(int mode, Padding padding) {
   return mode == PYOPS_MODE_NEAREST || (padding != Padding::constant && padding != Padding::border);
 }
@@ -64,8 +62,7 @@ void check_input_dtype(const Options& options, DType dtype) {
   if (is_complex(dtype)) {
     fail(PYOPS_ERROR_TYPE, "input must be floating, integer or bool, got ", dtype);
   }
-  const bool interpolates = is_floating(dtype) || (dtype != DType::boolean && size_of(dtype) <= 2);
-  if (options.mode != PYOPS_MODE_NEAREST && !interpolates) {
+  if (options.mode != PYOPS_MODE_NEAREST && !is_interpolable(dtype)) {
     fail(PYOPS_ERROR_TYPE, "input must be floating or an 8- or 16-bit integer to be interpolated, ",
          "got ", dtype, "; use mode='nearest' or convert it");
   }
@@ -97,8 +94,8 @@ uint64_t floating_bits(double value, DType dtype) {
   }
 }
 
-// Of no channels yet. Only a `constant` padding reads the fill. Integers always have it stand for
-// NaN, and floats if it `fills_nan`.
+// A run with no channels yet. Taps outside read the fill only under a `constant` padding. Undefined
+// points give the fill too, for integers always and for floats if `fills_nan`.
 FillRun run_from(int64_t first, Number number, bool constant, bool fills_nan, DType dtype) {
   const double fill = constant ? number.value : 0;
   if (is_floating(dtype)) {
@@ -148,9 +145,10 @@ void ImageRules::read_spline(NamedOptions& named, Options& options) {
 }
 
 void ImageRules::check_spline() {
-  const int64_t order = named_order_.value_or(options_.order ? options_.order : kDefaultOrder);
+  const int64_t order =
+      named_order_.value_or(options_.order ? options_.order : kDefaultSplineOrder);
   if (options_.mode != PYOPS_MODE_SPLINE) {
-    require(order == kDefaultOrder || as_scipy_, "order=", order, " needs mode='spline'");
+    require(order == kDefaultSplineOrder || as_scipy_, "order=", order, " needs mode='spline'");
     return;
   }
   expect_spline_order(order);

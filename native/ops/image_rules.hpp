@@ -70,8 +70,7 @@ class ImageRules {
     return prefilter_ && !slopes ? gradient.image() : source(call, input, dtype, output);
   }
 
-  // `points` is the dtype of the coordinates, and `longest` bounds
-  // the origins that the pass adds to them.
+  // `points` is the coordinates' dtype. `longest` bounds the origins that the pass adds to them.
   ImageSampler sampler(const Image& source, const Tensor& output, DType points,
                        int64_t longest) const;
 

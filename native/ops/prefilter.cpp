@@ -2,10 +2,12 @@
 
 #include <cmath>
 
+#include "ops/checks.hpp"
+
 namespace pyops {
 namespace {
 
-// SciPy's, so that the values are too.
+// SciPy pads by this many pixels, and matching its values takes the same.
 constexpr int kMargin = 12;
 
 // The roots within the unit circle of each order's sampled B-spline, from order 2 on. 0 is no pole.
@@ -51,9 +53,9 @@ void expect_spline_order(int64_t order) {
 }
 
 void expect_filterable(const Tensor& tensor) {
-  const DType dtype = tensor.dtype;
-  if (is_floating(dtype) || (size_of(dtype) <= 2 && dtype != DType::boolean)) return;
-  fail(PYOPS_ERROR_TYPE, tensor.name, " must be floating or an 8- or 16-bit integer, got ", dtype);
+  if (is_interpolable(tensor.dtype)) return;
+  fail(PYOPS_ERROR_TYPE, tensor.name, " must be floating or an 8- or 16-bit integer, got ",
+       tensor.dtype);
 }
 
 Prefilter::Prefilter(int64_t order, Extension extension)
@@ -154,13 +156,12 @@ void Prefilter::run(Call& call, Tensor source, const Tensor& result, DType real,
   const Tensor target = call.result(result, result.dtype, order);
   if (steps.empty()) {
     const int64_t count = source.shape.product();
-    return call.run_part(SplineFilter{{source.data, source.dtype},
-                                      {target.data, target.dtype},
-                                      1,
-                                      1,
-                                      {count, 0, count},
-                                      {},
-                                      real});
+    return call.run_part(SplineFilter{.source = {source.data, source.dtype},
+                                      .target = {target.data, target.dtype},
+                                      .outer = 1,
+                                      .inner = 1,
+                                      .line = {count, 0, count},
+                                      .real = real});
   }
 
   // Steps write to two buffers in turn. The target is one of them, if it is large enough.

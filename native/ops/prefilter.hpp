@@ -10,6 +10,8 @@
 
 namespace pyops {
 
+inline constexpr int kDefaultSplineOrder = 3;
+
 void expect_spline_order(int64_t order);
 // Fails unless the prefilter can read the tensor.
 void expect_filterable(const Tensor& tensor);

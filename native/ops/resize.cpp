@@ -141,8 +141,8 @@ struct Resizing : Pass {
   }
 
   SplineResize spline() const {
-    return {std::span(axis, rule.dims), rule.order ? rule.order : 3, !rule.prefiltered,
-            rule.align_corners ? Extension::mirror : Extension::reflect};
+    return {std::span(axis, rule.dims), rule.order ? rule.order : kDefaultSplineOrder,
+            !rule.prefiltered, rule.align_corners ? Extension::mirror : Extension::reflect};
   }
 };
 
@@ -162,7 +162,7 @@ struct AsResize : Resizing {
     require(options.dims >= 1 && options.dims <= 3, named.length("size") ? "size" : "scale_factor",
             " must be one number, or one for each of 1 to 3 spatial axes, got a list of ",
             options.dims);
-    const int64_t order = named.optional_integer("order").value_or(3);
+    const int64_t order = named.optional_integer("order").value_or(kDefaultSplineOrder);
     options.prefiltered = !named.optional_flag("prefilter").value_or(true);
     read_size(named, options, options.dims, 2, forward);
     expect_spline_order(order);
@@ -181,13 +181,12 @@ struct AsResize : Resizing {
     require(!rule.align_corners || filter == Filter::linear || filter == Filter::cubic || spline,
             "align_corners is for the linear, cubic and spline modes alone");
     if (rule.order) expect_spline_order(rule.order);
-    require(spline || !rule.order || rule.order == 3, "order is for mode='spline' alone, got ",
-            rule.order);
+    require(spline || !rule.order || rule.order == kDefaultSplineOrder,
+            "order is for mode='spline' alone, got ", rule.order);
   }
 
   void check_dtype(const Tensor& input) const {
-    const bool short_integer = size_of(input.dtype) <= 2 && input.dtype != DType::boolean;
-    if (is_floating(input.dtype) || short_integer || is_nearest(rule)) return;
+    if (is_interpolable(input.dtype) || is_nearest(rule)) return;
     fail(PYOPS_ERROR_TYPE, "input must be floating or an 8- or 16-bit integer, got ", input.dtype,
          "; only the modes 'nearest' and 'nearest-exact' take any dtype");
   }
@@ -273,8 +272,8 @@ struct Backward : Face {
   }
 
   void compute(Call& call) override {
-    const Tensor from = as_image(axes.batched(grad_output)),
-                 to = as_image(axes.batched(grad_input));
+    const Tensor from = as_image(axes.batched(grad_output));
+    const Tensor to = as_image(axes.batched(grad_input));
     if (rule.mode != PYOPS_MODE_SPLINE) return run_resize_backward(call, this->axis, from, to);
     this->spline().backward(call, from, to);
   }

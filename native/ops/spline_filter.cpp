@@ -21,7 +21,7 @@ struct Filtering : Pass {
   Use use() const override { return Use::computes; }
 
   void read(NamedOptions& named) override {
-    const int64_t order = named.optional_integer("order").value_or(3);
+    const int64_t order = named.optional_integer("order").value_or(kDefaultSplineOrder);
     expect_spline_order(order);
     options.order = static_cast<int32_t>(order);
     options.padding_mode = named.choice("padding_mode", kPaddingModes);
@@ -30,7 +30,7 @@ struct Filtering : Pass {
   }
 
   Prefilter prefilter() const {
-    const int order = options.order ? options.order : 3;
+    const int order = options.order ? options.order : kDefaultSplineOrder;
     if (options.padding_mode == PYOPS_PADDING_WRAP) return {order, Extension::wrap};
     require(options.padding_mode == PYOPS_PADDING_REFLECTION,
             "padding_mode must be PYOPS_PADDING_REFLECTION or PYOPS_PADDING_WRAP, got ",

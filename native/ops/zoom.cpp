@@ -37,7 +37,7 @@ struct Forward : Pass {
     named.optional_per_axis("lead", dims, lead);
     named.optional_per_axis("step", dims, step);
     named.optional_per_axis("start", dims, start);
-    order = named.optional_integer("order").value_or(3);
+    order = named.optional_integer("order").value_or(kDefaultSplineOrder);
     prefilter = named.flag("prefilter", true);
     extension = static_cast<Extension>(named.choice("extension", kExtensions));
     fill = named.number("fill_value").value;
