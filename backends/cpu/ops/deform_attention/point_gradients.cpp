@@ -6,6 +6,7 @@
 #include "cpu/ops/deform_attention/gradients.hpp"
 #include "cpu/ops/deform_attention/locate.hpp"
 #include "cpu/primitives/carries.hpp"
+#include "cpu/primitives/gather.hpp"
 #include "runtime/threads.hpp"
 
 namespace pyops::cpu::attention {
@@ -50,6 +51,24 @@ void multiply(const Operands<Real>& with, const typename Vec<Real>::Index (&pixe
       unroll<kTaps>([&](int tap) { lanes[tap][row] = sums[tap]; });
     }
     for (int tap = 0; tap < kTaps; ++tap) products[tap] += reduce_sums(lanes[tap]);
+  }
+}
+
+// The same for heads of one channel, with a row in each lane from the start.
+template <class T, class Real>
+void multiply_lone_channel(const Operands<Real>& with,
+                           const typename Vec<Real>::Index (&pixels)[kTaps],
+                           Vec<Real> (&products)[kTaps]) {
+  using V = Vec<Real>;
+  const V upstream = V::load(static_cast<const T*>(with.upstream), with.rows);
+  const T* const first = static_cast<const T*>(with.heads[0]);
+  for (int tap = 0; tap < kTaps; ++tap) {
+    int64_t offsets[V::kSize] = {};
+    for (int row = 0; row < with.rows; ++row) {
+      offsets[row] =
+          static_cast<const T*>(with.heads[row]) - first + pixels[tap][row] * with.pixel_stride;
+    }
+    products[tap] = upstream * load_each<V>(first, offsets);
   }
 }
 
@@ -113,9 +132,11 @@ void point_gradients(const DeformAttentionBackward& request) {
                               rows.count,
                               channels,
                               request.pixel_stride};
-      for (int row = 0; row < rows.count; ++row)
+      for (int row = 0; row < rows.count; ++row) {
         operands.heads[row] = head_of<T>(request, rows[row]);
-      pull_back_rows(request, rows, operands, multiply<T, Real>);
+      }
+      pull_back_rows(request, rows, operands,
+                     channels == 1 ? multiply_lone_channel<T, Real> : multiply<T, Real>);
     });
   });
 }

@@ -25,16 +25,22 @@ struct Band {
   Range pixels;  // among those of all levels
 };
 
-// No band of one head has more than a thread's share of the points, or half its share of the
-// pixels. That also bounds the buffers.
+// Sums of this many elements stay in the L2 cache, and are too few to count against the workspace.
+constexpr int64_t kFreeElements = 1 << 17;
+// Up to this many channels are added one by one, which beats a masked load and store.
+constexpr int64_t kFewChannels = 4;
+
+// No band of one head has more than a thread's share of the points. To bound the buffers, none has
+// more than half a thread's share of the pixels either, unless it is small.
 std::vector<Band> cut_bands(const Attention& request, int team) {
   const double heads = request.batch * request.heads;
   std::vector<Band> bands;
   for (const AttentionLevel& level : std::span(request.levels, request.level_count)) {
     const Range pixels{level.first_pixel, level.first_pixel + level.height * level.width};
-    const double shares =
-        std::max(double(level.points) / request.points, 2.0 * pixels.size() / request.pixels) *
-        team / heads;
+    const double by_points = double(level.points) / request.points * team / heads;
+    const double by_pixels = 2.0 * pixels.size() / request.pixels * team / heads;
+    const double by_size = double(pixels.size()) * request.channels / kFreeElements;
+    const double shares = std::max(by_points, std::min(by_pixels, by_size));
     const int64_t count = team == 1 ? 1 : std::min<int64_t>(std::ceil(shares), pixels.size());
     for (int64_t i = 0; i < count; ++i) bands.push_back({&level, pixels.share(i, count)});
   }
@@ -62,6 +68,7 @@ class BandSums {
     const int64_t image = head / request.heads, heads = request.heads;
     const int64_t first_row = image * request.queries * heads + head % heads;
     const Range points{band.level->first_point, band.level->first_point + band.level->points};
+    const bool whole_level = band.pixels.size() == band.level->height * band.level->width;
     carries_.pixels = band.pixels.size();
     carries_.start();
     std::fill_n(carries_.sums, carries_.pixels * carries_.pitch, 0);
@@ -73,7 +80,8 @@ class BandSums {
         table_->fill(request, band.level, points.piece(run, table_->kPoints), rows);
         for (int lane = 0; lane < rows.count; ++lane) {
           prefetch_row(request, rows[lane + V::kSize], points.begin);
-          scatter(request.grad_output.as<T>() + rows[lane] * channels_, pick(lane, band.pixels));
+          scatter(request.grad_output.as<T>() + rows[lane] * channels_,
+                  pick(lane, band.pixels, whole_level));
         }
       }
     }
@@ -109,22 +117,39 @@ class BandSums {
   }
 
   // The taps of one lane that fall in the band.
-  [[gnu::noinline]] std::span<const Term> pick(int lane, Range band) {
+  [[gnu::noinline]] std::span<const Term> pick(int lane, Range band, bool whole_level) {
     constexpr int kFullTally = 127;
     const PixelCarries<Real> carries = carries_;
     const TapTable<Real>& table = *table_;
     int count = 0;
-    for (int tap = 0, taps = table.count; tap < taps; ++tap) {
-      if (!band.contains(table.pixel[tap][lane])) continue;
+    const auto take = [&](int tap) __attribute__((always_inline)) {
       const int64_t pixel = table.pixel[tap][lane] - band.begin;
       if (carries.tally(pixel, 1, kFullTally)) carries.carry_at(pixel);
       terms_[count++] = {carries.sums + pixel * carries.pitch, table.factor[tap][lane]};
+    };
+    if (whole_level) {
+      for (int tap = 0, taps = table.count; tap < taps; ++tap) {
+        if (table.pixel[tap][lane] >= 0) take(tap);
+      }
+    } else {  // Which band a tap falls in is a toss-up, so they are sorted out with no branch.
+      int own[TapTable<Real>::kCapacity], owned = 0;
+      for (int tap = 0, taps = table.count; tap < taps; ++tap) {
+        own[owned] = tap, owned += band.contains(table.pixel[tap][lane]);
+      }
+      for (int i = 0; i < owned; ++i) take(own[i]);
     }
     return {terms_, std::size_t(count)};
   }
 
   template <class T>
   PYOPS_INLINE void scatter(const T* upstream, std::span<const Term> terms) const {
+    if (channels_ <= kFewChannels) {
+      for (int64_t c = 0; c < channels_; ++c) {
+        const Real gradient = widen(upstream[c]);
+        for (const Term term : terms) term.sums[c] += term.factor * gradient;
+      }
+      return;
+    }
     for_each_run<Real>(channels_, [&](int64_t c, auto vectors, auto... tail) {
       V held[vectors];
       unroll<vectors>([&](int v) { held[v] = V::load(upstream + c + v * V::kSize, tail...); });
