@@ -15,6 +15,7 @@ cpu_sources = files(
   'ops/max_pool/forward.cpp',
   'ops/max_unpool/backward.cpp',
   'ops/max_unpool/forward.cpp',
+  'ops/resize/columns.cpp',
   'ops/resize/direct.cpp',
   'ops/resize/nearest.cpp',
   'ops/resize/resize.cpp',
@@ -38,6 +39,7 @@ cpu_sources = files(
   'sampling/scatter_nearest.cpp',
   'sampling/slopes.cpp',
   'sampling/sweep.cpp',
+  'sampling/walk.cpp',
 )
 
 # These gain nothing from wide instructions, so they are compiled once for all modules.

@@ -153,7 +153,7 @@ struct Vec {
     } else if constexpr (std::is_same_v<S, BFloat16>) {
       const auto value = encode<float>();
       const auto bits = Stored<std::uint32_t>(value);
-      // All ones are a NaN too.
+      // A NaN becomes all ones, which is still a NaN.
       const auto rounded = Stored<int32_t>(bits + 0x7fff + (bits >> 16 & 1)) | (value != value);
       return Stored<S>(isa::shorten<std::int16_t>(rounded >> 16));
     } else if constexpr (sizeof(S) < 4 && std::is_floating_point_v<T>) {
@@ -243,13 +243,18 @@ PYOPS_INLINE Vec<To> reinterpret(Vec<From> value) {
   return typename Vec<To>::Raw(value.raw);
 }
 
-// Calls body(i) for each i below kCount, with i a compile-time constant.
-template <int kCount, class Body>
-PYOPS_INLINE void unroll(const Body& body) {
-  [&]<int... kI>(std::integer_sequence<int, kI...>) __attribute__((always_inline)) {
+template <class Sequence>
+struct Unroller;
+template <int... kI>
+struct Unroller<std::integer_sequence<int, kI...>> {
+  template <class Body>
+  PYOPS_INLINE void operator()(const Body& body) const {
     (body(std::integral_constant<int, kI>{}), ...);
-  }(std::make_integer_sequence<int, kCount>{});
-}
+  }
+};
+// unroll<kCount>(body) calls body(i) for each i below kCount, with i a compile-time constant.
+template <int kCount>
+inline constexpr Unroller<std::make_integer_sequence<int, kCount>> unroll{};
 
 // ---- Fixed shuffles ----
 

@@ -33,16 +33,12 @@ struct alignas(kCacheLine) Block {
   std::size_t capacity;
 };
 
-std::size_t rounded_up(std::size_t bytes, std::size_t unit) {
-  return (bytes + unit - 1) / unit * unit;
-}
-
 // Large blocks go around malloc, which would not always return them to the system.
 bool is_mapped(std::size_t capacity) { return capacity >= kHugePage; }
 
 // Maps a little more than is needed, and cuts out the part that starts at a huge page.
 void* map_huge_pages(std::size_t bytes) {
-  const std::size_t length = rounded_up(bytes, getpagesize());
+  const std::size_t length = round_up(bytes, getpagesize());
   void* mapping =
       mmap(nullptr, length + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapping == MAP_FAILED) return nullptr;
@@ -128,7 +124,7 @@ Blocks take_all_spares() {
 Block* take_block(std::size_t bytes, bool workspace) {
   if (Block* spare = take_spare(bytes, workspace ? 2 * bytes : bytes + bytes / 12)) return spare;
   const bool shared = workspace && bytes >= kSmallestSpare;
-  if (Block* block = new_block(shared ? rounded_up(bytes, std::bit_floor(bytes) / 8) : bytes)) {
+  if (Block* block = new_block(shared ? round_up(bytes, std::bit_floor(bytes) / 8) : bytes)) {
     return block;
   }
   delete_blocks(take_all_spares());

@@ -53,8 +53,8 @@ struct Located : Tile {
 
 struct Locator;
 
-// Where the coordinates of points come from. A source implements both functions as locate_from()
-// with a reader of its own (walk.hpp), so it costs one indirect call a tile and nothing a point.
+// Where the coordinates of points come from. A source hands those of a tile to walk() (walk.hpp),
+// so it costs one indirect call a tile and nothing a point.
 class CoordinateSource {
  public:
   virtual Located<float> locate(const Locator&, const Tile&, Group<float>* groups) const = 0;

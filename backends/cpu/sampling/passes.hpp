@@ -11,8 +11,7 @@
 namespace pyops::cpu::sampling {
 
 // Each image is floating, or an 8- or 16-bit integer, which is summed in float, rounded to even and
-// saturated. The output is channels-last if the input is and there are several
-// points.
+// saturated. The output is channels-last if the input is and there are several points.
 void interpolate(const Context& context, const Sampler& sampler, const Image& output);
 
 // The sampler's `fill` and `nan` as exact elements of the image's type, in the low bytes.
@@ -53,8 +52,8 @@ bool suits_scatter_nearest(const Sampler& sampler);
 void scatter_nearest(const Context& context, const Sampler& sampler, const Image& upstream,
                      const Image& result, Reaches& reaches);
 
-// scatter() for images with few points, of so many taps. The sampler may be a stack, but these
-// images are not.
+// scatter() for images with few points, each of `taps` taps. `upstream` and `result` are batches of
+// separate images, even if the sampler is a stack.
 bool suits_scatter_in_place(const Image& upstream, const Image& result, int taps);
 void scatter_in_place(const Context& context, const Sampler& sampler, const Image& upstream,
                       const Image& result);

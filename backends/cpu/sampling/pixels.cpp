@@ -102,8 +102,10 @@ template <int kPlanes, class T, class Real>
       int64_t stride = channel_stride;
       const int64_t count = pixels.count - p;
       if (count < kWidth) [[unlikely]] {
-        std::memset(rest, 0, sizeof rest);
-        for (int c = 0; c < present; ++c) std::copy_n(planes + c * stride, count, rest[c]);
+#pragma GCC unroll 1
+        for (int c = 0; c < present; ++c) {
+          Vec<Real>::load(planes + c * stride, static_cast<int>(count)).store(rest[c]);
+        }
         planes = rest[0], stride = kWidth;
       }
       spread<kPlanes>(planes, stride, present, pixels.data + p * pixels.pitch + channel,

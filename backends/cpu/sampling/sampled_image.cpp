@@ -8,8 +8,8 @@
 namespace pyops::cpu::sampling {
 namespace {
 
-// A copy is sampled into planes, which want long runs of points; the input into pixels, which want
-// all their channels together.
+// The channels that are staged at a time. Samples of a copy go to planes, which want long runs of
+// points. Those of a channels-last input go to pixels, which want all their channels together.
 constexpr int kCopyChunk = 32, kPixelChunk = 256;
 // Images are copied in rounds that stay in the L3 cache until they are sampled.
 constexpr int64_t kRoundBytes = 8 << 20;

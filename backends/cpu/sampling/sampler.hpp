@@ -21,6 +21,13 @@ inline Image stacked(Image image) {
   return image;
 }
 
+// An image of that size in which offsets count pixels.
+inline Image counting_pixels(Image image) {
+  image.stride[0] = 1;
+  for (int a = 1; a < 3; ++a) image.stride[a] = image.stride[a - 1] * image.size[a - 1];
+  return image;
+}
+
 // `coordinate` is f32 only if the sums are.
 struct Sampler : ImageSampler {
   const CoordinateSource& source;

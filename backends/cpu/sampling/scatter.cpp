@@ -22,19 +22,21 @@ namespace {
 
 // Channels are added in units of 1, kQuad or kWideUnit, and a task has at most kMostChannels.
 constexpr int kWideUnit = 16, kMostChannels = 64;
-// Of the upstream gradient at a time: few enough for their prefetches not to queue.
+// Values of the upstream gradient that are read at a time. With more, prefetches would queue.
 constexpr int kRunValues = 256;
 // A band's share of the L2 cache. It should be this many blocks long, or its margins would matter.
 constexpr int64_t kBandBytes = 512 << 10, kFewestSpans = 8;
-// Locating a point and reading its gradient, next to adding it. Another band must save 5%.
-constexpr double kVisitCost = 0.3, kWorthwhile = 0.95;
+// What it costs to locate a point and read its gradient, as a share of the cost of adding it.
+constexpr double kVisitCost = 0.3;
+// A further band must bring the time down to this share.
+constexpr double kWorthwhile = 0.95;
 // Each band looks at the reach of every tile, which must stay a small part of the work.
 constexpr int64_t kMostBands = 512;
 // Scratch that a thread may have whatever the size of the call.
 constexpr int64_t kFreeBytes = 6 << 20;
 // A block carries after about this many points with its origin. Its neighbours add terms too.
 constexpr int kPointsPerCarry = kShortSum / 2;
-// One in this many is tallied.
+// One point in this many is tallied.
 constexpr unsigned kPointsPerTally = 32;
 
 // How the result is split into tasks.
@@ -324,9 +326,7 @@ struct Scratch {
 template <class Real>
 void sum_bands(const Context& context, const Sampler& sampler, const Image& upstream,
                const Image& result, Reaches& reaches) {
-  Image flat = result;  // Offsets count pixels.
-  flat.stride[0] = 1, flat.stride[1] = flat.size[0], flat.stride[2] = flat.size[0] * flat.size[1];
-  const Locator locator(sampler, flat, false);
+  const Locator locator(sampler, counting_pixels(result), false);
   const Tiling tiling(sampler);
   const int64_t span = locator.footprint.span, pixels = result.pixels();
   Split split(sampler, result, locator.footprint);
@@ -383,8 +383,9 @@ void sum_bands(const Context& context, const Sampler& sampler, const Image& upst
 
 void scatter(const Context& context, const Sampler& sampler, const Image& upstream,
              const Image& result, Reaches& reaches) {
-  if (suits_scatter_nearest(sampler))
+  if (suits_scatter_nearest(sampler)) {
     return scatter_nearest(context, sampler, upstream, result, reaches);
+  }
   with_type<float, double>(sum_dtype(sampler.input.dtype), [&]<class Real>(Real) {
     sum_bands<Real>(context, sampler, upstream, result, reaches);
   });

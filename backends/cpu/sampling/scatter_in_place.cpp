@@ -16,8 +16,8 @@
 namespace pyops::cpu::sampling {
 namespace {
 
-// Images are cleared by their own task, and stay in the L2 cache, if they have this many elements
-// together. Halves must, as they are summed in scratch memory. So is a result that is streamed.
+// A task clears its own images if they have at most this many elements, which then stay in the L2
+// cache. It is also the size of the scratch in which halves and streamed results are summed.
 constexpr int64_t kTaskElements = 16384;
 constexpr int kMostTaps = kLongestSide * kLongestSide * kLongestSide;
 
@@ -136,10 +136,11 @@ void add_in_place(const Context& context, const Sampler& sampler, const Image& u
 }  // namespace
 
 bool suits_scatter_in_place(const Image& upstream, const Image& result, int taps) {
-  // What a band costs, in terms that are added one by one: at the least, and for each element.
-  // With one channel, it adds faster than this file does.
-  constexpr int64_t kTermsPerBand = 768, kTermsPerPlainBand = 256, kElementsPerTerm = 64,
-                    kChannelsPerTerm = 4;
+  // A band of scatter.cpp costs as much to set up as this many terms cost here. With one channel it
+  // adds its terms faster, and so pays sooner.
+  constexpr int64_t kTermsPerBand = 768, kTermsPerPlainBand = 256;
+  // One term costs as much as moving so many of a band's elements, or adding so many channels.
+  constexpr int64_t kElementsPerTerm = 64, kChannelsPerTerm = 4;
   const int64_t elements = result.channels * result.pixels();
   const bool fits = size_of(result.dtype) >= 4 || elements <= kTaskElements;
   if (result.batch != upstream.batch || upstream.pixels() > kShortSum || !fits) return false;

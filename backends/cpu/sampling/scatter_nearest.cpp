@@ -27,9 +27,7 @@ class PixelList {
         pitch_(round_up(tiling_.tile_points, Places::kSize)),
         tiles_(sampler.input.batch * tiling_.per_image),
         pixels_(context, tiles_ * pitch_) {
-    Image flat = sampler.input;  // Offsets count pixels.
-    flat.stride[0] = 1, flat.stride[1] = flat.size[0], flat.stride[2] = flat.size[0] * flat.size[1];
-    const Locator locator(sampler, flat, false);
+    const Locator locator(sampler, counting_pixels(sampler.input), false);
     const int64_t capacity = locator.capacity<float>(tiling_.tile_points);
     const Workspace<Group<float>> groups(context, team * capacity);
     parallel_for(team, tiles_, [&](int64_t number, int thread) {
@@ -111,8 +109,8 @@ void scatter_nearest(const Context& context, const Sampler& sampler, const Image
       std::max({kBandSums / channels, static_cast<int64_t>(total / list.tiles()) / kBandsPerReach,
                 divide_up(pixels, kMostBands)});
   const int64_t wanted = round_up(planes * divide_up(pixels, shortest), team);
-  const int64_t length = divide_up(pixels, divide_up(wanted, planes)),
-                bands = divide_up(pixels, length);
+  const int64_t length = divide_up(pixels, divide_up(wanted, planes));
+  const int64_t bands = divide_up(pixels, length);
   const int64_t room = round_up(length * channels, kCacheLine), each = list.tiles() / result.batch;
   // Together, the threads' sums are no larger than those of the whole result.
   const int adders = static_cast<int>(std::min<int64_t>(team, planes * bands));

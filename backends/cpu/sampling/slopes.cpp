@@ -21,7 +21,7 @@ struct Job {
 
 // ---- A point in each lane ----
 
-// Such sums carry (carries.hpp), into as many vectors again that follow those of the last group.
+// Long sums carry (carries.hpp). The carried parts follow the last group's sums in the scratch.
 bool has_long_sums(const Image& input) {
   return !input.channels_last() && input.channels > kShortSum;
 }

@@ -69,9 +69,10 @@ class VectorLocator {
     constexpr bool kUsual = kKnown == Known::usual;
     if (kUsual && slopes_) __builtin_unreachable();
     Index origin = 0;
-    typename V::Mask interior;
-    unroll<3>([&](auto a) __attribute__((always_inline)) {
-      if (a == 2 && (kUsual || dims_ == 2)) return;
+    auto interior = V::first(0);
+#pragma GCC unroll 3
+    for (int a = 0; a < (kUsual ? 2 : 3); ++a) {
+      if (a == 2 && dims_ == 2) break;
       Axis<Coord> plain = axes_[a];
       if (kUsual && plain.scale == 0) __builtin_unreachable();
       plain.displaced = kKnown == Known::displacements;
@@ -85,7 +86,7 @@ class VectorLocator {
       origin += taps.index[0] * strides_[a];
       store_axis(taps.weight, taps.slope, group, a, lane);
       if (slopes_) store(V(0), group.background_slope[a], lane);
-    });
+    }
     if (!all(interior)) return false;
     extent.include(origin);
     origin.store(group.origin + lane);
@@ -102,22 +103,27 @@ class VectorLocator {
   // Needs has_plain_edges().
   PYOPS_INLINE void place_at_edge(const Input& input, G& group, int lane, Extent& extent) const {
     Placed placed;
-    unroll<3>([&](auto a) __attribute__((always_inline)) {
-      if (a == 2 && dims_ == 2) return;
-      if (axes_[a].padding == Padding::wrap) __builtin_unreachable();
-      AxisTaps taps;
-      taps.locate(axes_[a], input.coordinate[a], input.origin[a]);
-      if constexpr (AxisTaps::kWide) {
+    if constexpr (AxisTaps::kWide) {  // An axis is then too long for unrolling to gain anything.
+#pragma GCC unroll 1
+      for (int a = 0; a < dims_; ++a) {
+        const AxisTaps taps = locate_unwrapped(input, a);
         const Index start = start_near(least_of(taps), a);
         placed.add(taps, start * strides_[a],
                    fill_slots(taps, a, start, start + kSide, group, lane));
-      } else if (clips_ && !any(taps.undefined)) {
-        placed.origin += fill_clipped(taps, a, group, lane) * strides_[a];
-      } else {
-        const Index start = start_near(taps.index[0], a);
-        placed.add(taps, start * strides_[a], fill_adjacent(taps, a, group, lane));
       }
-    });
+    } else {
+#pragma GCC unroll 3
+      for (int a = 0; a < 3; ++a) {
+        if (a == 2 && dims_ == 2) break;
+        AxisTaps taps = locate_unwrapped(input, a);
+        if (clips_ && !any(taps.undefined)) {
+          placed.origin += fill_clipped(taps, a, group, lane) * strides_[a];
+        } else {
+          const Index start = start_near(taps.index[0], a);
+          placed.add(taps, start * strides_[a], fill_adjacent(taps, a, group, lane));
+        }
+      }
+    }
     store_placed(placed, group, lane, extent);
     store_no_fill(placed, group, lane);
   }
@@ -159,6 +165,13 @@ class VectorLocator {
       origin += offset, flags = flags | axis_flags, undefined = undefined | taps.undefined;
     }
   };
+
+  PYOPS_INLINE AxisTaps locate_unwrapped(const Input& input, int axis) const {
+    if (axes_[axis].padding == Padding::wrap) __builtin_unreachable();
+    AxisTaps taps;
+    taps.locate(axes_[axis], input.coordinate[axis], input.origin[axis]);
+    return taps;
+  }
 
   static PYOPS_INLINE Index least_of(const AxisTaps& taps) {
     Index least = taps.index[0];

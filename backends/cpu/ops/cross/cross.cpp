@@ -20,7 +20,7 @@
 namespace pyops::cpu {
 namespace {
 
-// Of one component of one operand. A backward tile has 15 such.
+// Of one component of one array in a tile. The backward pass has five arrays of three components.
 constexpr int64_t kTileBytes = 1024;
 // An inner axis up to this size is too short to loop over, and counts as alternating.
 constexpr int64_t kShortRowBytes = 512;

@@ -17,8 +17,8 @@
 namespace pyops::cpu::deform {
 namespace {
 
-// A row of columns. It is half of the forward pass's, since all that is in the cache has a gradient
-// beside it, unless the weights are small and a wider slab shares its offsets.
+// A row of columns. It is half as long as in the forward pass, since its gradient takes cache too.
+// With few filters it is doubled, if all the channels of the wider slab share their offsets.
 constexpr int64_t kSlabBytes = 1152, kFewFilters = 128;
 // The bands' copies of the input's gradient are made for a few sections at a time, so that they
 // stay in the last cache and reuse the same pages. Each thread still gets this many tasks.

@@ -45,8 +45,7 @@ struct Blocking {
   // A group's filters would leave most of a vector empty. Products then keep one channel in each
   // lane, and a slab may hold many groups. Otherwise a slab lies within one group.
   bool lanewise;
-  // Samples read so little of the input that their corners are fetched from it, and it is not
-  // packed.
+  // Samples read so little of the input that it is not packed, and they fetch their own corners.
   bool sparse;
   bool wide;  // positions are float64, and offsets within a plane have 64 bits
   std::vector<Slab> slabs;

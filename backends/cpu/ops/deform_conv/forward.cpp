@@ -20,7 +20,7 @@ namespace {
 constexpr int64_t kSlabBytes = 2304;
 // Of a block's sums. The more rows a block has, the fewer times a row of pixels is fetched.
 constexpr int64_t kSumBytes = 1 << 20;
-// With one slab that saves nothing, and a block of this many tiles leaves the cache to the pixels.
+// With a single slab, larger blocks save nothing. This many tiles leave the cache to the pixels.
 constexpr int64_t kLoneSlabTiles = 10;
 // Beyond this many filters, sampling the columns again costs next to nothing.
 constexpr int64_t kMostFilters = 512;

@@ -82,8 +82,7 @@ struct Rows {
   Array array;  // null if there are none
   int64_t first, stride, rows, points;
 
-  // Asks for the same place as `point` in all rows, as they are too many for the hardware to
-  // follow.
+  // Prefetches `point` in every row. The rows are too many for the hardware to follow.
   PYOPS_INLINE void prefetch_at(int64_t point) const {
     const int64_t bytes = size_of(array.dtype);
     for (int64_t r = 0; array && r < rows; ++r) {

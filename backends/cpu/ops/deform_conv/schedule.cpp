@@ -5,9 +5,10 @@
 namespace pyops::cpu::deform {
 namespace {
 
-// Each task packs weights and adds a copy of their gradient. To get kNeededTasks, a part may be as
-// small as kFewestPoints. It goes on to kWantedTasks only by whole images of kAmplePoints in all.
+// Each task packs weights and adds a copy of their gradient, so tasks must not be small. Up to
+// kNeededTasks, a part may have as few as kFewestPoints.
 constexpr int64_t kNeededTasks = 16, kFewestPoints = 192;
+// From there to kWantedTasks, a part must be whole images with at least kAmplePoints together.
 constexpr int64_t kWantedTasks = 64, kAmplePoints = 2048;
 // Copies may always take this many elements, which is part of the first thread's allowance.
 constexpr int64_t kFreeElements = 1 << 19;
@@ -95,9 +96,8 @@ void Schedule::find_reach() {
       const auto take = [&](V offset) {
         reach = {min(offset, reach.lowest), max(offset, reach.highest)};
       };
-      int64_t p = 0;
-      for (; p + V::kSize <= points_; p += V::kSize) take(V::load(offsets + p));
-      take(V::load(offsets + p, points_ - p));
+      for_each_vector<V::kSize>(
+          points_, [&](int64_t p, auto... tail) { take(V::load(offsets + p, tail...)); });
     });
     reaches[thread] = reach;
   });

@@ -4,6 +4,15 @@
 
 namespace pyops::cpu::resize {
 
+Range Table::sources_of(Range targets) const {
+  const Span span = ResizeTable::sources_of({targets.begin, targets.end});
+  return {span.begin, span.end};
+}
+
+int64_t Table::most_sources(int64_t count) const { return ResizeTable::most_sources(count); }
+
+bool Table::is_sparse() const { return ResizeTable::is_sparse(); }
+
 void find_totals(Table& table, double* totals) {
   constexpr int64_t kWorkPerWeight = 16, kWeightsPerTask = 4096;
   const int64_t outputs = table.axis.output, terms = ResizeTable{table.axis}.most_sources();
@@ -68,8 +77,7 @@ PYOPS_INLINE void Band<Real>::build_rows(const Table& table) {
   }
 }
 
-// One walk over the rows finds where each column begins and ends, and another deals out the
-// weights.
+// One walk over the rows finds where each column begins and ends. A second fills in the weights.
 template <class Real>
 PYOPS_INLINE void Band<Real>::build_columns(const Table& table) {
   int64_t begun = 0, ended = 0;

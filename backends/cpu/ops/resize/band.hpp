@@ -7,16 +7,16 @@
 
 namespace pyops::cpu::resize {
 
+// The functions that it repeats are long, and are compiled once here instead of at every call.
 struct Table : ResizeTable {
   // Of each output's weights. A band of the transpose needs them, as it holds only parts of rows.
   const double* totals = nullptr;
 
   bool needs_totals() const { return backward && is_normalized(); }
 
-  Range sources_of(Range targets) const {
-    const Span span = ResizeTable::sources_of({targets.begin, targets.end});
-    return {span.begin, span.end};
-  }
+  Range sources_of(Range targets) const;
+  int64_t most_sources(int64_t count = 1) const;
+  bool is_sparse() const;
 };
 
 // Fills in and attaches the totals.

@@ -57,9 +57,10 @@ template <class T, class Real>
         values[tap] = V::load(few);
       }
     }
+#pragma GCC unroll 1
     for (int a = 0; a < axes; ++a) {
-      const V near = V::load(list.weights[a][0] + i, tail...),
-              far = V::load(list.weights[a][1] + i, tail...);
+      const V near = V::load(list.weights[a][0] + i, tail...);
+      const V far = V::load(list.weights[a][1] + i, tail...);
 #pragma GCC unroll 1
       for (int k = 0; k < 1 << (axes - 1 - a); ++k) {
         values[k] = fma(far, values[2 * k + 1], near * values[2 * k]);
@@ -110,8 +111,8 @@ void gather(const Entries& entries) {
   const int64_t group = std::clamp<int64_t>(longest / entries.per_unit, 1, units.size[0]);
   const int64_t pieces = divide_up(entries.per_unit, longest);
   const int64_t length = divide_up(entries.per_unit, pieces);
-  const int64_t in_row = divide_up(units.size[0], group),
-                groups = in_row * (units.count() / units.size[0]);
+  const int64_t in_row = divide_up(units.size[0], group);
+  const int64_t groups = in_row * (units.count() / units.size[0]);
   const int64_t taps_per_group = group * length * entries.width << entries.blended;
   const int64_t share = divide_up(kTaskElements, taps_per_group), shares = divide_up(groups, share);
   const auto kernel = entries.width == 1     ? blend_elements<T, Real>
@@ -264,10 +265,11 @@ bool pixels_pay(const Entries& entries, bool backward) {
 }
 
 bool elements_pay(const Entries& entries, bool backward) {
-  // In taps: what the separable method spends on a plane or on an entry of a table, and the units
-  // that could be resized in the time of listing one.
-  constexpr int64_t kTapsPerPlane = 48, kTapsPerEntry = 32, kUnitsPerList = 2;
-  // It moves rows this long so fast that it is beaten only where next to nothing is read.
+  // What the separable method spends on each plane and on each entry of a table, counted in taps.
+  constexpr int64_t kTapsPerPlane = 48, kTapsPerEntry = 32;
+  // Listing a unit's taps takes as long as resizing this many units.
+  constexpr int64_t kUnitsPerList = 2;
+  // On longer rows, the separable method loses only where next to nothing is read.
   constexpr int64_t kLongRow = 32, kFarSparsity = 16;
   const int64_t taps = entries.per_unit << entries.blended;
   const double listed = double(taps) * double(entries.units.count() + kUnitsPerList);

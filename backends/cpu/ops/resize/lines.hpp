@@ -7,6 +7,9 @@
 
 namespace pyops::cpu::resize {
 
+// Of the source, that are read at a time. More would be more streams than the caches keep apart.
+inline constexpr int64_t kMostRows = 8;
+
 // Lines are aligned, and each is followed by kSlack vectors that may be read and written.
 template <class Real>
 struct Lines {

@@ -11,8 +11,8 @@
 
 namespace pyops::cpu::resize {
 
-// The most elements along a tile's z, and that one target may read along x. A thread's
-// scratch stays under 8 MB, unless one target reads more rows or slices than this.
+// Bounds a tile's length along z, and the elements that one target of a batch reads along x. It
+// keeps a thread's scratch under 8 MB, unless one target reads more rows or slices than this.
 inline constexpr int64_t kTileLength = 16384;
 // Enough to balance the load. Each task repeats a line of its neighbour and ends on a short batch.
 inline constexpr int64_t kTasksPerThread = 16;

@@ -28,9 +28,9 @@ constexpr int64_t kPrefetchBytes = 16384;
 // The elements of a line, so that a batch of them, or two alone, stay in the L2 cache.
 constexpr int64_t kBatchedLineLength = 4096, kLoneLineLength = 65536;
 
-// The rows of a tile, so that its band along y does too.
+// The rows of a tile, so that its band along y stays there too.
 constexpr int64_t kTileHeight = 4096;
-// With this many, the load is even enough if no tile is shared.
+// With this many tiles for each thread, the load is even enough although no tile is shared.
 constexpr int64_t kTilesPerThread = 6;
 
 // The lines that must be kept, if they come in batches and a row reads up to `terms` of them.
@@ -207,14 +207,14 @@ class Task {
   }
 
   PYOPS_INLINE void sum_line(int64_t y, Real* line) const {
-    const Terms<Real>&across = before_.terms[y], &deep = *z_;
+    const Terms<Real>& across = before_.terms[y];
     const int64_t* stride = plan_.source.stride;
     const int64_t later = y + lines_ahead_;
     const int64_t ahead =
         stride[1] *
         (later < lines_per_slice_ ? before_.terms[later].first - across.first : rows_ahead_);
-    SourceRows<T>{source_ + across.first * stride[1], across, deep, stride[1], stride[2], ahead}
-        .sum(RowShape(shape_), line, tile_.spare);
+    SourceRows<T>{source_ + across.first * stride[1], across, *z_, stride[1], stride[2], ahead}.sum(
+        RowShape(shape_), line, tile_.spare);
   }
 
   // Writes the rows that need no more than the task's first `done` lines.
@@ -242,7 +242,8 @@ class Task {
 
   const Plan<Real>& plan_;
   const Tile<Real>& tile_;
-  const Band<Real>&before_, &after_;  // from rows of the source to lines, and on to the result
+  const Band<Real>& before_;  // from rows of the source to lines
+  const Band<Real>& after_;   // from lines to rows of the result
   const int64_t height_, depth_, lines_per_slice_, ring_mask_;
   const TargetRows<T> target_rows_;
   Range lines_;
@@ -260,8 +261,13 @@ class Task {
 };
 
 template <class T>
-void resize_rows(const Context& context, const Problem& problem) {
-  using Real = SumType<T>;
+void run_task(const Plan<SumType<T>>& plan, const Tile<SumType<T>>& tile, Range rows) {
+  Task<T>(plan, tile, rows).run();
+}
+
+template <class Real>
+[[gnu::noinline]] void resize_rows(const Context& context, const Problem& problem,
+                                   void (*run)(const Plan<Real>&, const Tile<Real>&, Range)) {
   const int team = problem.team();
   const Plan<Real> plan(problem, team);
   const PerThread<Tile<Real>> tiles(context, team, plan);
@@ -271,7 +277,7 @@ void resize_rows(const Context& context, const Problem& problem) {
     const int64_t total = plan.planes * tile.z.targets.size() * tile.y.targets.size();
     const Range rows =
         piece(task % plan.tasks_per_tile, divide_up(total, plan.tasks_per_tile), total);
-    if (rows.size() > 0) Task<T>(plan, tile, rows).run();
+    if (rows.size() > 0) run(plan, tile, rows);
   });
 }
 
@@ -284,7 +290,8 @@ void gather(const Context& context, Problem problem) {
     find_totals(problem.table[a], totals[a].get());
   }
   if (has_short_rows(problem)) return resize_short_rows(context, problem);
-  with_resized_type(problem.source.dtype, [&]<class T>(T) { resize_rows<T>(context, problem); });
+  with_resized_type(problem.source.dtype,
+                    [&]<class T>(T) { resize_rows(context, problem, run_task<T>); });
 }
 
 }  // namespace

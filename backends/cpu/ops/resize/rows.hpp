@@ -20,8 +20,6 @@ template <class T>
 struct SourceRows {
   using Real = SumType<T>;
   using V = Vec<Real>;
-  // More rows at a time would be more streams than the caches can keep apart.
-  static constexpr int64_t kMostRows = 8;
   // Vectors that share a weight.
   static constexpr int kUnroll = 4;
 

@@ -15,8 +15,6 @@ struct SharedRows {
   using Real = SumType<T>;
   using V = Vec<Real>;
   static constexpr int kLines = 4;
-  // More rows at a time would be more streams than the caches can keep apart.
-  static constexpr int64_t kMostRows = 8;
   static constexpr int kUnroll = kVectorRegisters / (2 * kLines);
 
   const T* first;  // the band's first row, of `length` elements side by side
@@ -44,7 +42,9 @@ struct SharedRows {
         for (int i = 0; i < kLines; ++i) {
           const bool exists = line + i < live.end;
           segment.lines[i] = exists ? lines[line + i] : spare;
-          for (int64_t j = 0; exists && j < segment.rows; ++j) {
+          if (!exists) continue;
+#pragma GCC unroll 1
+          for (int64_t j = 0; j < segment.rows; ++j) {
             segment.weights[j][i] =
                 scale * terms[line + i].weights[row + j - terms[line + i].first];
           }
@@ -78,6 +78,7 @@ struct SharedRows {
     V sums[kSums];
     unroll<kSums>([&](int s) { sums[s] = V::load(place(s)); });
     const T* row = segment.top + x;
+#pragma GCC unroll 1
     for (int64_t j = 0; j < segment.rows; ++j, row += stride) {
       V values[kVectors];
       unroll<kVectors>([&](int i) {

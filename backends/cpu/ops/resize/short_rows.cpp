@@ -10,11 +10,11 @@
 namespace pyops::cpu::resize {
 namespace {
 
-// In elements. A longer row spends more on those than on its loops.
+// A row with more elements than this is worth a loop of its own.
 constexpr int64_t kLongestRow = 32;
 // The elements of a line, so that the batches of all steps stay in the L2 cache.
 constexpr int64_t kLineLength = 1024;
-// The tables have an entry for each element of a line, which this many slices make up for.
+// The tables have an entry for each element of a line. It takes this many slices to repay that.
 constexpr int64_t kFewestSlices = 4;
 
 int64_t longer_row(const Problem& p) {
@@ -23,7 +23,7 @@ int64_t longer_row(const Problem& p) {
 
 struct Plan : Problem {
   Tiling tiling;                            // of y
-  bool y_first;                             // as it is if y shrinks
+  bool y_first;                             // true if y shrinks
   int64_t slices, middle_rows, middle_row;  // The last two are of a line between the steps.
 
   explicit Plan(const Problem& problem)

@@ -10,7 +10,7 @@ namespace {
 // No sum of offsets brings this back to 0.
 constexpr int64_t kNowhere = INT64_MIN / 2;
 
-// Fills columns[0] and columns[1] with what taps_at(position) gives for each of some entries. Only
+// Fills `offsets` and `weights` with what taps_at(position) gives for each of some entries. Only
 // one period of the axis is worked out.
 template <class Real, class TapsAt>
 void list_axis(const Entries::Axis& axis, Range some, int64_t* const (&offsets)[2],

@@ -2,8 +2,7 @@
 //
 // A task converts a tile into its buffer, runs the stages over that in the cache, and writes it
 // out. A stage is a loop over the whole buffer with taps a fixed distance apart, so it fills its
-// vectors along the last axis as well as across the others, and one long signal still has many
-// tasks.
+// vectors whichever axis is filtered, and one long signal still makes many tasks.
 #include "ops/spline_filter.hpp"
 
 #include "cpu/primitives/prefetch.hpp"
@@ -24,30 +23,86 @@ constexpr int64_t kRunBytes = 512;
 constexpr int64_t kRows = 384, kLeastBufferBytes = 16384;
 constexpr int64_t kRowsAhead = 8;  // of the prefetches
 
-template <class Real, class S>
-PYOPS_INLINE void read_run(const S* source, int64_t count, Real* buffer) {
-  for_each_vector<kLanes<Real>>(count, [&](int64_t i, auto... lanes) {
-    Vec<Real>::load(source + i, lanes...).store(buffer + i, lanes...);
-  });
-}
+// Some runs of a tile: `rows` in each of `lines`. In the buffer, a line's rows lie end to end.
+struct Runs {
+  int64_t lines, rows, length;
+  int64_t line_stride, row_stride;  // in the array
+  int64_t pitch;                    // of a line in the buffer
 
-template <class Real, class T>
-PYOPS_INLINE void write_run(const Real* buffer, int64_t count, T* target) {
-  using V = Vec<Real>;
-  for_each_vector<V::kSize>(count, [&](int64_t i, auto... lanes) {
-    V value = V::load(buffer + i);
-    if constexpr (std::is_integral_v<T>) {
-      const V away = trunc(value + select(value > V(0), V(0.5), V(-0.5)));
-      value = select(value == value, away, V(0));
+  // Calls body(run in the array, run in the buffer, length).
+  template <class T, class Real, class Body>
+  PYOPS_INLINE void for_each(T* array, Real* buffer, const Body& body) const {
+    const auto [lines, rows, length, line_stride, row_stride, pitch] = *this;  // for the registers
+    for (int64_t line = 0; line < lines; ++line) {
+      for (int64_t row = 0; row < rows; ++row) {
+        T* const run = array + line * line_stride + row * row_stride;
+        for (int64_t i = 0; rows > 1 && i < length; i += kCacheLine / sizeof(T)) {
+          prefetch<2>(run, kRowsAhead * row_stride + i);
+        }
+        body(run, buffer + line * pitch + row * length, length);
+      }
     }
-    value.store(target + i, lanes...);
+  }
+};
+
+// ---- All that depends on the arrays' types. The runs start `first` elements into the array. ----
+
+// Either adds to the buffer, or overwrites it.
+template <bool kAdds, class S, class Real>
+void read_runs(const Array& source, int64_t first, const Runs& runs, Real* buffer) {
+  using V = Vec<Real>;
+  runs.for_each(source.as<S>() + first, buffer, [&](const S* from, Real* to, int64_t length) {
+    for_each_vector<V::kSize>(length, [&](int64_t i, auto... tail) {
+      const V term = V::load(from + i, tail...);
+      (kAdds ? V::load(to + i) + term : term).store(to + i, tail...);
+    });
   });
 }
 
-template <class T>
-PYOPS_INLINE void prefetch_run(const T* run, int64_t ahead, int64_t count) {
-  for (int64_t i = 0; i < count; i += kCacheLine / sizeof(T)) prefetch<2>(run, ahead + i);
+// The same for one row of each line, if that is shorter than a vector.
+template <bool kAdds, class S, class Real>
+void read_elements(const Array& source, int64_t first, const Runs& runs, Real* buffer) {
+  for (int64_t i = 0; i < runs.length; ++i) {
+    const S* from = source.as<S>() + first + i;
+#pragma GCC unroll 2
+    for (int64_t line = 0; line < runs.lines; ++line) {
+      const auto term = static_cast<Real>(widen(from[line * runs.line_stride]));
+      Real& value = buffer[line * runs.pitch + i];
+      value = kAdds ? value + term : term;
+    }
+  }
 }
+
+template <class T, class Real>
+void write_runs(const Array& target, int64_t first, const Runs& runs, const Real* buffer) {
+  using V = Vec<Real>;
+  runs.for_each(target.as<T>() + first, buffer, [&](T* to, const Real* from, int64_t length) {
+    for_each_vector<V::kSize>(length, [&](int64_t i, auto... tail) {
+      V value = V::load(from + i);
+      if constexpr (std::is_integral_v<T>) {
+        const V away = trunc(value + select(value > V(0), V(0.5), V(-0.5)));
+        value = select(value == value, away, V(0));
+      }
+      value.store(to + i, tail...);
+    });
+  });
+}
+
+template <class Real>
+struct Converters {
+  decltype(&read_runs<false, Real, Real>) read, add, read_few, add_few;
+  decltype(&write_runs<Real, Real>) write;
+
+  explicit Converters(const SplineFilter& request) {
+    with_filtered_type(request.source.dtype, [&]<class S>(S) {
+      read = read_runs<false, S, Real>, read_few = read_elements<false, S, Real>;
+      add = read_runs<true, S, Real>, add_few = read_elements<true, S, Real>;
+    });
+    with_filtered_type(request.target.dtype, [&]<class T>(T) { write = write_runs<T, Real>; });
+  }
+};
+
+// ---- Tiles ----
 
 // In place: each of `count` results takes the place of its first tap, which nothing reads again.
 template <bool kFar, class Real>
@@ -70,8 +125,10 @@ void run_stage(const SplineStage& stage, int64_t lanes, int64_t count, Real* buf
 template <class Real>
 class Tile {
  public:
-  Tile(const SplineFilter& request, const SplineTiling& tiling, int64_t number, Real* buffer)
+  Tile(const SplineFilter& request, const Converters<Real>& convert, const SplineTiling& tiling,
+       int64_t number, Real* buffer)
       : request_(request),
+        convert_(convert),
         line_(request.line),
         lines_(piece(number / tiling.lane_tiles / tiling.row_tiles, tiling.lines, request.outer)),
         rows_(piece(number / tiling.lane_tiles % tiling.row_tiles, tiling.rows, line_.targets())),
@@ -79,32 +136,18 @@ class Tile {
         pitch_((rows_.size() + 2 * request.stages.reach) * lanes_.size()),
         buffer_(buffer) {}
 
-  template <class S>
-  void read(const S* source) const {
-    const int64_t inner = request_.inner, lanes = lanes_.size(), reach = request_.stages.reach;
+  void read() const {
+    const int64_t lanes = lanes_.size(), reach = request_.stages.reach;
     const int64_t begin = line_.target_origin() + rows_.begin - reach;
     const int64_t end = begin + rows_.size() + 2 * reach;
     const int64_t low = std::clamp(line_.plain().begin, begin, end);
     const int64_t high = std::clamp(line_.plain().end, low, end);
-    source += lines_.begin * line_.sources() * inner + lanes_.begin;
-
-    for (int64_t line = 0; line < lines_.size() && low < high; ++line) {
-      const S* from = source + (line * line_.sources() + low - line_.source_origin()) * inner;
-      Real* to = buffer_ + line * pitch_ + (low - begin) * lanes;
-      if (lanes == inner) {
-        read_run(from, (high - low) * lanes, to);
-        continue;
-      }
-      for (int64_t row = 0; row < high - low; ++row) {
-        prefetch_run(from + row * inner, kRowsAhead * inner, lanes);
-        read_run(from + row * inner, lanes, to + row * lanes);
-      }
+    if (low < high) {
+      convert_.read(request_.source, offset_of(low - line_.source_origin(), line_.sources()),
+                    runs_of(high - low, line_.sources()), buffer_ + (low - begin) * lanes);
     }
-    for (const Range outside : {Range{begin, low}, Range{high, end}}) {
-      for (int64_t position = outside.begin; position < outside.end; ++position) {
-        extend(source, position, buffer_ + (position - begin) * lanes);
-      }
-    }
+    extend({begin, low}, buffer_);
+    extend({high, end}, buffer_ + (high - begin) * lanes);
   }
 
   // Leaves the targets of each line at its start.
@@ -120,61 +163,62 @@ class Tile {
     if (!line_.halves_ends()) return;
     for (const int64_t end : {int64_t{0}, line_.targets() - 1}) {
       if (!rows_.contains(end)) continue;
-      for_each_in_row(buffer_ + (end - rows_.begin) * lanes,
-                      [](Real& value, int64_t, int64_t) { value /= 2; });
+      for_each_in_row(buffer_ + (end - rows_.begin) * lanes, [](Real& value) { value /= 2; });
     }
   }
 
-  template <class T>
-  void write(T* target) const {
-    const int64_t inner = request_.inner, lanes = lanes_.size();
-    for (int64_t line = 0; line < lines_.size(); ++line) {
-      const Real* from = buffer_ + line * pitch_;
-      T* to =
-          target + ((lines_.begin + line) * line_.targets() + rows_.begin) * inner + lanes_.begin;
-      if (lanes == inner) {
-        write_run(from, rows_.size() * lanes, to);
-        continue;
-      }
-      for (int64_t row = 0; row < rows_.size(); ++row) {
-        prefetch_run(to + row * inner, kRowsAhead * inner, lanes);
-        write_run(from + row * lanes, lanes, to + row * inner);
-      }
-    }
+  void write() const {
+    convert_.write(request_.target, offset_of(rows_.begin, line_.targets()),
+                   runs_of(rows_.size(), line_.targets()), buffer_);
   }
 
  private:
-  // Calls body(value, line, lane) for one row of every line.
+  // Where a row of the tile's first line starts, in an array whose lines have `length` rows.
+  int64_t offset_of(int64_t row, int64_t length) const {
+    return (lines_.begin * length + row) * request_.inner + lanes_.begin;
+  }
+
+  // So many rows of each line, in such an array. Whole rows merge into one run.
+  Runs runs_of(int64_t rows, int64_t length) const {
+    const int64_t inner = request_.inner, lanes = lanes_.size();
+    const bool whole = lanes == inner;
+    return {lines_.size(), whole ? 1 : rows, whole ? rows * lanes : lanes, length * inner, inner,
+            pitch_};
+  }
+
+  // Calls body(value) for one row of every line.
   template <class Body>
-  PYOPS_INLINE void for_each_in_row(Real* row, const Body& body) const {
+  void for_each_in_row(Real* row, const Body& body) const {
     const int64_t lines = lines_.size(), lanes = lanes_.size(), pitch = pitch_;
     if (lanes == 1) {
-      for (int64_t line = 0; line < lines; ++line) body(row[line * pitch], line, 0);
+      for (int64_t line = 0; line < lines; ++line) body(row[line * pitch]);
       return;
     }
     for (int64_t line = 0; line < lines; ++line) {
-      for (int64_t lane = 0; lane < lanes; ++lane) body(row[line * pitch + lane], line, lane);
+      for (int64_t lane = 0; lane < lanes; ++lane) body(row[line * pitch + lane]);
     }
   }
 
-  template <class S>
-  void extend(const S* source, int64_t position, Real* row) const {
-    const int64_t line_stride = line_.sources() * request_.inner;
-    int64_t terms = 0;
-    line_.for_each_source(position, [&](int64_t index) {
-      const S* from = source + index * request_.inner;
-      const bool adds = terms++ > 0;
-      for_each_in_row(row, [=](Real& value, int64_t line, int64_t lane) {
-        const auto term = static_cast<Real>(widen(from[line * line_stride + lane]));
-        value = adds ? value + term : term;
-      });
-    });
-    if (terms > 0) return;
+  // Makes the rows at some positions that are not plain.
+  void extend(Range positions, Real* row) const {
+    const Runs runs = runs_of(1, line_.sources());
+    const bool few = runs.length < kLanes<Real>;
+    const auto read = few ? convert_.read_few : convert_.read;
+    const auto add = few ? convert_.add_few : convert_.add;
+    const int64_t origin = offset_of(0, line_.sources()), inner = request_.inner;
     const auto fill = static_cast<Real>(request_.fill);
-    for_each_in_row(row, [=](Real& value, int64_t, int64_t) { value = fill; });
+    const SplineLine line = line_;  // A copy, which the calls cannot change.
+    for (int64_t at = positions.begin; at < positions.end; ++at, row += runs.length) {
+      int64_t terms = 0;
+      line.for_each_source(at, [&](int64_t index) {
+        (terms++ > 0 ? add : read)(request_.source, origin + index * inner, runs, row);
+      });
+      if (terms == 0) for_each_in_row(row, [=](Real& value) { value = fill; });
+    }
   }
 
   const SplineFilter& request_;
+  const Converters<Real>& convert_;
   const SplineLine& line_;
   const Range lines_, rows_, lanes_;
   const int64_t pitch_;  // of a line in the buffer
@@ -192,19 +236,12 @@ void filter(const Context& context, const SplineFilter& request) {
   const int64_t pitch = round_up(capacity + kLanes<Real>, kCacheLine);
   const Workspace<Real> buffers(context, team * pitch);
 
-  void (*read)(const Tile<Real>&, const void*);
-  void (*write)(const Tile<Real>&, void*);
-  with_filtered_type(request.source.dtype, [&]<class S>(S) {
-    read = [](const Tile<Real>& tile, const void* data) { tile.read(static_cast<const S*>(data)); };
-  });
-  with_filtered_type(request.target.dtype, [&]<class T>(T) {
-    write = [](const Tile<Real>& tile, void* data) { tile.write(static_cast<T*>(data)); };
-  });
+  const Converters<Real> convert(request);
   parallel_for(team, tiling.count, [&](int64_t task, int thread) {
-    const Tile<Real> tile(request, tiling, task, buffers.get() + thread * pitch);
-    read(tile, request.source.data);
+    const Tile<Real> tile(request, convert, tiling, task, buffers.get() + thread * pitch);
+    tile.read();
     tile.filter();
-    write(tile, request.target.data);
+    tile.write();
   });
 }
 

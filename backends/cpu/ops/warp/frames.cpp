@@ -1,8 +1,8 @@
 // 8-bit frames of 3 or 4 channels, with a point in each lane and a whole pixel in a 32-bit word.
 //
 // A row of taps is then one load, and nothing is staged between locating and blending. Tiles of the
-// output keep a rotation in the cache. Along a row of a tile, a span, positions are floats that
-// count from its first one, which alone is worked out in double.
+// output keep a rotation in the cache. A *span* is one row of a tile. Only its first position is
+// worked out in double, and the others are floats that count from there.
 #include "cpu/ops/warp/frames.hpp"
 
 #include "cpu/ops/warp/matrix_source.hpp"
@@ -214,7 +214,7 @@ void warp_tile(const Warp& request, const MatrixSource& source, int64_t image, R
     for (int at = 0; at < count * kChannels; at += kCacheLine) {
       prefetch<2>(output, (first + kSpan) * kChannels + at);
     }
-    // Lanes take turns in a way that leaves no line out, at any angle.
+    // The lane that prefetches moves on from row to row, so that no cache line is left out.
     frame.sample(positions, count, results, frame.distance(positions, count), y * 5 % V::kSize);
     std::memcpy(output + first * kChannels, results, count * kChannels);
   }

@@ -1,7 +1,5 @@
 #include "cpu/ops/warp/matrix_source.hpp"
 
-#include "cpu/sampling/walk.hpp"
-
 namespace pyops::cpu::warp {
 namespace {
 
@@ -33,33 +31,13 @@ void place_rows(const Warper& call, const PixelMatrix matrix, const Tile& tile,
   }
 }
 
-template <class Real, class Coord>
-class MatrixReader {
- public:
-  static constexpr bool kOnlyDisplacements = true;
-
-  struct Cursor {
-    const Positions<Coord>& positions;
-    int dims;
-
-    PYOPS_INLINE void read(int point, int lane, Coordinates<Coord>& input) const {
-      unroll<3>([&](int a) __attribute__((always_inline)) {
-        if (a == 2 && dims == 2) return;
-        input.origin[a] = Vec<Coord>::load(positions.whole[a] + point + lane);
-        input.coordinate[a] = Vec<Coord>::load(positions.rest[a] + point + lane);
-      });
-    }
-  };
-
-  MatrixReader(const MatrixSource& source, const Sampler&, const Tile& tile) {
-    source.place(tile, positions_);
-  }
-
-  PYOPS_INLINE Cursor from(int, int dims, bool) const { return {positions_, dims}; }
-
- private:
-  Positions<Coord> positions_;
-};
+template <class Coord, class Real>
+Located<Real> locate_as(const MatrixSource& source, const Locator& locator, const Tile& tile,
+                        Group<Real>* groups) {
+  Positions<Coord> positions;
+  source.place(tile, positions);
+  return walk(locator, tile, TileCoordinates<Coord>{.positions = &positions}, groups);
+}
 
 }  // namespace
 
@@ -85,12 +63,13 @@ template void MatrixSource::place(const Tile&, Positions<float>&) const;
 
 Located<float> MatrixSource::locate(const Locator& locator, const Tile& tile,
                                     Group<float>* groups) const {
-  return locate_from<MatrixReader>(*this, locator, tile, groups);
+  return locator.sampler.coordinate == DType::f64 ? locate_as<double>(*this, locator, tile, groups)
+                                                  : locate_as<float>(*this, locator, tile, groups);
 }
 
 Located<double> MatrixSource::locate(const Locator& locator, const Tile& tile,
                                      Group<double>* groups) const {
-  return locate_from<MatrixReader>(*this, locator, tile, groups);
+  return locate_as<double>(*this, locator, tile, groups);
 }
 
 }  // namespace pyops::cpu::warp

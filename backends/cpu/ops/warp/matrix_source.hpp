@@ -1,19 +1,12 @@
 // Coordinates that a matrix gives. They exist a tile at a time, in the L1 cache.
 #pragma once
 
-#include "cpu/sampling/locator.hpp"
+#include "cpu/sampling/walk.hpp"
 #include "ops/transform.hpp"
 
 namespace pyops::cpu::warp {
 
 using namespace sampling;
-
-// Of a tile's points, by axis. Lanes past its end repeat the last point.
-template <class Coord>
-struct Positions {
-  static constexpr int kRoom = kLargestTile + kLanes<float>;  // rows end in whole vectors
-  alignas(kVectorBytes) Coord whole[3][kRoom], rest[3][kRoom];
-};
 
 // One image's matrix, from pixels to pixels.
 struct PixelMatrix {

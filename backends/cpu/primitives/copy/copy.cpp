@@ -144,8 +144,8 @@ Kernel choose_kernel(DType from, DType to, Side row, Side column) {
     using T = Complex<double>;
     kernel = rows ? copy_contiguous<T> : copy_elements<T, T>;
   } else if (from == to) {
-    with_type<std::uint8_t, std::uint16_t, std::uint32_t, uint64_t>(bits_dtype(from), [&]<class T>(
-                                                                                          T) {
+    const DType bits = bits_dtype(from);
+    with_type<std::uint8_t, std::uint16_t, std::uint32_t, uint64_t>(bits, [&]<class T>(T) {
       kernel = rows ? copy_contiguous<T> : transposed ? copy_transposed<T> : copy_elements<T, T>;
       if (is_staged(from, to, row, column)) kernel = copy_staged<T>;
     });

@@ -133,8 +133,10 @@ PYOPS_INLINE R permute(R low, R high, I index) {
   return blend(is_low, permute(low, index), permute(high, index));
 }
 
+// These two take a branch for each lane, too many to repeat in every loop's tail. They are static
+// so that the compiler knows which registers a call leaves alone.
 template <class R, class T>
-PYOPS_INLINE R load_first(const T* source, int count) {
+[[gnu::noinline]] static R load_first(const T* source, int count) {
   R result{};
   for (int i = 0; i < kCountOf<R>; ++i) {
     if (i < count) result[i] = source[i];
@@ -142,7 +144,7 @@ PYOPS_INLINE R load_first(const T* source, int count) {
   return result;
 }
 template <class T, class R>
-PYOPS_INLINE void store_first(T* destination, R value, int count) {
+[[gnu::noinline]] static void store_first(T* destination, R value, int count) {
   for (int i = 0; i < kCountOf<R>; ++i) {
     if (i < count) destination[i] = value[i];
   }
