@@ -49,6 +49,8 @@ def as_numpy(values: Array) -> Array:
         raise RefusedError(ValueError, f"is not a regular array: {error}") from None
     except (TypeError, RuntimeError) as error:
         raise RefusedError(TypeError, f"cannot be read as an array: {error}") from None
+    if array.ndim == 0 and array.dtype.kind in "OSU" and array is not values:
+        raise RefusedError(TypeError, f"must be an array, got {type(values).__name__}")
     if array is not values:  # Its `__array__` may have made a masked one, as netCDF's does.
         refuse_masked(array)
     return np.asarray(array)

@@ -19,7 +19,7 @@ Converter: TypeAlias = Callable[[Any], Hashable]
 
 
 _LISTS = tuple, list
-_INTEGERS = ffi.typeof("int64_t[]")
+_INTEGERS, _REALS = ffi.typeof("int64_t[]"), ffi.typeof("double[]")
 
 
 class OptionError(Exception):
@@ -82,7 +82,7 @@ def number(value: Any) -> float:
 
 
 def _is_sequence(value: Any) -> bool:
-    return isinstance(value, (tuple, list)) or getattr(value, "ndim", 0) > 0
+    return isinstance(value, (tuple, list, range)) or getattr(value, "ndim", 0) > 0
 
 
 def _are_small_ints(values: Any) -> bool:
@@ -167,15 +167,15 @@ class NativeOptions:
     """An array of pyops_option for converted values, with the memory that it points to."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
-        self._fields = {name: (_string(name), *_native(value)) for name, value in values.items()}
+        self._fields: dict[str, tuple[Any, ...]] = {
+            name: (_string(name), *_native(value)) for name, value in values.items()
+        }
         self.array = ffi.new("pyops_option[]", [*self._fields.values()])
         self._structs = dict(zip(values, self.array, strict=True))
 
-    def replace(self, name: str, value: int | tuple[int, ...]) -> None:
-        """Give an option of integers other ones."""
+    def replace(self, name: str, value: Hashable) -> None:
         struct = self._structs[name]
-        struct.count, items = _listed(value)
-        self._fields[name] = struct.data = ffi.new(_INTEGERS, items)
+        struct.type, struct.count, struct.data = self._fields[name] = _native(value)
 
 
 @cache  # There are only the names of options and the words of choices.
@@ -183,17 +183,13 @@ def _string(text: str) -> Any:
     return ffi.new("char[]", text.encode())
 
 
-def _listed(value: Any) -> tuple[int, tuple[Any, ...]]:
-    return (len(value), value) if type(value) is tuple else (lib.PYOPS_SCALAR, (value,))
-
-
 def _native(value: Any) -> tuple[int, int, Any]:
     """Return the type, the count and the data of a pyops_option."""
     if isinstance(value, str):
         return lib.PYOPS_WORD, lib.PYOPS_SCALAR, _string(value)
-    count, items = _listed(value)
+    count, items = (len(value), value) if type(value) is tuple else (lib.PYOPS_SCALAR, (value,))
     if items and isinstance(items[0], float):
-        return lib.PYOPS_FLOAT, count, ffi.new("double[]", items)
+        return lib.PYOPS_FLOAT, count, ffi.new(_REALS, items)
     if items and max(items) >= 2**63:
         return lib.PYOPS_UINT, count, ffi.new("uint64_t[]", items)
     return lib.PYOPS_INT, count, ffi.new(_INTEGERS, items)

@@ -22,7 +22,7 @@ Arrays: TypeAlias = Mapping[str, Array]
 Options: TypeAlias = Mapping[str, Any]
 
 _PLAIN = {str, bool, int, type(None)}
-_SIZE_KINDS = lib.PYOPS_KIND_INTEGERS, lib.PYOPS_KIND_AXIS_INTEGERS
+_SIZE_KINDS = lib.PYOPS_KIND_INTEGERS, lib.PYOPS_KIND_AXIS_INTEGERS, lib.PYOPS_KIND_AXIS_REALS
 
 
 class Pass:
@@ -63,7 +63,7 @@ class Pass:
     def floating(self, name: str, options: Options) -> bool:
         """Tell whether a list of integers stands for floats in an argument."""
         labels = not self.suffix and name == self.arguments[0] and self.operator.labels(options)
-        return not labels and self.operator.floating(name, options)
+        return self.operator.floating and not labels
 
     def is_image(self, result: str) -> bool:
         """Tell whether a result can be channels-last, as the forward pass's first argument can."""
@@ -79,9 +79,10 @@ class Pass:
         }
 
     def key(self, options: Options) -> tuple[list[Hashable], list[Any]]:
-        """Split the options into a key, and the (name, value) of each that may follow a shape.
+        """Split the options into a key, and the (name, value) of each size or scale.
 
-        Both are equal for two calls only if `convert` would treat them alike.
+        Those may change on every call, so a plan takes new ones in place. Both parts are equal for
+        two calls only if `convert` would treat them alike.
         """
         if _PLAIN.issuperset(map(type, options.values())):
             return [*options, *options.values()], []
@@ -207,8 +208,8 @@ class Operator:
         Its rule for `vmap`, which every operator with differentiable functions needs.
     functions : mapping, optional
         The public function for each value of the option `dims`, if there are several.
-    floating : callable, optional
-        Tells from an argument's name and the options whether a list of integers stands for floats.
+    floating : bool
+        Whether a list of integers stands for floats.
     labels : callable, optional
         Tells from the options whether the forward pass keeps them in its input all the same.
     """
@@ -224,7 +225,7 @@ class Operator:
         second: Derivative | None = None,
         batching: Batching | None = None,
         functions: Mapping[int, str] | None = None,
-        floating: Callable[[str, Options], bool] = lambda name, options: False,
+        floating: bool = False,
         labels: Callable[[Options], bool] = lambda options: False,
     ) -> None:
         self.labels = labels

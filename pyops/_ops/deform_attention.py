@@ -28,7 +28,7 @@ DEFORM_ATTENTION = Operator(
     "deform_attention",
     _shape,
     batching=Batching((Fold(), Fold({"locations": 1, "weights": 1, "output": 1}))),
-    floating=lambda name, options: True,
+    floating=True,
 )
 
 

@@ -33,7 +33,7 @@ DEFORM_CONV = Operator(
     _shape,
     batching=Batching((_INTO_BATCH, _INTO_GROUPS), needs_an_example=True),
     functions={2: "deform_conv2d", 3: "deform_conv3d"},
-    floating=lambda name, options: True,
+    floating=True,
 )
 
 

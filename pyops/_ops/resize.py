@@ -33,7 +33,7 @@ RESIZE = Operator(
     linear=("input",),
     second=Derivative((), _second_derivative),
     batching=Batching(),
-    floating=lambda name, options: True,
+    floating=True,
     labels=lambda options: options["mode"] in ("nearest", "nearest-exact"),
 )
 ZOOM = Operator("zoom", lambda input, size, layout, **_: with_size(input, layout, size))

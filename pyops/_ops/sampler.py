@@ -15,7 +15,7 @@ from pyops._core.record import Apply, Arrays, Derivative, Made, Operator, Option
 
 UNFILLED = fill_options(0)
 SAMPLING: dict[str, Any] = {
-    "floating": lambda name, options: True,
+    "floating": True,
     "labels": lambda options: options["mode"] == "nearest",
 }
 """What a record says of an operator that samples an image, which may be one of labels."""

@@ -41,7 +41,7 @@ SPLAT = Operator(
     linear=("input",),
     second=Derivative(("grad_output", "input", "grid"), _second_derivative),
     batching=Batching((Fold(shared=("grid",)), Fold({"input": 1, "output": 1}))),
-    floating=lambda name, options: True,
+    floating=True,
 )
 
 

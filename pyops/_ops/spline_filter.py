@@ -39,7 +39,7 @@ SPLINE_FILTER = Operator(
     linear=("input",),
     second=Derivative((), _second_derivative),
     batching=Batching(unbatched=_unbatched),
-    floating=lambda name, options: True,
+    floating=True,
 )
 
 

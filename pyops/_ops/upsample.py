@@ -37,7 +37,7 @@ UPSAMPLE = Operator(
     second=Derivative((), _second_derivative),
     batching=Batching(),
     functions={2: "upsample_bilinear", 3: "upsample_trilinear"},
-    floating=lambda name, options: True,
+    floating=True,
 )
 
 

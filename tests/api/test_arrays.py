@@ -46,6 +46,10 @@ class TestKinds:
         for name, result in call.run(**converted(call, np.ndarray.tolist)).items():
             assert_same_bits(result, expected[name], name)
 
+    def test_a_path_is_not_taken_for_an_image(self):
+        with refused(TypeError, "resize", "input must be an array, got str"):
+            pyops.resize("photo.png", (2, 2))
+
     def test_lists_of_integers_serve_as_coordinates(self):
         result = pyops.grid_sample([[[[1.0, 2.0]]]], [[[[1, 0]]]], coords="pixel")
         assert result.tolist() == [[[[2.0]]]]

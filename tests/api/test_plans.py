@@ -25,12 +25,21 @@ def test_a_word_for_a_number_is_named_whole():
         pyops.deform_conv2d(IMAGE, np.zeros((1, 2, 2, 2)), IMAGE[..., :1, :1], padding="same")
 
 
+def test_a_range_serves_as_a_sequence():
+    assert pyops.resize(IMAGE, range(3, 5)).shape == (1, 1, 3, 4)
+
+
 def _calls_of_many_shapes(rng):
     for height, width, channels in rng.integers(1, 7, (30, 3)):
         image = rng.standard_normal((2, channels, height, width))
         image = (image, np.asfortranarray(image), image[..., ::-1])[rng.integers(3)]
         size = (int(width) + 1, int(height)) if rng.integers(4) else np.int64(channels)
         yield pyops.resize, (image, size), {}
+        yield (
+            pyops.upsample_bilinear,
+            (image,),
+            {"scale_factor": 1 + rng.random(rng.choice([2, None]))},
+        )
         yield pyops.resize_backward, (image, (2, channels, width, height + 2)), {}
         yield pyops.max_pool2d, (image, (height, width)), {"return_indices": True}
         vectors = rng.standard_normal((*image.shape[: rng.integers(4)], 3))
@@ -45,10 +54,11 @@ def test_a_reshaped_plan_answers_as_a_new_one_does():
         np.testing.assert_equal(result, function(*args, **kwargs))
 
 
-def test_a_new_shape_builds_no_plan():
+def test_a_new_shape_or_scale_builds_no_plan():
     misses = set()
     for side in range(2, 6):
         pyops.resize(np.ones((1, 1, side, side)), (side + 1, 3))
+        pyops.upsample_bilinear(IMAGE, scale_factor=side / 1.5)
         misses.add(_idle_plans.cache_info().misses)
     assert len(misses) == 1
 
