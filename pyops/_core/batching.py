@@ -26,11 +26,15 @@ class Fold(NamedTuple):
     """One way to merge the mapped axis."""
 
     axes: Mapping[str, int] | None = None
-    """The axis of each operand that takes it; by default the first of all. The fold serves only if
-    no other operand is mapped or needs a gradient, which would be summed over the examples."""
+    """For each operand, the axis that takes the examples. By default that is axis 0 of them all.
+
+    An operand that is not listed must be the same for all examples. It must not need a gradient
+    either, since that would be summed over them.
+    """
     shared: Collection[str] = ()
     """The operands for which a length of 1 on that axis stands for any length."""
     fits: Callable[[_Named], bool] = lambda options: True
+    """Tells whether a call's options allow this fold."""
 
 
 def by_layout(shapes: Shapes, options: _Named) -> tuple[Collection[str], _Named]:
@@ -45,11 +49,11 @@ class Batching(NamedTuple):
     """How an operator is mapped."""
 
     folds: tuple[Fold, ...] = (Fold(),)
-    """Of those that serve, the one that repeats the fewest elements is taken, or else the first."""
+    """Of those that suit a call, the first that copies the fewest elements is taken."""
     unbatched: Callable[[Shapes, _Named], tuple[Collection[str], _Named]] = by_layout
     """Names the operands that must first get a batch axis, and gives the options for after that."""
     alike: Mapping[str, str] = {}
-    """The arguments that must keep the shape of another."""
+    """Maps an argument to another one whose shape it has, and which it is merged like."""
     needs_an_example: bool = False
     """Whether an axis that takes the examples must not be empty. All operands are then floating."""
 

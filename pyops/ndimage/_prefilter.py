@@ -54,6 +54,7 @@ def _short_axis_rows(n: int, order: int) -> Array:
 
 
 def as_scipy_reads(input: Array, out: Array, spline: Spline, axes: Sequence[int]) -> Array:
+    """Return the input, changed if need be so that the kernels find SciPy's coefficients."""
     if spline.filters and EXTENSIONS[spline.mode] == "reflect":
         return _as_scipy_reflects(input, spline.order, axes, precision(input.dtype, out.dtype))
     return input
@@ -90,7 +91,7 @@ def pads_unlike_kernels(input: Array, spline: Spline) -> bool:
 
 
 def _cast(value: float, like: Array) -> Any:
-    """By way of `np.pad`, so that a value is refused where SciPy refuses it."""
+    """Cast to the type of `like` with `np.pad`, as SciPy does, so that it fails alike."""
     return np.pad(np.zeros(1, like.dtype), 1, constant_values=value)[0].item()
 
 

@@ -85,7 +85,11 @@ class Schedule(NamedTuple):
 
 
 def is_separable(spline: Spline, lines: Sequence[Line], shape: Shape, out_shape: Shape) -> bool:
-    """No axis may run backwards, go round many times, or nearly tie in a mirrored stretch."""
+    """Tell whether `schedule` can serve these lines.
+
+    It cannot if an axis runs backwards or goes round the input many times. Nor can it at order 0,
+    if rounded positions reach a mirrored stretch, where some might pass for ties.
+    """
     return all(
         line.step > 0
         and (m - 1) * line.step <= 2 * n + m

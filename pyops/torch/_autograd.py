@@ -38,7 +38,7 @@ def recorder(step: Pass, gradient: Gradient, apply: Apply) -> Callable[..., Any]
     saves = derivative.saves if derivative else ()
     names = (*step.arguments, *step.results)
     saved_at = [names.index(name) for name in saves]
-    # Where each stands among the saved tensors, and where its user does among forward's inputs.
+    # For a tensor that only one gradient needs: its place in `saves`, and that gradient's place.
     optional = [(saves.index(k), len(_SETTINGS) + names.index(v)) for k, v in saved_for.items()]
     # A tensor that is always saved tells its own shape.
     measured = [(n, names.index(n)) for n in step.arguments if n not in saves or n in saved_for]
@@ -87,8 +87,8 @@ def recorder(step: Pass, gradient: Gradient, apply: Apply) -> Callable[..., Any]
     def shortcut(call: Call, wanted: tuple[bool, ...], shapes: Any, layout: bool) -> Any:
         """Settle what `by_rule` would do, which takes longer than a small backward pass.
 
-        This gives the backward pass, what picks its arguments from (*saved, None, grad_output), and
-        the gradients that follow its own.
+        Return the function that runs that pass, one that picks its arguments out of the tuple
+        (*saved, None, grad_output), and a None for each argument that has no gradient.
         """
         assert kernel
         made = made_by(call, wanted, shapes, layout)
@@ -139,7 +139,7 @@ def recorder(step: Pass, gradient: Gradient, apply: Apply) -> Callable[..., Any]
             for name, output in zip(step.results, outputs, strict=True)
         )
 
-    # An ordinary Function would hand a transform the call again, which the dispatcher has done.
+    # The dispatcher has shown the call to each transform. An ordinary Function would do so again.
     key = torch.autograd.Function._compiled_autograd_key
     functions: list[Any] = [forward, backward, jvp, key]
     methods = {method.__name__: staticmethod(method) for method in functions}

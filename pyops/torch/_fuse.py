@@ -121,7 +121,7 @@ def _fused_class(base: Any) -> type | None:
         ours: _Core = _as_method
     else:
         # Changing the module's own function would change every model in the process. So the same
-        # code gets its own globals. With the module's name, Dynamo would look there after all.
+        # code gets a copy of the globals. It lacks `__name__`, or Dynamo would read the originals.
         scope = {name: value for name, value in forward.__globals__.items() if name != "__name__"}
         called = [
             name for name in forward.__code__.co_names if name in _FUNCTIONS and name in scope

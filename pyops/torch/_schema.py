@@ -15,9 +15,10 @@ from pyops._core.record import Arrays, Options, Pass
 from pyops._library import lib
 from pyops.torch._arguments import KINDS
 
-# Exported programs hold these arguments, which follow the tensors, so none may change or move. An
-# option that is not listed comes after them, and may be left out. So no new pass needs a line here.
-# `with_indices` is `needs` for the indices. Without `masked`, the mask is only a placeholder.
+# What follows the tensors in the schemas that exported programs hold. It must not change or move.
+# A pass's other options are appended with a default, and a pass that is not listed gets _USUAL.
+# Two names are found only here: `with_indices` says whether the indices are needed, and `masked`
+# whether the mask is a real one, as opposed to torchvision's placeholder.
 _STORED = {
     "cross": "SymInt axis, str backend, bool counted",
     "cross_backward": "SymInt axis, str backend",
@@ -53,8 +54,8 @@ class Schema:
             fields = [field for field in fields if field != "bool[] needs"]
         self.names = [field.split()[1] for field in fields]
 
-        # A list that is always there tells the number of axes. Determinism is PyTorch's flag, and a
-        # backward pass gets indices that its forward pass has made or checked.
+        # Three options need no place. `dims` is the length of a list that is always there,
+        # `deterministic` is PyTorch's flag, and a backward pass can trust its indices.
         per_axis = [p.name for p in step.parameters if p.kind == lib.PYOPS_KIND_AXIS_INTEGERS]
         self._per_axis = next((name for name in per_axis if f"SymInt[] {name}" in fields), None)
         implied = {"deterministic", *["dims"] * bool(self._per_axis)}

@@ -1,20 +1,11 @@
 """The spline prefilter: along each axis, the inverse of sampling the spline at the pixels."""
 
 import functools
-import math
 
 import numpy as np
 
+from tests.ops.grid_sample.splines import basis
 from tests.support.reference import widen
-
-
-def bspline(order, x):
-    """The centred B-spline, as a sum of truncated powers."""
-    inside = (order + 1) / 2 - np.abs(x)
-    terms = (
-        (-1) ** k * math.comb(order + 1, k) * np.maximum(inside - k, 0) ** order for k in range(3)
-    )
-    return sum(terms) / math.factorial(order)
 
 
 def folded(index, n, padding_mode, align_corners):
@@ -30,7 +21,7 @@ def sampling_matrix(positions, n, order, padding_mode="reflection", align_corner
     taps = np.floor(positions).astype(int)[:, None] + np.arange(-3, 5)
     weights = np.zeros((len(positions), n))
     where = np.arange(len(positions))[:, None], folded(taps, n, padding_mode, align_corners)
-    np.add.at(weights, where, bspline(order, taps - positions[:, None]))
+    np.add.at(weights, where, basis(order, taps - positions[:, None]))
     return weights
 
 

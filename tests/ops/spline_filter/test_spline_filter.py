@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import pyops
+from tests.ops.grid_sample.splines import basis
 from tests.support.checks import refused
 
-from . import reference
 from .cases import ORDERS
 
 REACHES = {"float32": (11, 15, 26, 28), "float64": (23, 31, 58, 58)}
@@ -31,7 +31,7 @@ def test_the_spline_of_a_long_signal_passes_through_it(order, backend):
     signal = np.random.default_rng(order).standard_normal(20_011, np.float32)
     coefficients = pyops.spline_filter(signal, order, align_corners=True, axes=[0])
     padded = np.pad(coefficients, 2, "reflect")
-    values = np.convolve(padded, reference.bspline(order, np.arange(-2, 3)), "valid")
+    values = np.convolve(padded, basis(order, np.arange(-2, 3)), "valid")
     assert np.abs(values - signal).max() < 4e-6
 
 
