@@ -25,9 +25,16 @@ Box = tuple[slice, ...]
 _NUMPY_WINDOW, _OTHER_WINDOW = 1 << 22, 1 << 12
 
 
+def _is_tensor(values: Any) -> bool:
+    """Tell whether an array lies in memory, and has a dtype that Dask would not understand."""
+    return hasattr(values, "__dlpack__") and not isinstance(
+        getattr(values, "dtype", None), np.dtype
+    )
+
+
 def sliceable(caller: str, input: Any) -> Any:
     """Return the input as something that has a shape and a dtype, and read none of it if it is."""
-    if not hasattr(input, "shape"):
+    if not hasattr(input, "shape") or _is_tensor(input):
         return numpy_argument(caller, "input", input)
     if not (hasattr(input, "dtype") and hasattr(input, "__getitem__")):
         kind = type(input).__name__
@@ -39,7 +46,7 @@ def lazy(caller: str, name: str, values: Any) -> da.Array:
     """Return values as a Dask array, with no copy of what is mapped from a file."""
     if isinstance(values, np.memmap) or (type(values) is np.ndarray and file_of(values)):
         values = da.from_array(Sliceable(values), name=False, meta=np.ndarray)
-    elif isinstance(values, np.ndarray | list | tuple):
+    elif isinstance(values, np.ndarray | list | tuple) or _is_tensor(values):
         values = numpy_argument(caller, name, values)
     array: da.Array = da.asarray(values)
     return array

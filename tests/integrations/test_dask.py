@@ -361,6 +361,12 @@ def test_masked_elements_are_refused(name, wrap):
         compute(grid_sample(**arrays | {name: wrap(whole)}))
 
 
+def test_tensors_serve_as_arrays():
+    torch = peer("torch")
+    image, grid = torch.arange(12.0).reshape(1, 1, 3, 4), torch.full((1, 2, 2, 2), 0.25)
+    assert_same(grid_sample(image, grid).compute(), pyops.grid_sample(image.numpy(), grid.numpy()))
+
+
 def test_on_a_cluster(tmp_path):
     distributed, zarr = peer("distributed"), peer("zarr")
     rng = np.random.default_rng(4)
