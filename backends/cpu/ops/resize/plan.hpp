@@ -26,7 +26,7 @@ struct Problem {
   Problem(const Image& from, const Image& to, const ResizeAxis (&axis)[3], bool backward)
       : source(from),
         target(to),
-        table{{axis[0], backward}, {axis[1], backward}, {axis[2], backward}},
+        table{{{axis[0], backward}}, {{axis[1], backward}}, {{axis[2], backward}}},
         channels(from.channels_last() ? from.channels : 1),
         planes_per_image(from.channels / channels),
         planes(from.batch * planes_per_image) {}

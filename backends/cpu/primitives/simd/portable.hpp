@@ -133,10 +133,8 @@ PYOPS_INLINE R permute(R low, R high, I index) {
   return blend(is_low, permute(low, index), permute(high, index));
 }
 
-// These two take a branch for each lane, too many to repeat in every loop's tail. They are static
-// so that the compiler knows which registers a call leaves alone.
 template <class R, class T>
-[[gnu::noinline]] static R load_first(const T* source, int count) {
+PYOPS_INLINE R load_lanes(const T* source, int count) {
   R result{};
   for (int i = 0; i < kCountOf<R>; ++i) {
     if (i < count) result[i] = source[i];
@@ -144,11 +142,40 @@ template <class R, class T>
   return result;
 }
 template <class T, class R>
-[[gnu::noinline]] static void store_first(T* destination, R value, int count) {
+PYOPS_INLINE void store_lanes(T* destination, R value, int count) {
   for (int i = 0; i < kCountOf<R>; ++i) {
     if (i < count) destination[i] = value[i];
   }
 }
+
+// With more lanes, their branches are too many to repeat in every loop's tail.
+inline constexpr int kMostInlinedLanes = 4;
+
+// These are static so that the compiler knows which registers a call leaves alone.
+template <class R, class T>
+[[gnu::noinline]] static R load_many_lanes(const T* source, int count) {
+  return load_lanes<R>(source, count);
+}
+template <class T, class R>
+[[gnu::noinline]] static void store_many_lanes(T* destination, R value, int count) {
+  store_lanes(destination, value, count);
+}
+
+template <class R, class T>
+PYOPS_INLINE R load_first(const T* source, int count) {
+  if constexpr (kCountOf<R> > kMostInlinedLanes)
+    return load_many_lanes<R>(source, count);
+  else
+    return load_lanes<R>(source, count);
+}
+template <class T, class R>
+PYOPS_INLINE void store_first(T* destination, R value, int count) {
+  if constexpr (kCountOf<R> > kMostInlinedLanes)
+    store_many_lanes(destination, value, count);
+  else
+    store_lanes(destination, value, count);
+}
+
 template <class T, class R>
 PYOPS_INLINE void stream(T* destination, R value) {
   std::memcpy(destination, &value, sizeof value);
