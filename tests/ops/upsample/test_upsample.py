@@ -120,3 +120,13 @@ class TestBadInput:
     def test_a_plane_is_no_volume(self):
         with refused(ValueError, "upsample_trilinear", "input"):
             pyops.upsample_trilinear(IMAGE, 8)
+
+
+@pytest.mark.parametrize("length", [3, 50, 400])
+def test_shrinking_a_column_of_a_wider_image(length, backend):
+    """With aligned corners, a ramp stays a ramp with the same ends."""
+    image = np.full((2, 3, 1000, 3), np.nan, np.float32)
+    starts = np.arange(6).reshape(2, 3, 1)
+    image[..., 1] = starts + np.arange(1000)
+    result = pyops.upsample_bilinear(image[..., 1:2], size=(length, 1))
+    np.testing.assert_allclose(result[..., 0], starts + np.linspace(0, 999, length), rtol=1e-6)
