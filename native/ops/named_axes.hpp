@@ -26,6 +26,11 @@ class NamedAxes {
 
   bool has(char axis) const;
 
+  // Ends a message about the number of spatial axes, whose likely cause is a forgotten layout.
+  const char* advice() const {
+    return names_ ? "" : "; name its axes with a layout such as 'HWC' if they are not (N, C, ...)";
+  }
+
  private:
   bool ends_in_channels() const;
 

@@ -175,7 +175,7 @@ struct AsResize : Resizing {
     rule.dims = axes.check(image, 1);
     require(any_dims || rule.dims == options.dims, "the size or scale is for ", options.dims,
             " spatial axes, but ", image.name, " of shape ", image.shape, " has ", rule.dims,
-            "; name its axes with a layout such as 'HWC' if they are not (N, C, ...)");
+            axes.advice());
     const Filter filter = filter_of(rule.mode);
     const bool spline = filter == Filter::spline;
     require(!rule.align_corners || filter == Filter::linear || filter == Filter::cubic || spline,

@@ -20,8 +20,6 @@ constexpr pyops_choice kCoords[] = {{"pixel", PYOPS_COORDS_PIXEL},
                                     {"normalized", PYOPS_COORDS_NORMALIZED}};
 constexpr pyops_choice kTies[] = {{"up", PYOPS_TIES_UP}, {"even", PYOPS_TIES_EVEN}};
 
-constexpr char kLayoutAdvice[] = "; if its axes are not (N, C, ...), name them, as in layout='HWC'";
-
 // The options that warp has in common with grid_sample.
 template <class From, class To>
 void copy_shared(const From& from, To& to) {
@@ -126,7 +124,7 @@ struct Forward : Warping {
   void check() override {
     check_arguments();
     require(size_length.value_or(dims) == dims, "size has ", size_length.value_or(0),
-            " axes, but an input of shape ", input.shape, " has ", dims, kLayoutAdvice);
+            " axes, but an input of shape ", input.shape, " has ", dims, axes.advice());
     Dims size(options.output_size, dims);
     if (!size_given && std::ranges::count(size, 0) == dims)
       size = axes.batched(input).shape.from(2);

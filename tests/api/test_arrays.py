@@ -177,6 +177,13 @@ class TestLayouts:
         tracemalloc.stop()
         assert peak < image[0].nbytes
 
+    @pytest.mark.parametrize(("name", "arrays"), [("resize", ()), ("warp", (np.eye(3),))])
+    def test_a_layout_is_advised_only_if_none_was_given(self, name, arrays):
+        for layout in None, "NHWC":
+            with refused(ValueError, name, "3", "2") as caught:
+                getattr(pyops, name)(np.ones((1, 4, 4, 3)), *arrays, (5, 5, 3), layout=layout)
+            assert ("layout" in str(caught.value)) == (layout is None)
+
     def test_a_few_samples_of_an_image_too_large_to_copy(self):
         image = np.broadcast_to(np.float32([1, 2, 3])[:, None, None], (1, 3, 2**20, 2**20))
         result = pyops.grid_sample(image, np.zeros((1, 1, 1, 2), np.float32))
