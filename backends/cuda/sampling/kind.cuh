@@ -92,7 +92,7 @@ constexpr int resident_blocks(Work work) {
   constexpr int kBlocks[6][2][4] = {
       // for each Work, with float coordinates and with double ones
       {{8, 8, 6, 5}, {2, 2, 2, 2}},  // 1 tap
-      {{5, 5, 4, 5}, {2, 3, 2, 2}},  // 4 taps
+      {{5, 5, 4, 5}, {3, 3, 2, 2}},  // 4 taps
       {{5, 4, 4, 4}, {2, 2, 2, 1}},  // 8
       {{4, 3, 3, 4}, {2, 2, 2, 2}},  // 16
       {{3, 2, 2, 2}, {2, 2, 2, 2}},  // 64

@@ -36,7 +36,7 @@ void sample_points(const Context&, const GridSample&);
 // doubles.
 void differentiate_points(const Context&, const GridSampleBackward&, const CornerSums&);
 
-// The same with f64 coordinates, for the calls that they suit. The first is not for Mode::nearest.
+// The same with f64 coordinates, if suits_doubles. sample_doubles does not serve Mode::nearest.
 bool suits_doubles(const GridSampler&);
 void sample_doubles(const Context&, const GridSample&);
 void differentiate_doubles(const Context&, const GridSampleBackward&);

@@ -21,7 +21,7 @@ namespace {
 template <class T>
 __device__ __forceinline__ void add_in_pairs(float* pixel, const T* gradient, int64_t stride,
                                              int channels) {
-  constexpr int kSector = 8;  // So few channels at a time read whole sectors of planes too.
+  constexpr int kSector = 8;  // channels: with no more, a warp still reads whole sectors of planes
   struct Term {
     float* sum;
     T value;

@@ -10,8 +10,8 @@
 namespace pyops::cuda::grid {
 namespace {
 
-// Smooth points, as many as pixels, move down the input as they move down the output. This is
-// then how many elements further on a thread will probably read next, and otherwise 0.
+// How many elements further on a thread will probably read in its next round, or 0 if that is not
+// known. Where the output has the input's size, smooth points move down both at the same pace.
 unsigned forecast(const GridSample& call, int64_t point_step) {
   const Image& input = call.input;
   const bool rows_abut = input.stride[0] == 1 && input.stride[1] == input.size[0];

@@ -19,9 +19,9 @@ __device__ __forceinline__ SharedSums<Real> tile_sums() {
 
 enum class Pass { measure, add };
 
-// Slots are numbered (channel, z, y, x, quad), where `channel` counts within a quad. Each one ends
-// in a spare slot for each lane, which takes the taps that lie in other tiles: that costs less than
-// a branch.
+// Slots are numbered (channel, z, y, x, quad), where `channel` counts within a quad. After each
+// channel comes a spare slot for each lane, which takes the taps that lie in other tiles: that
+// costs less than a branch.
 template <class Real>
 struct Tile {
   using Index = IndexOf<Real>;

@@ -7,18 +7,22 @@
 // At order 3 in float, a thread has a run of one line in registers, with its reach on both sides.
 // The stages then need no memory and no barrier.
 #include <cmath>
+
 #include "cuda/primitives/element.cuh"
 #include "cuda/runtime/launch.cuh"
 #include "cuda/runtime/operators.hpp"
+#include "cuda/sampling/picture.cuh"
 #include "ops/spline_filter.hpp"
 
 namespace pyops::cuda {
+namespace spline {
 namespace {
 
 // ---- Tiles ----
 
 constexpr int kThreads = 512, kEach = 8, kCapacity = kThreads * kEach;
-// A whole warp reads one row where it can. More lanes would leave room for few rows.
+// Lanes are the elements of a row, side by side in memory. A warp reads one row where it can, and
+// wider rows would leave room for too few of them.
 constexpr int kMostLanes = kWarp;
 
 template <class Real>
@@ -74,28 +78,6 @@ __device__ __forceinline__ Cell cell_of(const Job<Real>& job, int k) {
   return {line, row, lane};
 }
 
-template <class Action>
-__device__ __forceinline__ void with_element(DType dtype, const Action& action) {
-  switch (dtype) {
-    case DType::f32:
-      return action(float{});
-    case DType::f64:
-      return action(double{});
-    case DType::f16:
-      return action(Half{});
-    case DType::bf16:
-      return action(BFloat16{});
-    case DType::u8:
-      return action(std::uint8_t{});
-    case DType::i8:
-      return action(std::int8_t{});
-    case DType::u16:
-      return action(std::uint16_t{});
-    default:
-      return action(std::int16_t{});
-  }
-}
-
 // The one source of a forward line's position, or -1 for the fill.
 __device__ __noinline__ int64_t source_at(const SplineLine& line, int64_t position) {
   int64_t source = -1;
@@ -108,7 +90,7 @@ template <class Real>
 __device__ __noinline__ Real folded_sum(const Job<Real>& job, int64_t start, int64_t position) {
   Real sum = 0;
   job.line.for_each_source(position, [&](int64_t index) {
-    with_element(job.source.dtype, [&]<class S>(S) {
+    sampling::switch_interpolated(job.source.dtype, [&]<class S>(S) {
       sum += widen(fetch(job.source.template as<S>() + (start + index * job.inner)));
     });
   });
@@ -141,7 +123,7 @@ __device__ __forceinline__ void read(const Job<Real>& job, const Tile& tile,
     loaded |= (exists && source >= 0) << k;
     offsets[k] = corner + c.line * line_stride + source * job.inner + c.lane;
   }
-  with_element(job.source.dtype, [&]<class S>(S) {
+  sampling::switch_interpolated(job.source.dtype, [&]<class S>(S) {
     S stored[kEach] = {};
 #pragma unroll
     for (int k = 0; k < kEach; ++k) {
@@ -208,7 +190,7 @@ __device__ __forceinline__ void write(const Job<Real>& job, const Tile& tile,
     offsets[k] = first + c.line * line_stride + row * job.inner + c.lane;
     if (row == halved_first || row == halved_last) values[k] *= Real(0.5);
   }
-  with_element(job.target.dtype, [&]<class T>(T) {
+  sampling::switch_interpolated(job.target.dtype, [&]<class T>(T) {
 #pragma unroll
     for (int k = 0; k < kEach; ++k) {
       if (wanted >> k & 1) job.target.template as<T>()[offsets[k]] = stored_as<T>(values[k]);
@@ -403,8 +385,10 @@ void filter_in_runs(const Context& context, const SplineFilter& request) {
 }
 
 }  // namespace
+}  // namespace spline
 
 void run(const Context& context, const SplineFilter& request) {
+  using namespace spline;
   if (suits_runs(request)) return filter_in_runs(context, request);
   with_type<float, double>(request.real,
                            [&]<class Real>(Real) { filter_in_tiles<Real>(context, request); });
