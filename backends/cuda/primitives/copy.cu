@@ -16,7 +16,7 @@
 namespace pyops::cuda {
 namespace {
 
-// Of a square. Bytes stop at 8, since 16 rows of them would crowd the registers.
+// The side of a square. Bytes stop at 8, since 16 rows of them would crowd the registers.
 template <class From, class To>
 constexpr int kSide = std::min({kPackCount<From>, kPackCount<To>, 8});
 

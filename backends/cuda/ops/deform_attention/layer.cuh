@@ -88,7 +88,7 @@ struct Given {
 template <class Real>
 struct Layer {
   using Index = IndexOf<Real>;
-  // So many levels travel with the kernel's arguments.
+  // Up to this many levels travel with the kernel's arguments.
   static constexpr int kNearLevels = 8;
   static constexpr int kStripLines = 8;
 
@@ -97,19 +97,19 @@ struct Layer {
   }
 
   // Where there is a query for each pixel, each tends to look around its own. Queries are then
-  // taken in strips of lines, a column at a time, so that any run of turns is a compact patch whose
-  // points share most of their pixels:
+  // taken in strips of lines, a column at a time, so that any run of visits is a compact patch
+  // whose points share most of their pixels:
   //
   //   0 4 8 .
-  //   1 5 9 .      The turns of a strip's queries, if it had four lines.
+  //   1 5 9 .      The order of the visits to a strip's queries, if it had four lines.
   //   2 6 . .
   //   3 7 . .
-  __device__ __forceinline__ Index query_at(Index turn) const {
+  __device__ __forceinline__ Index query_at(Index visit) const {
     using Unsigned = std::make_unsigned_t<Index>;
-    if (queries != pixels) return turn;
+    if (queries != pixels) return visit;
     Level<Real> own = level(0);
-    for (Index l = 1; turn >= own.first_pixel + own.width * own.height; ++l) own = level(l);
-    const Unsigned within = turn - own.first_pixel, width = own.width;
+    for (Index l = 1; visit >= own.first_pixel + own.width * own.height; ++l) own = level(l);
+    const Unsigned within = visit - own.first_pixel, width = own.width;
     const Unsigned top = within / kStripLines / width * kStripLines, rest = within - top * width;
     Unsigned lines = kStripLines, column = rest / kStripLines;
     if (top + lines > own.height) lines = own.height - top, column = rest / lines;

@@ -49,10 +49,10 @@ class Member {
     const auto [patch, group] = teams.groups.divide(blockIdx.x);
     const auto [image, tile] = teams.tiles.divide(patch);
     const int shift = teams.lane_shift + teams.head_shift;
-    const Index turn = Index{tile} * (blockDim.x >> shift) + (threadIdx.x >> shift);
+    const Index visit = Index{tile} * (blockDim.x >> shift) + (threadIdx.x >> shift);
     const Index head = (Index{group} << teams.head_shift) + (team & ((1 << teams.head_shift) - 1));
-    live = turn < teams.layer.queries;
-    row = teams.layer.row_of(image, teams.layer.query_at(live ? turn : 0), head);
+    live = visit < teams.layer.queries;
+    row = teams.layer.row_of(image, teams.layer.query_at(live ? visit : 0), head);
     head_ =
         static_cast<const T*>(teams.value) + image * teams.batch_stride + head * teams.head_stride;
     posts_ = shared_memory<char>() + team * team_bytes<Real>(lanes);
@@ -287,12 +287,12 @@ void with_packs(const Attention& request, const Array& rows, const Action& actio
   });
 }
 
-// For so many packs or points.
+// The lanes of a team that shares out `items` packs or points.
 int lanes_for(int64_t items) {
   return std::bit_ceil(unsigned(std::clamp<int64_t>(items, kFewestLanes, kWarp)));
 }
 
-// The launch of teams of `lanes`.
+// The arguments and the grid of a launch whose teams have `lanes` lanes.
 template <class Real>
 struct Deal {
   Deal(const Context& context, const Attention& request, int lanes) : held(context, request) {

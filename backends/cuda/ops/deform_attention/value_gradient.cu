@@ -66,11 +66,11 @@ class Tile {
     const auto [plane, number] = tiles.levels.divide(blockIdx.x);
     const auto [patch, head] = tiles.heads.divide(plane);
     const auto [image, tile] = tiles.tiles.divide(patch);
-    const Index turn = Index{tile} * kQueries + threadIdx.x / kQueryThreads;
+    const Index visit = Index{tile} * kQueries + threadIdx.x / kQueryThreads;
     level_ = layer_.level(number);
     first_point_ = number > 0 ? layer_.level(number - 1).end_point : 0;
-    live_ = turn < layer_.queries;
-    row_ = layer_.row_of(image, layer_.query_at(live_ ? turn : 0), head);
+    live_ = visit < layer_.queries;
+    row_ = layer_.row_of(image, layer_.query_at(live_ ? visit : 0), head);
     first_sum_ = ((int64_t{image} * layer_.pixels + level_.first_pixel) * layer_.heads + head) *
                  layer_.channels;
   }

@@ -23,7 +23,7 @@ constexpr int pipeline_stages(Kernel kernel, int terms, bool hopper) {
   return hopper ? kHopperStages[int(kernel)][terms > 1] : 2;
 }
 
-// For stages of so many `operands`. One more row of banks holds the barriers.
+// A stage holds `operands` operands. One more row of banks holds the barriers.
 constexpr int pipeline_bytes(Kernel kernel, int terms, bool hopper, int operands) {
   const int operand_bytes = kSide * kSlice * terms * sizeof(std::uint16_t);
   return pipeline_stages(kernel, terms, hopper) * operands * operand_bytes + kBankRowBytes;

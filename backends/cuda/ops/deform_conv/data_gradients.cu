@@ -145,10 +145,10 @@ __device__ __forceinline__ void store_slopes(const Source& source, const DataGra
       op.mask, [&](auto* to) { store(to, row + pair.index(), slopes[0].value, slopes[1].value); });
 }
 
-// Whether a cell that goes to the totals directly may be one of very many at its pixels. Only those
-// are compensated, since that makes a warp wait for memory. Few points are near any pixel, and if
-// `company`, the number of the warp's lanes that go directly, is small, so is their share that
-// does.
+// Whether a cell that goes straight to the totals may be one of very many at its pixels. Only such
+// cells are compensated, since that makes a warp wait for memory. A pixel is safe if its cells come
+// from nearby points, and if few of those bypass the patch. `company` is the number of the warp's
+// lanes that do.
 template <Variant kVariant>
 __device__ __forceinline__ bool may_be_crowded(Pair pair, Slot slot, const Cell& cell,
                                                int company) {

@@ -21,7 +21,8 @@ constexpr int kThreads = 128;
 constexpr int kFilterBlock = 8;
 constexpr int kChannelBlock = 8;  // that share an upstream gradient
 
-// Into how many parts to cut the `steps` steps of each of `threads` threads.
+// The number of parts that fills the card, if each part takes `threads` threads and a whole sum
+// takes `steps` steps.
 int64_t count_shares(const Context& context, int64_t threads, int64_t steps) {
   return std::clamp<int64_t>(device_of(context).resident_threads / threads, 1,
                              std::min(steps, kFewParts));

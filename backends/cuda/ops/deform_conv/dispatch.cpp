@@ -65,7 +65,7 @@ class Batches {
   }
 
  private:
-  // Returns whether 32 bits can count all that the plan for so many images has.
+  // Plans for `images` images, and returns whether all the indices of that plan fit 32 bits.
   bool make_plan(std::optional<Plan>& plan, int64_t images) const {
     const Op some = select_images(op_, 0, images);
     return fits_indices(some, plan.emplace(some, band_, device_of(context_)));

@@ -104,9 +104,9 @@ class Patch {
     __syncthreads();
   }
 
-  // Returns whether the patch takes the cell, and if so adds it unless this is a `rehearsal`.
+  // Returns whether the patch takes the cell. If it does, and unless `only_asks`, adds the cell.
   __device__ __forceinline__ bool offer(const Cell& cell, const Octet& gradients,
-                                        bool rehearsal) const {
+                                        bool only_asks) const {
     Octet values = load_pack<kOctet>(header().scales[octet_of(cell.piece)]);
     const float least = format_.least(lightest_weight(cell));
     bool takes = frame_.holds(cell);
@@ -116,7 +116,7 @@ class Patch {
     }
     const float peak = largest_magnitude(values);
     takes &= peak < format_.capacity;
-    if (takes && !rehearsal) add(cell, values, peak);
+    if (takes && !only_asks) add(cell, values, peak);
     return takes;
   }
 
@@ -185,7 +185,7 @@ class Patch {
     }
   }
 
-  // Of the cell's corners, but for those that are 0.
+  // The least weight of the cell's corners that is not 0.
   static __device__ __forceinline__ float lightest_weight(const Cell& cell) {
     float weight = 1;
     for (int a = 0; a < kAxes<kVariant>; ++a) {
@@ -220,12 +220,12 @@ class Patch {
   }
 
   __device__ __forceinline__ int octets() const {
-    constexpr int kOnHoppers = most_patch_octets(Format::kWords, true);
-    return kOnHopper<kVariant> ? kOnHoppers : source_.plan.patch_octets;
+    constexpr int kHopperOctets = most_patch_octets(Format::kWords, true);
+    return kOnHopper<kVariant> ? kHopperOctets : source_.plan.patch_octets;
   }
   __device__ __forceinline__ int word_stride() const { return kOctet * octets(); }
 
-  // Not a shared_pointer, over which nvcc 13.0 never finishes if it is used throughout.
+  // If this used shared_pointer too, nvcc 13.0 would never finish compiling.
   template <class Element>
   static __device__ __forceinline__ Element* at(int bytes) {
     return reinterpret_cast<Element*>(shared_memory<char>() + kStart + bytes);

@@ -142,8 +142,8 @@ void Plan::share_weight_gradient(const DeformLayer& layer, const Device& device)
   const int room = device.shared_bytes -
                    pipeline_bytes(Kernel::weight_gradient, terms, device.hopper, filter_sides);
   weight_warpgroups = std::min({kWeightWarpgroups, rounds(), room / transposer_bytes(terms)});
-  // A block adds its slices one after another. So many keep a float's five digits, and stay below
-  // a half's rounding although tensor cores truncate as they add.
+  // A block adds its slices one after another, and tensor cores truncate as they add. Up to this
+  // many, a float keeps five digits, and a half's error stays below its rounding.
   const int64_t most_slices = terms > 1 ? 128 : 2048;
   constexpr int64_t kFewestSlices = 4;
   const int64_t blocks = layer.groups * filter_blocks * divide_up(rounds(), weight_warpgroups);
@@ -289,7 +289,7 @@ int64_t merged_groups(const DeformLayer& layer) {
 bool suits_tiles(const DeformLayer& layer) {
   // Below these, most of an octet and most of a product would be padding.
   constexpr int64_t kShortestSegment = 3, kFewestFilters = 16;
-  // A copy of the input does not pay if fewer than one in so many of its pixels are sampled.
+  // With more pixels than this for each sample, a copy of the input does not pay.
   constexpr int64_t kMostPixelsPerSample = 32;
   if (layer.coordinate != DType::f32 || layer.points() > kMostPoints) return false;
   const int64_t filters = layer.filters / layer.groups;

@@ -37,7 +37,7 @@ inline constexpr int kBorder = 2;
 inline constexpr int kMostTileThreads = 4 * kWarpgroup;
 inline constexpr int kWeightWarpgroups = 3;  // six steps, which divide those of most 3 x 3 layers
 
-// Only Hopper has kernels of their own for 2-D layers.
+// Whether the layer gets the kernels for 2-D alone, which exist only for Hopper.
 inline bool has_flat_kernels(const DeformLayer& layer, const Device& device) {
   return device.hopper && layer.dims == 2;
 }

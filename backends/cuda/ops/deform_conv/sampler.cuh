@@ -74,8 +74,8 @@ struct Blend {
     planes[0] = cell.lower[2], planes[1] = upper(2);
   }
 
-  // Has it worked out by here. The compiler would put that off until after the next offsets are
-  // requested, into other registers, and then wait for those in order to move them.
+  // Makes the compiler finish the blend here. It would otherwise request the next offsets first,
+  // into other registers, and then wait for them only to move them.
   __device__ __forceinline__ void pin() {
     asm volatile(""
                  : "+r"(pixels[0]), "+r"(pixels[1]), "+r"(row_step), "+f"(columns[0]),
@@ -113,10 +113,11 @@ class alignas(16) ListedBlend {
   float rows_[2];
 };
 
-// Goes through a lane's samples, whose offsets are on their way while the step before runs. With
-// kListed, the blends are not worked out but looked up. With kEarly, their corners are requested
-// before the product too. The compiler then has them wait for the next blends as well, which would
-// be too long for offsets that come from DRAM.
+// Goes through a lane's samples, and loads each step's offsets during the step before.
+//
+// With kListed, the blends are looked up and not worked out. With kEarly, their corners are
+// requested before the product too. That needs kListed: the compiler makes the corners wait for the
+// next blends, and offsets from DRAM would take too long.
 template <class T, Variant kVariant, bool kListed, bool kEarly = false>
 class Sampler {
  public:

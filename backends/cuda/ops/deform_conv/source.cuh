@@ -52,7 +52,7 @@ inline constexpr bool kOnHopper = kVariant != Variant::general;
 // Whether the target that is being compiled can run the variant. Otherwise its kernels are empty.
 template <Variant kVariant>
 inline constexpr bool kCompiled = kHopperCode || !kOnHopper<kVariant>;
-// The most that a layer can have.
+// The most spatial axes that a layer of the variant can have.
 template <Variant kVariant>
 inline constexpr int kAxes = kVariant == Variant::flat ? 2 : 3;
 

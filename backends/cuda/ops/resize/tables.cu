@@ -19,7 +19,7 @@ struct Axis {
   int group_size;
   Divisor<int64_t> padded_targets;  // to whole groups
   int64_t shares;                   // the threads for the weights of one target
-  int team_bits;                    // So many threads, as a power of two, share each total.
+  int team_bits;                    // 2^team_bits threads share each total
 };
 
 struct Axes {

@@ -14,6 +14,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "cuda/accumulate/fixed_point.cuh"
 #include "cuda/ops/resize/tables.cuh"
 #include "cuda/sampling/picture.cuh"
 
@@ -78,19 +79,18 @@ __device__ __forceinline__ Loaded<T, kPack> load_past_l1(const T* source) {
   return loaded;
 }
 
-// The conversion instructions run at a quarter of the rate of these two, or less.
+// Integers go through kWhole, in two instructions. A conversion takes as long as four of those.
 template <class T, int kCount>
 __device__ __forceinline__ Pack<SumType<T>, kCount> to_reals(Pack<T, kCount> pack) {
   if constexpr (std::is_integral_v<T>) {
-    constexpr float kAnchor = 0x1.8p23f;  // Around it, the last bit of a float is worth 1.
     Pack<float, kCount> reals;
     for (int i = 0; i < kCount; ++i) {
       if constexpr (std::is_same_v<T, std::uint8_t> && kCount == 4) {
         const unsigned bits =
-            __byte_perm(reinterpret<unsigned>(pack), __float_as_uint(kAnchor), 0x7650 + i);
-        reals[i] = __uint_as_float(bits) - kAnchor;
+            __byte_perm(reinterpret<unsigned>(pack), __float_as_uint(kWhole), 0x7650 + i);
+        reals[i] = __uint_as_float(bits) - kWhole;
       } else {
-        reals[i] = __int_as_float(__float_as_int(kAnchor) + pack[i]) - kAnchor;
+        reals[i] = __int_as_float(__float_as_int(kWhole) + pack[i]) - kWhole;
       }
     }
     return reals;

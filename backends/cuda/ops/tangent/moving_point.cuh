@@ -128,7 +128,7 @@ __device__ __forceinline__ Place<Real> place_of(const Field<Real>& field, int di
   return place;
 }
 
-// The taps of an axis together.
+// The total weight of an axis's taps that lie inside the image.
 template <class Real>
 struct Coverage {
   Factor<Real> inside;

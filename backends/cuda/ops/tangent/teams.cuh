@@ -23,7 +23,7 @@ class Teams {
   struct Member {
     int64_t image, point;
     int lane;   // in the team
-    bool live;  // or it repeats the last point, and must write nothing
+    bool live;  // if not, it repeats the last point and must write nothing
   };
 
   Teams(const Context& context, const ImageSampler& call)
@@ -59,7 +59,7 @@ class Teams {
     return image.dtype == dtype && (pack == 1 || is_in_packs(image, pack));
   }
 
-  // Room for one that they cannot.
+  // Room for an image in the form that they take.
   Scratch room_for(const Context& context, const Image& image, DType dtype) const {
     return {context, image, dtype, pack > 1 ? pack : image.channels_last()};
   }

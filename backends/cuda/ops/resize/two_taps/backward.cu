@@ -10,9 +10,8 @@
 #include "cuda/runtime/parts.hpp"
 
 namespace pyops::cuda {
+namespace two_taps {
 namespace {
-
-using namespace two_taps;
 
 struct Spread {
   ResizeAxis axis[3];
@@ -106,11 +105,13 @@ void reduce_in_tiles(const Context& context, const ResizeBackward& r, const Tile
 }
 
 }  // namespace
+}  // namespace two_taps
 
 bool resizing::resize_two_taps(const Context& context, const ResizeBackward& r) {
+  using namespace two_taps;
   const bool spreads = can_spread(r);
   if (!spreads || !spreading_pays(r)) {
-    if (const std::optional<Tiles> tiles = plan_tiles(context, r)) {
+    if (const auto tiles = plan_tiles(context, r)) {
       reduce_in_tiles(context, r, *tiles);
       return true;
     }

@@ -11,9 +11,8 @@
 #include "cuda/runtime/launch.cuh"
 
 namespace pyops::cuda {
+namespace two_taps {
 namespace {
-
-using two_taps::Segments;
 
 // Numbers the elements of a dense target. With channels last, a plane is a whole image.
 template <class Int>
@@ -55,14 +54,14 @@ struct Elements {
 };
 
 template <class Axis>
-struct Axes {
+struct AxesOf {
   Axis at[3];
 };
 
 template <class T, class Int>
 __global__ void interpolate(const T* __restrict__ input, T* __restrict__ output,
                             const __grid_constant__ Elements<Int> e,
-                            const __grid_constant__ Axes<ResizeAxis> axes) {
+                            const __grid_constant__ AxesOf<ResizeAxis> axes) {
   using Real = SumType<T>;
   const auto place = e.place();
   Int corner = 0, step[3];
@@ -110,7 +109,7 @@ __device__ __forceinline__ Real sum_along(const Segments& axis, int input, int f
 template <class T>
 __global__ void collect(const T* grad_output, T* grad_input,
                         const __grid_constant__ Elements<int> e,
-                        const __grid_constant__ Axes<Segments> axes) {
+                        const __grid_constant__ AxesOf<Segments> axes) {
   using Real = SumType<T>;
   const auto place = e.place();
   if (place.first_plane >= e.planes) return;
@@ -129,8 +128,10 @@ __global__ void collect(const T* grad_output, T* grad_input,
 }
 
 }  // namespace
+}  // namespace two_taps
 
 void resizing::resize_by_elements(const Context& context, const Resize& r) {
+  using namespace two_taps;
   constexpr int64_t kMostPlanes = 8, kWaves = 2;
   const int64_t planes = std::clamp<int64_t>(
       r.output.elements() / (kWaves * device_of(context).resident_threads), 1, kMostPlanes);
@@ -144,9 +145,10 @@ void resizing::resize_by_elements(const Context& context, const Resize& r) {
 }
 
 bool resizing::resize_by_elements(const Context& context, const ResizeBackward& r) {
+  using namespace two_taps;
   constexpr int kMostTerms = 16;  // along an axis, for one thread
   const auto is_short = [](const Segments& axis) { return axis.most_outputs(2) <= kMostTerms; };
-  const Axes<Segments> axes{{r.axis[0], r.axis[1], r.axis[2]}};
+  const AxesOf<Segments> axes{{r.axis[0], r.axis[1], r.axis[2]}};
   if (!std::ranges::all_of(axes.at, is_short) || !fit_32_bits(r.grad_output, r.grad_input)) {
     return false;
   }

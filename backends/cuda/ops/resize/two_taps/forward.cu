@@ -13,9 +13,8 @@
 #include "cuda/primitives/streaming.cuh"
 
 namespace pyops::cuda {
+namespace two_taps {
 namespace {
-
-using namespace two_taps;
 
 constexpr int kThreads = 256;
 
@@ -368,8 +367,10 @@ bool suits_elements(const Context& context, const Resize& r) {
 }
 
 }  // namespace
+}  // namespace two_taps
 
 void resizing::resize_two_taps(const Context& context, const Resize& r) {
+  using namespace two_taps;
   if (suits_elements(context, r)) return resize_by_elements(context, r);
   if (const std::optional<Growth> g = plan_growth(context, r)) {
     with_type<float, Half, BFloat16>(r.input.dtype, [&]<class T>(T) {

@@ -23,7 +23,7 @@ struct Tiles {
   // A band's rows are dealt out to `splits` blocks along blockIdx.y, which each write a result.
   Divisor<int32_t> splits;
   int tile_inputs, tile_outputs, band_rows, steps;
-  int sharer_bits;  // so many threads, as a power of two, share a sum along x
+  int sharer_bits;  // 2^sharer_bits threads share a sum along x
   int tap_bytes;    // between the sums that one of them reads
   int tasks;        // shares of sums along x, in whole warps
   bool packed;
@@ -94,7 +94,8 @@ inline bool cut_columns(Tiles& t, const Segments& x) {
   int64_t inputs = x.input, outputs = x.output, skew = 0;
   if (std::max(inputs, outputs) * lanes > Tiles::kMostColumns) {
     skew = t.packed && lanes % kColumns != 0 ? kColumns - 1 : 0;
-    // Neighbouring tiles both read a segment. Past so many columns of it, the widest tile pays.
+    // Neighbouring tiles both read a segment. If it has more columns than this, the widest tile
+    // pays.
     constexpr int kWideSegment = 40;
     const bool wide = x.scale * lanes > kWideSegment;
     const int64_t room = ((wide ? Tiles::kMostThreads : Tiles::kThreads) * kColumns - skew) / lanes;

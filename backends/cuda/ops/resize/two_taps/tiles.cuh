@@ -10,7 +10,7 @@
 #include "cuda/ops/resize/two_taps/tile_plan.cuh"
 #include "cuda/primitives/streaming.cuh"
 #include "cuda/runtime/dependent_launch.cuh"
-#include "ops/sampling.hpp"
+#include "ops/lanes.hpp"
 
 namespace pyops::cuda::two_taps {
 

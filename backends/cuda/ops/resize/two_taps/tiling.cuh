@@ -19,8 +19,8 @@ inline constexpr int kThinRows = 2048;
 
 inline constexpr int kColumns = 4;  // of one thread
 
-// ResizeAxis in 32 bits, at a third of the instructions. No block moves data before its set-up is
-// done, so these count.
+// ResizeAxis in 32 bits, at a third of the instructions. That matters, since a block moves no data
+// until its set-up is done.
 struct Axis {
   struct Taps {
     int first, second;
