@@ -186,3 +186,17 @@ def test_scipys_positions_are_matched_to_the_last_bit(dims, backend):
         options = {**as_scipy(order, mode), "size": None, "layout": "DHW"[-dims:]}
         found = single(AFFINE_TRANSFORM.forward, (image, x_first), options, None, None)
         np.testing.assert_allclose(found, expected, 0, 2e-5, err_msg=f"{mode}, {order=}")
+
+
+@pytest.mark.backends("cpu", "cuda")
+@pytest.mark.parametrize("order", [3, 5])
+@pytest.mark.parametrize("padding_mode", ["zeros", "border"])
+def test_a_nan_coordinate_among_inner_points_adds_nothing(order, padding_mode, backend):
+    """These paddings give the coefficients a margin, so pixel 0 is far from any edge."""
+    image, grid = np.ones((1, 1, 16, 16), np.float32), np.full((1, 1, 32, 2), 7.25, np.float32)
+    upstream = np.ones((1, 1, 1, 32), np.float32)
+    options = {"mode": "spline", "order": order, "padding_mode": padding_mode, "coords": "pixel"}
+    one_point = pyops.grid_sample_backward(upstream[..., :1], image, grid[:, :, :1], **options)
+    grid[0, 0, 5, 0] = np.nan
+    grads = pyops.grid_sample_backward(upstream, image, grid, **options)
+    np.testing.assert_allclose(grads.input, 31 * one_point.input, rtol=1e-5, atol=1e-4)

@@ -72,6 +72,8 @@ class Domain {
             locate_inside<kDisplaced>(point.axis[a], axis_for<K>(a), coordinates[a], spot.origin[a],
                                       K::kSplines ? margin_ : 0);
         inner &= OffsetOf<Real>(pixel) - K::kBefore - 1 < inner_places_[a];
+        // A margin moves the pixel of a NaN into the image.
+        if constexpr (K::kSplines && !kDisplaced) inner &= !isnan(fraction);
         fractions[a] = fraction;
         for (int k = 0; k < K::kSide; ++k) {
           stencil.index[a][k] = (spot.live ? pixel : -K::kSide) + (k - K::kBefore);
@@ -92,7 +94,7 @@ class Domain {
   }
 
   struct Position {
-    Index pixel;  // It saturates, and is not positive for a NaN.
+    Index pixel;  // It saturates. That of a NaN is not positive, but for a margin.
     Real fraction;
   };
 
