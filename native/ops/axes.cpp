@@ -68,11 +68,13 @@ Tensor permuted(const Tensor& tensor, const Dims& axes) {
 }
 
 // An image one pixel wide with gaps between its rows must be copied to become a row. Where it
-// shrinks far, that costs a GPU more than the resize.
-bool stays_a_column(const Call& call, const Tensor& source, const Tensor& target) {
+// shrinks far, that costs more than the resize. A CPU is fast on a column only with two taps.
+bool stays_a_column(const Call& call, const ResizeAxis& y, const Tensor& source,
+                    const Tensor& target) {
   constexpr int64_t kSparse = 8;
   const Image image = source.image();
-  return source.device.type == PYOPS_DEVICE_CUDA && call.is_resident(source) &&
+  const bool skips_rows = y.has_two_taps() && y.step >= kSparse && is_floating(source.dtype);
+  return (source.device.type == PYOPS_DEVICE_CUDA || skips_rows) && call.is_resident(source) &&
          image.size[0] == 1 && image.stride[0] != 1 && !image.channels_last() &&
          target.bytes() <= source.bytes() / kSparse;
 }
@@ -147,7 +149,7 @@ ResizedImages images_to_resize(Call& call, ResizeAxis (&axis)[3], Tensor source,
       source = call.copy(source, source.dtype, target.order());
     }
   }
-  if (stays_a_column(call, source, target)) {
+  if (stays_a_column(call, axis[1], source, target)) {
     Image column = source.image();
     column.stride[0] = 1;
     return {column, call.result_image(target, source.dtype, Order::channels_first)};
