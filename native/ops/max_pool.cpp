@@ -83,13 +83,18 @@ struct Forward : Pooling {
   void compute(Call& call) override {
     if (output.empty()) return;
     const int dims = options.dims;
-    const Order order = batched(input, dims).order();
+    const Tensor planes = batched(input, dims);
+    const Order order = planes.order();
     MaxPool request;
     std::ranges::copy(windows, request.window);
-    request.input = call.image(batched(input, dims), input.dtype, Form::flat, order);
+    // Merging axes pays where one window covers a row. Otherwise a GPU reads a crop in place.
+    const bool merges =
+        planes.device.type != PYOPS_DEVICE_CUDA || output.shape[output.rank() - 1] == 1;
+    request.input = call.image(planes, input.dtype, merges ? Form::flat : Form::linear, order);
     request.output = call.result_image(batched(output, dims), output.dtype, order);
     request.indices = call.result_image(batched(indices, dims), indices.dtype, order);
-    merge_window_axes(request.window, request.input, {&request.output, &request.indices});
+    if (merges)
+      merge_window_axes(request.window, request.input, {&request.output, &request.indices});
     call.run(request);
   }
 };

@@ -12,8 +12,8 @@ namespace pyops {
 // Every window holds at least one element of the input.
 struct MaxPool {
   Window window[3];
-  Image input, output;
-  Image indices;  // optional, int64
+  Image input, output;  // For CUDA, the input is only linear.
+  Image indices;        // optional, int64
 };
 
 // Sums are the same on every run, with halves in float and integers wrapping. An index is bad

@@ -68,7 +68,7 @@ class SharedSums {
   // Once a term is not finite, the integer's two low bits are the sum's Infinities.
   __device__ __forceinline__ void add_infinities(int slot, Real term) const {
     const auto [positive, negative] = Infinities::of(term);
-    atomicOr(integers_ + slot, Integer(positive + 2 * negative));
+    atomicOr(reinterpret_cast<int*>(integers_ + slot), positive + 2 * negative);
   }
 
   __device__ __forceinline__ void add(int slot, Real term) const {
@@ -96,6 +96,13 @@ class SharedSums {
 
   // Returns a negative number if the signed sum wrapped.
   static __device__ __forceinline__ Integer add_wrapping(Integer* sum, Integer addend) {
+    if constexpr (!kSingle && !kOverflows) {
+      // The words need not agree until all terms are in, so each takes an atomic of its own.
+      unsigned* const words = reinterpret_cast<unsigned*>(sum);
+      const unsigned low = addend, carry = atomicAdd(words, low) + low < low;
+      atomicAdd(words + 1, unsigned(addend >> 32) + carry);
+      return 0;
+    }
     using Unsigned = std::make_unsigned_t<Integer>;
     const Unsigned before = atomicAdd(reinterpret_cast<Unsigned*>(sum), Unsigned(addend));
     const Unsigned after = before + addend;

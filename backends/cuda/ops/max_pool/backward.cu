@@ -5,8 +5,8 @@
 // once, with no clearing and no floating atomics, and its sum is the same on every run.
 //
 // Where an input lies in very many windows, most outputs that reach so small a tile belong to its
-// neighbours. A whole block then shares a larger one, and sums in fixed point.
-#include "cuda/accumulate/runs.cuh"
+// neighbours. A whole block then shares a larger one, and sums in fixed point. Each of its threads
+// takes a column of outputs along z, which share most of the work of finding their inputs.
 #include "cuda/accumulate/shared_sums.cuh"
 #include "cuda/ops/max_pool/tiles.cuh"
 
@@ -56,12 +56,12 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   const Tile<T, Int> tile(t, thread_index() / kWarp);
   constexpr int kBatch = Tile<T, Int>::kBatch;
 #pragma unroll 1
-  for (Int base = 0; base < t.outputs.count; base += kBatch * kWarp) {
+  for (Int base = 0; base < t.columns.count; base += kBatch * kWarp) {
     Term<T> terms[kBatch];
     tile.find_terms(base + lane, kWarp, terms);
 #pragma unroll
     for (int k = 0; k < kBatch; ++k) {
-      if (base + k * kWarp >= t.outputs.count) break;
+      if (base + k * kWarp >= t.columns.count) break;
       const auto [slot, gradient] = terms[k];
       if (overlap) {
         add_in_order<Sum>(slot >= 0 ? sums + slot : nullptr, widen(gradient));
@@ -76,39 +76,32 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 
 constexpr int kBlockThreads = 512;
 template <class T>
-constexpr int kThreadTerms = sizeof(T) < 8 ? 16 : 12;  // that stay in registers between the passes
+constexpr int kDepth = sizeof(T) < 8 ? 16 : 12;  // of a column, whose terms stay in registers
 // Of one sum. So few keep a float's digits, and in fixed point leave the largest term exact.
 constexpr int kLongestSum = 128;
 template <class T>
 using BlockSums = SharedSums<Wide<T>, kLongestSum>;
+constexpr int kReset = 4;  // sums at a time
 
 template <class T>
 __global__ void __launch_bounds__(kBlockThreads, 2)
     sum_by_block(const __grid_constant__ Tiles<int> t) {
-  const BlockSums<T> sums(shared_memory<char>(), t.tile.count);
-  for (int slot = threadIdx.x; slot < t.tile.count; slot += kBlockThreads) sums.reset(slot);
-  __syncthreads();
-
+  const BlockSums<T> sums(shared_memory<char>(), (t.tile.count + kReset - 1) & -kReset);
+#pragma unroll 1
+  for (int slot = threadIdx.x * kReset; slot < t.tile.count; slot += kBlockThreads * kReset)
+    sums.template reset<kReset>(slot);
   const Tile<T, int> tile(t, blockIdx.x);
-  constexpr int kBatch = Tile<T, int>::kBatch;
-  Term<Wide<T>> terms[kThreadTerms<T>];
+  Term<Wide<T>> terms[kDepth<T>];
+  tile.find_terms(threadIdx.x, terms);
+  // Neighbouring windows mostly share their maximum, and atomics on one sum wait for each other.
+  for (int k = 1; k < kDepth<T>; ++k) {
+    if (terms[k].slot != terms[k - 1].slot) continue;
+    terms[k].gradient += terms[k - 1].gradient, terms[k - 1].slot = -1;
+  }
+  __syncthreads();
 #pragma unroll
-  for (int first = 0; first < kThreadTerms<T>; first += kBatch) {
-    Term<T> found[kBatch];
-    tile.find_terms(first * kBlockThreads + threadIdx.x, kBlockThreads, found);
-#pragma unroll
-    for (int k = 0; k < kBatch; ++k) {
-      int slot = found[k].slot;
-      Wide<T> total[] = {widen(found[k].gradient)};
-      // Neighbouring windows mostly share their maximum, and 64-bit atomics there are retry loops.
-      if constexpr (std::is_same_v<T, double>) {
-        const Runs runs(slot >= 0 ? shared_memory<char>() + slot : nullptr);
-        runs.gather(total);
-        if (!runs.leads) slot = -1;
-      }
-      terms[first + k] = {slot, total[0]};
-      if (slot >= 0) sums.measure(slot, fabs(total[0]));
-    }
+  for (const auto& [slot, gradient] : terms) {
+    if (slot >= 0) sums.measure(slot, fabs(gradient));
   }
   __syncthreads();
 #pragma unroll
@@ -133,8 +126,10 @@ void launch_warps(const Context& context, const MaxPoolBackward& r, double cover
   // Large tiles read fewer outputs twice, but leave room for fewer warps.
   constexpr int64_t kSmallestTile = 128, kTileBytes = 4096;
   const int64_t warps = device_of(context).resident_threads / kWarp / 4;
-  const Cut cut(r, std::clamp<int64_t>(r.grad_input.elements() / warps, kSmallestTile,
-                                       kTileBytes / sizeof(Sum)));
+  const Cut cut(
+      r,
+      std::clamp<int64_t>(r.grad_input.elements() / warps, kSmallestTile, kTileBytes / sizeof(Sum)),
+      {kWarp});
   const Grid grid{divide_up(volume(cut.counts), kWarps), kWarps * kWarp,
                   kWarps * volume(cut.tile) * int64_t{sizeof(Sum)}};
   launch(context, sum_by_warp<T, Int, Sum>, grid, {r, cut}, covering > 1);
@@ -143,19 +138,39 @@ void launch_warps(const Context& context, const MaxPoolBackward& r, double cover
 template <class T>
 void launch_blocks(const Context& context, const MaxPoolBackward& r) {
   constexpr int64_t kTileBytes = 60 << 10;  // which every card has
-  const Cut cut(r, kTileBytes / BlockSums<T>::kSlotBytes, kBlockThreads * kThreadTerms<T>);
-  const Grid grid{volume(cut.counts), kBlockThreads, volume(cut.tile) * BlockSums<T>::kSlotBytes};
+  const Cut cut(r, kTileBytes / BlockSums<T>::kSlotBytes, {kBlockThreads, kDepth<T>});
+  const Grid grid{volume(cut.counts), kBlockThreads,
+                  round_up(volume(cut.tile), kReset) * BlockSums<T>::kSlotBytes};
   launch(context, sum_by_block<T>, grid, {r, cut});
 }
 
+// Under a few windows, blocks pay only if their columns are full, and neighbours in them overlap.
+bool suits_blocks(const MaxPoolBackward& r, double covering) {
+  constexpr int kFewWindows = 25, kFewestWindows = 9;  // 5 x 5, and 3 x 3
+  const bool dense = r.window[2].stride == 1 && r.grad_output.size[2] >= kDepth<double>;
+  const auto fits_bits = [](const Window& w) { return w.dilation == 1 || w.span() <= kTapBits; };
+  return (covering > kFewWindows || (dense && covering >= kFewestWindows)) &&
+         covering <= kLongestSum && std::ranges::all_of(r.window, fits_bits);
+}
+
+// The same call with its outermost axis as z. Only the images' sizes follow, and not their strides.
+MaxPoolBackward along_z(MaxPoolBackward r) {
+  int a = 2;
+  while (a > 0 && r.grad_input.size[a] == 1 && r.grad_output.size[a] == 1) --a;
+  std::swap(r.window[a], r.window[2]);
+  for (Image* image : {&r.grad_input, &r.grad_output, &r.indices})
+    std::swap(image->size[a], image->size[2]);
+  return r;
+}
+
 template <class T>
-void sum_tiles(const Context& context, const MaxPoolBackward& r) {
-  constexpr int kFewWindows = 25;  // 5 x 5
+void sum_tiles(const Context& context, const MaxPoolBackward& request) {
+  const bool narrow = fit_32_bits(request.grad_input, request.grad_output, request.indices) &&
+                      windows_fit_32_bits(request.window);
+  const MaxPoolBackward r = along_z(request);
   const double covering = count_covering(r.window, r.grad_output);
-  const bool narrow =
-      fit_32_bits(r.grad_input, r.grad_output, r.indices) && windows_fit_32_bits(r.window);
   if constexpr (!std::is_integral_v<T>) {
-    if (narrow && covering > kFewWindows && covering <= kLongestSum) {
+    if (narrow && suits_blocks(r, covering)) {
       return launch_blocks<T>(context, r);
     }
   }

@@ -33,34 +33,41 @@ struct Maximum {
   }
 };
 
+// The input's strides along y and z.
+template <class Int>
+struct Strides {
+  Int row, slice;
+};
+
 // The loads of kBatch taps are in flight together.
 template <class T, int kBatch, class Int>
-__device__ __forceinline__ Maximum<T, Int> scan(const Pooling<Int>& p, const Position<Int>& at,
-                                                int member, int team_bits) {
+__device__ __forceinline__ Maximum<T, Int> scan(const Pooling<Int>& p, const Strides<Int>& strides,
+                                                const Position<Int>& at, int member,
+                                                int team_bits) {
   const auto output = p.output(at.pixel);
   const Range<Int> xs = p.x.taps(output.x), ys = p.y.taps(output.y), zs = p.z.taps(output.z);
   const T* const plane = p.large.template as<T>() + p.large.offset({at.image, at.channel, 0});
   const auto row_of = [&](Int z, Int y) { return (z * p.y.inputs.value + y) * p.x.inputs.value; };
+  const auto read = [&](Int z, Int y, Int x) {
+    return fetch(plane + (z * strides.slice + y * strides.row + x * p.large.pixel_stride));
+  };
   const Int step = p.x.dilation.value << team_bits;
 
-  Maximum<T, Int> best;
-  best.pixel = row_of(zs.first, ys.first) + xs.first;
-  best.value = fetch(plane + best.pixel * p.large.pixel_stride);
+  Maximum<T, Int> best{read(zs.first, ys.first, xs.first), row_of(zs.first, ys.first) + xs.first};
 #pragma unroll 1
   for (Int z = zs.first; z <= zs.last; z += p.z.dilation.value) {
 #pragma unroll 1
     for (Int y = ys.first; y <= ys.last; y += p.y.dilation.value) {
-      const Int row = row_of(z, y), last = row + xs.last;
+      const Int row = row_of(z, y);
 #pragma unroll 1
-      for (Int pixel = row + xs.first + member * p.x.dilation.value; pixel <= last;) {
+      for (Int x = xs.first + member * p.x.dilation.value; x <= xs.last;) {
         T values[kBatch] = {};
         for (int k = 0; k < kBatch; ++k) {
-          const Int tap = pixel + k * step;
-          if (k == 0 || tap <= last) values[k] = fetch(plane + tap * p.large.pixel_stride);
+          if (k == 0 || x + k * step <= xs.last) values[k] = read(z, y, x + k * step);
         }
         for (const T value : values) {
-          if ((pixel <= last) & wins(widen(value), widen(best.value))) best = {value, pixel};
-          pixel += step;
+          if ((x <= xs.last) & wins(widen(value), widen(best.value))) best = {value, row + x};
+          x += step;
         }
       }
     }
@@ -70,7 +77,8 @@ __device__ __forceinline__ Maximum<T, Int> scan(const Pooling<Int>& p, const Pos
 
 template <class T, class Int>
 __global__ void __launch_bounds__(kMostThreads)
-    pool(const __grid_constant__ Pooling<Int> p, Order<Int> order, Teams teams) {
+    pool(const __grid_constant__ Pooling<Int> p, Strides<Int> strides, Order<Int> order,
+         Teams teams) {
   const auto write = [&](const Position<Int>& at, const Maximum<T, Int>& best) {
     p.small.template as<T>()[p.small.offset(at)] = best.value;
     if (p.indices) p.indices.template as<int64_t>()[p.indices.offset(at)] = best.pixel;
@@ -79,14 +87,14 @@ __global__ void __launch_bounds__(kMostThreads)
   if (team_bits == 0) {
     if (thread_index() >= order.count) return;
     const Position<Int> at = order.position(thread_index());
-    return write(at, scan<T, 1>(p, at, 0, 0));
+    return write(at, scan<T, 1>(p, strides, at, 0, 0));
   }
   const int run = 1 << run_bits, team = 1 << team_bits;
   const int member = threadIdx.x >> run_bits & (team - 1);
   const Int number =
       (thread_index() >> (run_bits + team_bits) << run_bits) + (threadIdx.x & (run - 1));
   const Position<Int> at = order.position(min(number, order.count - 1));
-  Maximum<T, Int> best = scan<T, 3>(p, at, member, team_bits);
+  Maximum<T, Int> best = scan<T, 3>(p, strides, at, member, team_bits);
 
   auto* const shared = shared_memory<Maximum<T, Int>>();
 #pragma unroll 1
@@ -123,7 +131,8 @@ void run(const Context& context, const MaxPool& r) {
     with_counter_for<T>(narrow, [&]<class Int>(Int) {
       grid.shared_bytes = teams.team_bits ? grid.threads * sizeof(Maximum<T, Int>) : 0;
       launch(context, pool<T, Int>, grid, {r.window, r.input, r.output, r.indices},
-             {r.output, r.output.channels_last()}, teams);
+             {Int(r.input.stride[1]), Int(r.input.stride[2])}, {r.output, r.output.channels_last()},
+             teams);
     });
   });
 }

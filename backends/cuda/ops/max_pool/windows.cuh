@@ -36,6 +36,11 @@ struct WindowAxis {
     return before < 0 ? 0 : stride.quotient(before) + 1;
   }
 
+  // The last one whose window begins at an input position, or before it.
+  __device__ __forceinline__ Int last_reaching(Int input) const {
+    return min(stride.quotient(input + padding), outputs.value - 1);
+  }
+
   __device__ __forceinline__ bool reads(Int output, Int input) const {
     const Int distance = input + padding - output * stride.value;
     return distance >= 0 && distance < span &&
