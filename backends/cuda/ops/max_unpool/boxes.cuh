@@ -50,6 +50,8 @@ struct Boxes {
   int planes_per_box;  // above 1, axis 0 runs through these
   int64_t planes, count;
 
+  bool cut_planes() const { return count > divide_up(planes, planes_per_box); }
+
   __device__ __forceinline__ Box box(int number) const {
     Box box;
     int cell[3];

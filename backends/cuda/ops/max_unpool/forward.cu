@@ -2,7 +2,8 @@
 //
 // Indices nearly always lie in their own windows. A block therefore builds a box of the output in
 // shared memory from the inputs that belong to it, and writes it once, in packs. It leaves a bit
-// for each input that it could not place, and a second kernel scatters those: usually none.
+// for each input that it could not place, and a second kernel scatters those: usually none. A box
+// of whole planes needs neither, since it holds every output that its inputs can name.
 #include "cuda/ops/max_unpool/boxes.cuh"
 #include "cuda/ops/max_unpool/scatter.cuh"
 #include "cuda/runtime/dependent_launch.cuh"
@@ -16,9 +17,10 @@ constexpr int kBoxWarps = kBoxThreads / kWarp;
 
 struct Operands {
   Array input, indices, output;
+  IndexCheck::Reporter reporter;
 };
 
-// The inputs that the first pass did not place.
+// The inputs that the first pass did not place. Null if it places them all.
 struct Strays {
   Findings* findings;
   std::uint8_t* warps;    // whether each has any
@@ -114,6 +116,13 @@ __device__ __forceinline__ void find_cells(const Boxes& boxes, const Box& box,
   }
 }
 
+// Writes a box's input straight to the output.
+__device__ __forceinline__ void place(const Operands& operands, const Boxes& boxes, const Box& box,
+                                      int input, int64_t index, uint64_t value) {
+  if (!boxes.holds(index)) return operands.reporter.report(index);
+  write_bits(operands.output, box.first_plane_output + boxes.target(input, index), value);
+}
+
 template <class T>
 __global__ void __launch_bounds__(kBoxThreads, sizeof(T) < 8 ? kResidentThreads / kBoxThreads : 1)
     fill_boxes(Operands operands, Boxes boxes, BoxTile layout, Strays strays) {
@@ -167,6 +176,16 @@ __global__ void __launch_bounds__(kBoxThreads, sizeof(T) < 8 ? kResidentThreads 
                                         : space[first_cell + cells[round]] != values[round];
     own_bits |= stray << round;
   }
+  if (!strays.findings) {
+    __syncthreads();
+#pragma unroll 1
+    for (; own_bits; own_bits &= own_bits - 1) {
+      const int input = (__ffs(own_bits) - 1) * kBoxThreads + threadIdx.x;
+      place(operands, boxes, box, input, read_index(operands.indices, box.first_input + input),
+            operands.input.as<T>()[box.first_input + input]);
+    }
+    return;
+  }
   const bool any = __any_sync(kAllLanes, own_bits);
   const int64_t thread = int64_t{blockIdx.x} * kBoxThreads + threadIdx.x;
   if (threadIdx.x % kWarp == 0) strays.warps[uint64_t(thread) / kWarp] = any;
@@ -180,8 +199,7 @@ constexpr int kStrayBoxes = 16;
 
 // A thread takes over from the one with its number in fill_boxes. The blocks work on neighbouring
 // boxes at any time, so that scattered writes meet in L2.
-__global__ void place_strays(Operands operands, Boxes boxes, Strays strays,
-                             IndexCheck::Reporter reporter) {
+__global__ void place_strays(Operands operands, Boxes boxes, Strays strays) {
   allow_dependent_launch();
   wait_for_primary();
   const auto box_number = [](int k) { return int64_t{k} * gridDim.x + blockIdx.x; };
@@ -205,28 +223,24 @@ __global__ void place_strays(Operands operands, Boxes boxes, Strays strays,
     }
     for (int round = 0; round < kBoxRounds; ++round) {
       if (!(rounds >> round & 1)) continue;
-      if (!boxes.holds(indices[round])) {
-        reporter.report(indices[round]);
-        continue;
-      }
-      const int target = boxes.target(round * kBoxThreads + threadIdx.x, indices[round]);
-      write_bits(operands.output, box.first_plane_output + target, values[round]);
+      place(operands, boxes, box, round * kBoxThreads + threadIdx.x, indices[round], values[round]);
     }
   }
 }
 
-// Windows that overlap leave strays at every cut through a plane. While the output stays in L2,
-// clearing it first costs less than those.
-bool leaves_too_many_strays(const Context& context, const MaxUnpool& r, const Boxes& boxes) {
-  const bool overlap = std::ranges::any_of(r.window, [](auto& w) { return w.span() > w.stride; });
+// Windows that overlap leave strays at every cut through a plane. Clearing the output first costs
+// less than those while it stays in L2, or if they overlap far.
+bool clearing_pays(const Context& context, const MaxUnpool& r) {
   const int64_t bytes = r.output.elements() * size_of(r.output.dtype);
-  return overlap && boxes.count > boxes.planes && bytes <= device_of(context).l2_bytes;
+  const int strides = bytes <= device_of(context).l2_bytes ? 1 : 2;
+  const auto overlaps = [&](const Window& w) { return w.span() > strides * w.stride; };
+  return !r.deterministic && std::ranges::any_of(r.window, overlaps);
 }
 
 template <class T>
 bool try_boxes(const Context& context, const MaxUnpool& r, const IndexCheck& check) {
   const std::optional<Boxes> boxes = plan_boxes(r);
-  if (!boxes || (!r.deterministic && leaves_too_many_strays(context, r, *boxes))) return false;
+  if (!boxes || (boxes->cut_planes() && clearing_pays(context, r))) return false;
   const int64_t width = boxes->width.value, longest = boxes->axis[0].longest();
   const int64_t row_pitch = matching_pitch<T>(longest, width);
   const int64_t slice_pitch =
@@ -236,15 +250,19 @@ bool try_boxes(const Context& context, const MaxUnpool& r, const IndexCheck& che
   const int64_t bytes = elements * sizeof(T);
   if (bytes > kLargestBoxBytes) return false;
 
-  const Operands operands{r.input, r.indices, r.output};
+  const Operands operands{r.input, r.indices, r.output, check.reporter()};
   const Grid grid{boxes->count, kBoxThreads, bytes};
   const BoxTile layout{int(row_pitch), int(slice_pitch), int(elements)};
-  Strays strays;
+  Strays strays{};
+  if (!boxes->cut_planes() && !r.deterministic) {
+    launch(context, fill_boxes<T>, grid, operands, *boxes, layout, strays);
+    return true;
+  }
   const Workspace<char> memory(context, lay_out(*boxes, nullptr, strays));
   lay_out(*boxes, memory.get(), strays);
   launch(context, fill_boxes<T>, grid, operands, *boxes, layout, strays);
   launch_as_dependent(context, place_strays, {divide_up(boxes->count, kStrayBoxes), kBoxThreads},
-                      operands, *boxes, strays, check.reporter());
+                      operands, *boxes, strays);
   if (r.deterministic) launch_scatter(context, r, strays.findings, check);
   return true;
 }
