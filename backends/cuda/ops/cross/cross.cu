@@ -94,53 +94,54 @@ __device__ __forceinline__ Bundle<Wide<T>, kCount> cross(const Bundle<T, kCount>
 
 // ---- Any strides, and planes ----
 
-// A thread takes kCount vectors along the inner axis: one pack if kPacked, and otherwise elements
-// that lie `groups` apart. Either way it has enough bytes in flight.
+// A thread takes kCount vectors: one pack along the inner axis if kPacked, and otherwise vectors
+// that lie a block apart. Either way it has enough bytes in flight.
 template <class T, int kCount, bool kPacked>
 __global__ void __launch_bounds__(kThreads)
     cross_strided(const __grid_constant__ Products p, Divisor<int64_t> groups) {
-  const auto place = groups.divide(thread_index());
-  const int64_t outer = place.quotient, group = place.remainder;
-  if (outer >= p.outer) return;
-  const auto inner = [&](int i) { return kPacked ? group * kCount : group + i * groups.value; };
-  const auto read = [&](const Operand& v) {
-    Bundle<T, kCount> bundle{};
-    for (int i = 0; i < (kPacked ? 1 : kCount); ++i) {
-      if (i > 0 && inner(i) >= p.inner) break;
-      const T* source = v.as<T>() + v.offset(outer, inner(i));
+  constexpr int kPlaces = kPacked ? 1 : kCount, kRun = kCount / kPlaces;
+  const int64_t first = int64_t{blockIdx.x} * kPlaces * kThreads + threadIdx.x;
+  const int64_t count = p.outer * groups.value;
+  Bundle<T, kRun> left[kPlaces], middle[kPlaces], right[kPlaces];
+  int64_t targets[kPlaces];
+  for (int i = 0; i < kPlaces; ++i) {
+    const auto [outer, group] = groups.divide(min(first + i * kThreads, count - 1));
+    const auto read = [&](const Operand& v) {
+      Bundle<T, kRun> bundle;
+      const T* source = v.as<T>() + v.offset(outer, group * kRun);
       for (int k = 0; k < 3; ++k, source += v.component_stride) {
         if constexpr (kPacked) {
-          bundle.component[k] = fetch_pack<kCount>(source);
+          bundle.component[k] = fetch_pack<kRun>(source);
         } else {
-          bundle.component[k][i] = *source;
+          bundle.component[k][0] = *source;
         }
       }
-    }
-    return bundle;
-  };
-  const auto write_as = [&]<class To>(To* result, const Bundle<Wide<T>, kCount>& bundle) {
-    result += 3 * outer * p.inner;
-    for (int k = 0; k < 3; ++k, result += p.inner) {
-      const auto values = narrow<To>(bundle.component[k]);
-      if constexpr (kPacked) {
-        emit_pack(result + inner(0), values);
-      } else {
-        for (int i = 0; i < kCount; ++i) {
-          if (i == 0 || inner(i) < p.inner) result[inner(i)] = values[i];
+      return bundle;
+    };
+    left[i] = read(p.left).conjugated(p.conjugate == Conjugate::sides);
+    middle[i] = read(p.middle).conjugated(p.conjugate == Conjugate::middle);
+    right[i] = p.right ? read(p.right).conjugated(true) : Bundle<T, kRun>{};
+    targets[i] = 3 * outer * p.inner + group * kRun;
+  }
+  for (int i = 0; i < kPlaces && first + i * kThreads < count; ++i) {
+    const auto write_as = [&]<class To>(To* result, const Bundle<Wide<T>, kRun>& bundle) {
+      result += targets[i];
+      for (int k = 0; k < 3; ++k, result += p.inner) {
+        const auto values = narrow<To>(bundle.component[k]);
+        if constexpr (kPacked) {
+          emit_pack(result, values);
+        } else {
+          *result = values[0];
         }
       }
-    }
-  };
-  const auto write = [&](const Vectors& v, const Bundle<Wide<T>, kCount>& bundle) {
-    if (kIsHalf<T> && v.dtype == DType::f32) return write_as(v.as<Wide<T>>(), bundle);
-    write_as(v.as<T>(), bundle);
-  };
-
-  const auto left = read(p.left).conjugated(p.conjugate == Conjugate::sides);
-  const auto middle = read(p.middle).conjugated(p.conjugate == Conjugate::middle);
-  const auto right = p.right ? read(p.right).conjugated(true) : Bundle<T, kCount>{};
-  write(p.first, cross(left, middle));
-  if (p.right) write(p.second, cross(middle, right));
+    };
+    const auto write = [&](const Vectors& v, const Bundle<Wide<T>, kRun>& bundle) {
+      if (kIsHalf<T> && v.dtype == DType::f32) return write_as(v.as<Wide<T>>(), bundle);
+      write_as(v.as<T>(), bundle);
+    };
+    write(p.first, cross(left[i], middle[i]));
+    if (p.right) write(p.second, cross(middle[i], right[i]));
+  }
 }
 
 template <class Test>
@@ -164,9 +165,8 @@ constexpr int kTileRounds = 3;  // packs of one operand that a thread moves
 template <class T>
 constexpr int kTileElements = kTileThreads * kTileRounds * kPackCount<T>;
 
-// A tile is `outers` consecutive blocks of (3, inner), which make whole packs. An operand
-// that is not dense is gathered into it.
-template <class T, bool kGathers>
+// A tile is `outers` consecutive blocks of (3, inner), which make whole packs.
+template <class T>
 __global__ void __launch_bounds__(kTileThreads)
     cross_tiles(const __grid_constant__ Products p, int outers, Divisor<int32_t> inner) {
   constexpr int kCount = kPackCount<T>;
@@ -183,42 +183,16 @@ __global__ void __launch_bounds__(kTileThreads)
   };
   const int tail = length / kCount * kCount + threadIdx.x;  // of the last tile
 
-  const Operand* const operands[] = {&p.left, &p.middle, &p.right};
-  const int vectors = length / 3;
-  bool dense[3];
-  for (int a = 0; a < 3; ++a)
-    dense[a] = (a < 2 || p.right) && (!kGathers || operands[a]->dense(p.inner));
-
-  for (int a = 0; a < 3; ++a) {
-    const Operand& v = *operands[a];
-    if (!kGathers || !v || dense[a]) continue;
-    constexpr int kBatch = kCount < 4 ? kCount : 4;  // of a thread's kCount vectors
-#pragma unroll 1
-    for (int vector = threadIdx.x; 3 * vector < length; vector += kBatch * kTileThreads) {
-      T values[kBatch][3];
-      int cells[kBatch];
-      for (int i = 0; i < kBatch; ++i) {
-        const auto [outer, along] = inner.divide(min(vector + i * kTileThreads, vectors - 1));
-        const T* const source = v.as<T>() + v.offset(int64_t{blockIdx.x} * outers + outer, along);
-        for (int k = 0; k < 3; ++k) values[i][k] = fetch(source + k * v.component_stride);
-        cells[i] = a * kTileElements<T> + 3 * outer * inner.value + along;
-      }
-      for (int i = 0; i < kBatch && vector + i * kTileThreads < vectors; ++i) {
-        for (int k = 0; k < 3; ++k) left[cells[i] + k * inner.value] = values[i][k];
-      }
-    }
-  }
+  const T* const sources[] = {p.left.as<T>(), p.middle.as<T>(), p.right.as<T>()};
   Pack<T, kCount> packs[3][kTileRounds];
-  for (int a = 0; a < 3; ++a) {
-    if (!dense[a]) continue;
-    const T* const source = operands[a]->as<T>() + start;
-    each_pack([&](int round, int i) { packs[a][round] = fetch_pack<kCount>(source + i); });
+  for (int a = 0; a < 3 && (a < 2 || p.right); ++a) {
+    each_pack(
+        [&](int round, int i) { packs[a][round] = fetch_pack<kCount>(sources[a] + start + i); });
   }
-  for (int a = 0; a < 3; ++a) {
-    if (!dense[a]) continue;
+  for (int a = 0; a < 3 && (a < 2 || p.right); ++a) {
     T* const tile = left + a * kTileElements<T>;
     each_pack([&](int round, int i) { store_pack(tile + i, packs[a][round]); });
-    if (tail < length) tile[tail] = operands[a]->as<T>()[start + tail];
+    if (tail < length) tile[tail] = sources[a][start + tail];
   }
   __syncthreads();
 
@@ -340,16 +314,13 @@ void launch_products(const Context& context, const Products& p) {
     }
     const int64_t unit = 3 * p.inner * kCount;
     const auto tiles = [&](const Vectors& v) {
-      const bool gathers = p.inner == 1 || kIsHalf<T>;  // Wider accesses are quick without a tile.
-      return v.dtype == dtype_of<T>() && (v.dense(p.inner) ? is_aligned(v.data) : gathers);
+      return v.dtype == dtype_of<T>() && v.dense(p.inner) && is_aligned(v.data);
     };
     if (unit <= kTileElements<T> && all_operands(p, tiles)) {
       const int outers = kTileElements<T> / unit * kCount;
       const Grid grid{divide_up(p.outer, outers), kTileThreads,
                       (p.right ? 3 : 2) * kTileElements<T> * int{sizeof(T)}};
-      const bool dense = all_operands(p, [&](const Vectors& v) { return v.dense(p.inner); });
-      return launch(context, dense ? cross_tiles<T, false> : cross_tiles<T, true>, grid, p, outers,
-                    p.inner);
+      return launch(context, cross_tiles<T>, grid, p, outers, p.inner);
     }
   }
   if constexpr (kIsHalf<T>) {
@@ -363,8 +334,8 @@ void launch_products(const Context& context, const Products& p) {
     }
   }
   constexpr int kCount = kIsHalf<T> ? 2 : 1;
-  const int64_t groups = divide_up(p.inner, kCount);
-  launch(context, cross_strided<T, kCount, false>, cover(p.outer * groups), p, groups);
+  const Grid grid{divide_up(p.outer * p.inner, kCount * kThreads), kThreads};
+  launch(context, cross_strided<T, kCount, false>, grid, p, p.inner);
 }
 
 // Unsigned integers wrap as the signed ones should.
