@@ -21,20 +21,48 @@ struct Product {
   Image results;  // the output, or its gradient
   const double* bias;
   bool of_weights;       // whether the sum runs over points, and not over columns
+  bool by_tap;           // see column_at
   int64_t outer, inner;  // the length of the samples' other axis, and of that one
   Divisor<int64_t> tiles, filter_blocks;
 };
 
-__device__ __forceinline__ double sample(const Product& p, int64_t group, int64_t item,
-                                         int64_t column) {
+struct Column {
+  int64_t channel, tap;  // the channel within its group
+};
+
+// Where a point's taps take longer to locate than the weights to read, channels run fastest, so
+// that neighbouring columns share a tap.
+__device__ __forceinline__ Column column_at(const Product& p, int64_t number) {
+  const auto [outer, inner] = (p.by_tap ? p.shape.channels : p.shape.taps).divide(number);
+  return p.by_tap ? Column{inner, outer} : Column{outer, inner};
+}
+
+// Its place in a filter.
+__device__ __forceinline__ int64_t weight_of(const Product& p, int64_t number) {
+  const Column column = column_at(p, number);
+  return column.channel * p.shape.taps.value + column.tap;
+}
+
+// Calls store(c, sample) for a point's columns first + c, where c < count.
+template <class Store>
+__device__ __forceinline__ void sample_columns(const Product& p, int64_t group, int64_t item,
+                                               int64_t first, int count, const Store& store) {
   const Image& input = p.layer.input;
   const auto [image, point] = p.shape.points.divide(item);
-  const auto [within, t] = p.shape.taps.divide(column);
-  const int64_t channel = group * p.shape.channels.value + within;
-  const Tap<double> tap(p.layer, p.shape, image, point, p.shape.offset_channels.quotient(channel),
-                        t);
-  const double* corner = element<double>(input, image, channel, tap.origin(input.stride));
-  return tap.mask * tap.sample(corner, input.stride).value;
+#pragma unroll 1
+  for (int c = 0; c < count;) {
+    const Column column = column_at(p, first + c);
+    const int64_t channel = group * p.shape.channels.value + column.channel;
+    const auto [offset_group, within] = p.shape.offset_channels.divide(channel);
+    const Tap<double> tap(p.layer, p.shape, image, point, offset_group, column.tap);
+    const int64_t sharers =
+        min(p.shape.channels.value - column.channel, p.shape.offset_channels.value - within);
+    const int end = p.by_tap ? min(c + sharers, int64_t{count}) : c + 1;
+    const double* corner = element<double>(input, image, channel, tap.origin(input.stride));
+#pragma unroll 1
+    for (; c < end; ++c, corner += input.channel_stride)
+      store(c, tap.mask * tap.sample(corner, input.stride).value);
+  }
 }
 
 // Where a point's first filter lies in `results`.
@@ -62,21 +90,23 @@ __global__ void __launch_bounds__(kProductThreads, 2)
   for (int64_t first = blockIdx.y * kWarp; first < p.inner; first += gridDim.y * kWarp) {
     const int64_t k = min(first + lane, p.inner - 1);
     const int64_t step = p.of_weights ? p.results.channel_stride : columns;
-    const double* const row =
-        p.of_weights ? p.results.as<double>() + offset_of(p, k) : p.layer.weight.as<double>() + k;
+    const double* const row = p.of_weights ? p.results.as<double>() + offset_of(p, k)
+                                           : p.layer.weight.as<double>() + weight_of(p, k);
 #pragma unroll 4
     for (int f = warp; f < round_up(filters, kWarpFilters); f += kWarps) {
       factors[lane][f] = f < filters ? fetch(row + (first_filter + f) * step) : 0;
     }
     // Lanes take neighbouring points.
-#pragma unroll 1
-    for (int c = warp; c < kWarp; c += kWarps) {
-      const int64_t item = (p.of_weights ? first : tile * kWarp) + lane;
-      const int64_t column = (p.of_weights ? tile * kWarp : first) + c;
-      const bool exists = item < p.shape.items && column < columns;
-      (p.of_weights ? samples[lane][c] : samples[c][lane]) =
-          exists ? sample(p, group, item, column) : 0;
-    }
+    constexpr int kColumns = kWarp / kWarps;  // of a warp
+    const int64_t item = (p.of_weights ? first : tile * kWarp) + lane;
+    const int64_t column = (p.of_weights ? tile * kWarp : first) + warp * kColumns;
+    const auto store = [&](int c, double value) {
+      c += warp * kColumns;
+      (p.of_weights ? samples[lane][c] : samples[c][lane]) = value;
+    };
+    for (int c = 0; c < kColumns; ++c) store(c, 0);
+    if (item < p.shape.items && column < columns)
+      sample_columns(p, group, item, column, min(columns - column, int64_t{kColumns}), store);
     __syncthreads();
     const int terms = warp * kWarpFilters < filters ? min(p.inner - first, int64_t{kWarp}) : 0;
 #pragma unroll 2
@@ -91,7 +121,8 @@ __global__ void __launch_bounds__(kProductThreads, 2)
   const int64_t own = tile * kWarp + lane;
   if (own >= p.outer) return;
   const int64_t step = p.of_weights ? columns : p.results.channel_stride;
-  parts += blockIdx.y * p.layer.filters * p.outer + (p.of_weights ? own : offset_of(p, own));
+  parts += blockIdx.y * p.layer.filters * p.outer +
+           (p.of_weights ? weight_of(p, own) : offset_of(p, own));
 #pragma unroll
   for (int f = 0; f < kWarpFilters; ++f) {
     if (warp * kWarpFilters + f >= filters) break;
@@ -111,6 +142,7 @@ void launch_product(const Context& context, const DeformLayer& layer, const Imag
                   results,
                   bias.as<double>(),
                   bool(grad_weight),
+                  grad_weight || shape.filters.value <= kFilters / 2,
                   outer,
                   inner,
                   divide_up(outer, kWarp),
