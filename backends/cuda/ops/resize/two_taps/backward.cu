@@ -61,11 +61,12 @@ bool can_spread(const ResizeBackward& r) {
 }
 
 // With many inputs for each output, spreading adds little to the time of clearing. Tiles are slower
-// on images with few rows, and most of all on signals.
+// on images with few rows or columns, and most of all on signals.
 bool spreading_pays(const ResizeBackward& r) {
   constexpr int kSparseInputs = 48, kFewRows = 8;
   const int64_t rows = r.grad_input.size[1];
-  const int64_t inputs = rows == 1 ? 1 : rows <= kFewRows ? kFewRows : kSparseInputs;
+  const bool thin = std::min(rows, r.grad_input.stride[1]) <= kFewRows;
+  const int64_t inputs = rows == 1 ? 1 : thin ? kFewRows : kSparseInputs;
   return r.grad_input.pixels() >= inputs * r.grad_output.pixels();
 }
 

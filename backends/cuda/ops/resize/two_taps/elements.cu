@@ -86,7 +86,7 @@ __global__ void interpolate(const T* __restrict__ input, T* __restrict__ output,
           narrow<T>(sample(corner + e.source_offset(plane, place.lane)));
     }
   };
-  if (axes.at[2].copies()) return each_plane(in_slice);
+  if (axes.at[2].copies()) return axes.at[1].copies() ? each_plane(in_row) : each_plane(in_slice);
   each_plane([&](Int at) { return blend(2, in_slice(at), in_slice(at + step[2])); });
 }
 

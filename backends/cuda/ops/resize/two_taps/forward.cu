@@ -360,9 +360,12 @@ void launch_sampling(const Context& context, const Resize& r) {
 
 // Whether the kernels here would have too little to share.
 bool suits_elements(const Context& context, const Resize& r) {
-  constexpr int64_t kFewestColumns = 5;
+  constexpr int64_t kFewestColumns = 5, kSectorColumns = 8, kManyPlanes = 32;
   const Image& out = r.output;
-  const bool thin = out.stride[1] < kFewestColumns && out.size[1] >= kThinRows;
+  // Planes that lie side by side in a tile write their rows apart, in pieces of sectors.
+  const bool many = out.elements() >= kManyPlanes * out.stride[1] * out.size[1];
+  const bool thin =
+      out.stride[1] < (many ? kSectorColumns : kFewestColumns) && out.size[1] >= kThinRows;
   return thin || out.size[1] == 1 || out.elements() <= device_of(context).resident_threads;
 }
 
