@@ -202,7 +202,7 @@ def resize(dice):
     if dice.device == "cpu" and (image.itemsize == 2 or size[-1] == 1):
         antialias = False
     # On a GPU, PyTorch's area multiplies two lengths in 32 bits, and then reads out of bounds.
-    if mode == "area" and max(size) * max(image.shape[2:]) >= 2**31:
+    if mode == "area" and max(size) * (max(image.shape[2:]) + 1) >= 2**31:
         mode = "nearest"
     options = {"mode": mode, "antialias": antialias}
     peer = partial(F.interpolate, size=size, **options)
