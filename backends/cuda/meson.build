@@ -76,12 +76,15 @@ kernel_units = {
   # These have the same PTX for Hopper as for Ampere, and making it is most of nvcc's work. So a
   # build for both makes it once.
   'plain': [
-    ['ops/cross/cross.cu'],
+    [
+      'ops/cross/cross.cu',
+      'ops/max_pool/backward.cu',
+      'ops/max_pool/forward.cu',
+      'ops/spline_filter/spline_filter.cu',
+    ],
     ['ops/deform_conv/bias.cu', 'ops/deform_conv/direct.cu', 'ops/deform_conv/doubles.cu'],
     ['ops/grid_sample/doubles.cu', 'ops/grid_sample/nearest.cu'],
     ['ops/grid_sample/points_forward.cu'],
-    ['ops/max_pool/backward.cu', 'ops/max_pool/forward.cu'],
-    ['ops/spline_filter/spline_filter.cu'],
     ['ops/warp/forward.cu'],
     ['ops/warp/input_gradient.cu'],
   ],

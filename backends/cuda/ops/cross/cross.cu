@@ -13,6 +13,7 @@
 #include "ops/sampling.hpp"
 
 namespace pyops::cuda {
+namespace crossing {
 namespace {
 
 constexpr int kThreads = 256;
@@ -347,12 +348,15 @@ void launch_products(const Context& context, const Products& products) {
 }
 
 }  // namespace
+}  // namespace crossing
 
 void run(const Context& context, const Cross& r) {
+  using namespace crossing;
   launch_products(context, {r.x, r.y, {}, r.output, {}, Conjugate::none, r.outer, r.inner});
 }
 
 void run(const Context& context, const CrossBackward& r) {
+  using namespace crossing;
   if (!r.grad_x) {
     launch_products(context,
                     {r.grad_output, r.x, {}, r.grad_y, {}, Conjugate::middle, r.outer, r.inner});

@@ -11,9 +11,8 @@
 #include "cuda/ops/max_pool/tiles.cuh"
 
 namespace pyops::cuda {
+namespace pooling {
 namespace {
-
-using namespace pooling;
 
 constexpr int kWarps = 2;  // of a block, each with a tile of its own
 
@@ -190,8 +189,10 @@ __global__ void check_windows(Pooling<int64_t> p, Order<int64_t> order,
 }
 
 }  // namespace
+}  // namespace pooling
 
 void run(const Context& context, const MaxPoolBackward& r) {
+  using namespace pooling;
   const IndexCheck check(context, r.check_indices);
   if (r.check_indices) {
     launch(context, check_windows, cover(r.indices.elements()),

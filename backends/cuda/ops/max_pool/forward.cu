@@ -10,9 +10,8 @@
 #include "ops/max_pool.hpp"
 
 namespace pyops::cuda {
+namespace pooling {
 namespace {
-
-using namespace pooling;
 
 constexpr int kThreads = 256, kMostThreads = 1024;
 
@@ -121,8 +120,10 @@ Teams choose_teams(const Context& context, const MaxPool& r) {
 }
 
 }  // namespace
+}  // namespace pooling
 
 void run(const Context& context, const MaxPool& r) {
+  using namespace pooling;
   const bool narrow = fit_32_bits(r.input, r.output) && windows_fit_32_bits(r.window);
   const Teams teams = choose_teams(context, r);
   Grid grid = cover(round_up(r.output.elements(), 1 << teams.run_bits) << teams.team_bits,
