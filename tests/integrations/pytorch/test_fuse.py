@@ -143,7 +143,9 @@ def first_layer(model, forward):
 
 
 @each_form
-def test_compile_sees_the_fused_operator(name):
+def test_compile_sees_the_fused_operator(name, monkeypatch):
+    # PyTorch 2.11 cannot trace D-FINE's own check of its shapes, fused or not.
+    monkeypatch.setenv("TRANSFORMERS_DISABLE_TORCH_CHECK", "1")
     model, forward = build(name)
     ops.fuse(model)
     with torch.no_grad():
