@@ -69,7 +69,6 @@ kernel_units = {
     ],
     ['ops/tangent/backward.cu', 'ops/tangent/forward.cu'],
     ['ops/warp/dispatch.cu'],
-    ['ops/warp/frames.cu'],
     ['ops/warp/matrix_gradient.cu'],
     ['primitives/clear.cu', 'primitives/copy.cu', 'primitives/sum.cu', 'runtime/probe.cu'],
   ],
@@ -86,6 +85,7 @@ kernel_units = {
     ['ops/grid_sample/doubles.cu', 'ops/grid_sample/nearest.cu'],
     ['ops/grid_sample/points_forward.cu'],
     ['ops/warp/forward.cu'],
+    ['ops/warp/frames.cu', 'ops/warp/linear.cu'],
     ['ops/warp/input_gradient.cu'],
   ],
 }

@@ -47,6 +47,12 @@ struct Geometry {
   // flips and quarter turns come out exact.
   template <class Number>
   PYOPS_INLINE void to_pixels(Number* matrix) const {
+    to_pixels(matrix, dims, projective);
+  }
+
+  // The same, for a caller that has these two as constants.
+  template <class Number>
+  PYOPS_INLINE void to_pixels(Number* matrix, int dims, bool projective) const {
     if (!normalized) return;
     const auto times = [](Number a, Real b) { return unfused_product(a, Number(b)); };
     for (int r = 0; r < dims + projective; ++r) {

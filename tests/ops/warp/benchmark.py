@@ -18,7 +18,8 @@ def _from_normalized(size):
 class Warp(Workload):
     """Matrices are normalized float32, as PyTorch takes them.
 
-    For 8-bit frames, pyops gets them as OpenCV does: float64, and in pixels.
+    pyops gets them as OpenCV does, float64 and in pixels, for 8-bit frames and for a forward pass
+    on a GPU. A gradient is compared with PyTorch's, and so needs PyTorch's matrix.
     """
 
     operator = "warp"
@@ -64,7 +65,7 @@ class Warp(Workload):
 
     def arguments(self, arrays, direction, device):
         size = {"size": self.options["size"]} if direction == "forward" else {}
-        if not self.image_dtype:
+        if not self.image_dtype and (direction, device) != ("forward", "cuda"):
             return arrays | size | {"mode": self.options["mode"], "coords": "normalized"}
         given = arrays["matrix"]
         matrix = np.stack([self._in_pixels(matrix) for matrix in given.tolist()])
@@ -72,7 +73,7 @@ class Warp(Workload):
         return arrays | size | {"mode": self.options["mode"], "matrix": matrix}
 
     def _in_pixels(self, matrix):
-        square = np.vstack([matrix, [0, 0, 1]])[:3]
+        square = np.vstack([matrix, np.eye(self.rank + 1)[-1]])[: self.rank + 1]
         to_output = np.linalg.inv(_from_normalized(self.options["size"]))
         return (_from_normalized(self.shape[2:]) @ square @ to_output)[: len(matrix)]
 

@@ -277,6 +277,11 @@ ROWS = {
                 frame.vary(size=((1, 2), (2, 1), (2, 2), (4, 5)), channels=(3, 4)),
                 out=((5, 7), (1, 1)),
             ),
+            *_mixed(
+                frame.vary(out=[(n, 31 + n) for n in range(1, 10)]),
+                size=[(37, 44 + n) for n in range(4)],
+                channels=(3, 3, 4),
+            ),
             *rotate(frame.but(pattern="lattice").vary(padding_mode=PADDINGS), channels=(3, 4)),
             *frame.but(hostile=True, batch=8, out=(3, 20)).vary(padding_mode=PADDINGS),
             *frame.but(padding_mode="constant").vary(layout=("some_channels", "attention")),

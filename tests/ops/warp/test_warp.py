@@ -157,6 +157,76 @@ def test_large_outputs(backend, size):
     assert_values(grads.matrix, by_matrix, atol=1e-5 * np.abs(by_matrix).max())
 
 
+def _turn(degrees, scale, size, divisor=None):
+    """Return a matrix that turns an image of `size` about its middle."""
+    dims, angle = len(size), np.radians(degrees)
+    matrix, middle = np.eye(dims + 1), np.array(size[::-1]) / 2
+    for axis in range(dims - 1):
+        plane = np.eye(dims + 1)
+        plane[axis : axis + 2, axis : axis + 2] = [
+            [np.cos(angle), -np.sin(angle)],
+            [np.sin(angle), np.cos(angle)],
+        ]
+        matrix = plane @ matrix
+    matrix[:dims, :dims] *= scale
+    matrix[:dims, dims] = middle - matrix[:dims, :dims] @ middle
+    matrix[dims, :dims] = divisor or 0
+    return matrix[: dims + (divisor is not None)]
+
+
+@pytest.mark.backends("cuda")
+class TestFullGpu:
+    """With enough points, a thread takes several. The oracle is float64, on the CPU."""
+
+    @staticmethod
+    def check(image, matrices, size, atol, **options):
+        exact = pyops.warp(image.astype(float), matrices, size, backend="cpu", **options)
+        exact = exact.clip(0, 255) if image.dtype == np.uint8 else exact
+        np.testing.assert_allclose(pyops.warp(image, matrices, size, **options), exact, 0, atol)
+
+    @pytest.mark.parametrize("padding_mode", PADDINGS)
+    @pytest.mark.parametrize(("mode", "channels"), [("bilinear", 3), ("bicubic", 4)])
+    def test_frames(self, backend, mode, channels, padding_mode):
+        """A tile's box has every shape, up to and past what shared memory holds."""
+        shape = (131, 157)
+        frame = np.moveaxis(RNG.integers(0, 256, (1, *shape, channels), np.uint8), -1, 1)
+        poses = [(d, s) for d in range(0, 360, 33) for s in np.linspace(0.8, 2, 8)]
+        # Under the last divisor, the horizon crosses the output.
+        for divisor, size in (None, (125, 132)), (2e-3, (131, 127)), (-1 / 200.5, (97, 172)):
+            matrices = np.stack([_turn(*pose, shape, divisor) for pose in poses])
+            options = {"mode": mode, "padding_mode": padding_mode, "fill_value": 77}
+            self.check(frame, matrices, size, 0.501, **options)
+
+    @pytest.mark.parametrize("padding_mode", PADDINGS)
+    @pytest.mark.parametrize("shape", [(131, 45), (37, 13, 17)])
+    def test_planes_with_holes(self, backend, shape, padding_mode):
+        image = RNG.standard_normal((1, 4 if len(shape) == 2 else 1, *shape), dtype=np.float32)
+        image.flat[RNG.integers(0, image.size, 30)] = [np.nan, np.inf, -np.inf] * 10
+        poses = [(d, s) for d in range(0, 360, 7) for s in np.linspace(0.7, 1.3, 8)]
+        for divisor in None, 3e-3:
+            matrices = np.stack([_turn(*pose, shape, divisor) for pose in poses])
+            matrices[:, : len(shape), -1] += np.e / 10  # off the whole pixels, where holes begin
+            matrices[0] = np.eye(*matrices.shape[1:])
+            self.check(image, matrices, shape, 2e-6, padding_mode=padding_mode, fill_value=0.3)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint8"])
+@with_frames
+def test_a_very_long_row(backend, dtype):
+    """On stripes, a sample is its position's distance from an even pixel."""
+    width = 2**19 + 100
+    stripes = np.tile(np.arange(width)[:, None] % 2 * 200, (3, 1, 3)).astype(dtype)
+    result = pyops.warp(stripes, f32([[4097, 0, 0.25], [0, 0, 1]]), (1, 128), layout="HWC")
+    assert_values(result[0, :, 1], [50, 150] * 64)
+
+
+@pytest.mark.parametrize("shift", [-1, 4, 1e6, -1e30])
+def test_a_point_outside_gets_exactly_the_fill(backend, shift):
+    matrix = f32([[0, 0, shift], [0.0137, 0, 0.3]])
+    result = pyops.warp(IMAGE[0, 0, :, :4], matrix, (1, 200), fill_value=0.1, layout="HW")
+    np.testing.assert_array_equal(result, np.full((1, 200), 0.1, np.float32))
+
+
 @pytest.mark.parametrize("layout", ["HW", "HWC", "CHW", "NHW", "NHWC", "DHW", "DHWC", "NDHWC"])
 def test_layouts(backend, layout):
     names = "NCDHW" if "D" in layout else "NCHW"

@@ -11,18 +11,22 @@ namespace {
 
 using namespace warp;
 
-__global__ void convert_matrices(Array given, int64_t count, int entries,
+// The whole call waits for this kernel. With a known shape, its matrix stays in registers.
+template <int kDims, bool kProjective>
+__global__ void convert_matrices(Array given, int64_t count,
                                  const __grid_constant__ Geometry<double> geometry,
                                  double* converted) {
+  constexpr int kEntries = (kDims + kProjective) * (kDims + 1);
   if (thread_index() >= count) return;
-  const int64_t first = thread_index() * entries;
-  double matrix[kMostEntries];
-  for (int e = 0; e < entries; ++e) {
-    matrix[e] =
-        given.dtype == DType::f32 ? given.as<float>()[first + e] : given.as<double>()[first + e];
+  const int64_t first = thread_index() * kEntries;
+  double matrix[kEntries];
+  if (given.dtype == DType::f32) {
+    for (int e = 0; e < kEntries; ++e) matrix[e] = given.as<float>()[first + e];
+  } else {
+    for (int e = 0; e < kEntries; ++e) matrix[e] = given.as<double>()[first + e];
   }
-  geometry.to_pixels(matrix);
-  for (int e = 0; e < entries; ++e) converted[first + e] = matrix[e];
+  geometry.to_pixels(matrix, kDims, kProjective);
+  for (int e = 0; e < kEntries; ++e) converted[first + e] = matrix[e];
 }
 
 // Gives a request the form that passes.hpp describes, for as long as the result lasts.
@@ -31,8 +35,10 @@ Workspace<double> prepare(const Context& context, Warper& call) {
   if (widest * call.points() >= kNarrowLimit) call.coordinate = DType::f64;
   if (call.matrix.dtype == DType::f64 && !call.normalized) return {};
   Workspace<double> converted(context, call.matrices * call.entries());
-  launch(context, convert_matrices, cover(call.matrices, kWarp), call.matrix, call.matrices,
-         call.entries(), Geometry<double>(call), converted.get());
+  const auto flat = call.projective ? convert_matrices<2, true> : convert_matrices<2, false>;
+  const auto solid = call.projective ? convert_matrices<3, true> : convert_matrices<3, false>;
+  launch(context, call.dims == 2 ? flat : solid, cover(call.matrices, kWarp), call.matrix,
+         call.matrices, Geometry<double>(call), converted.get());
   call.matrix = {converted.get(), DType::f64};
   return converted;
 }
@@ -42,7 +48,9 @@ Workspace<double> prepare(const Context& context, Warper& call) {
 void run(const Context& context, const Warp& request) {
   Warp call = request;
   const auto matrices = prepare(context, call);
-  call.frames ? sample_frames(context, call) : sample_points(context, call);
+  if (call.frames) return sample_frames(context, call);
+  const bool linear = call.mode == Mode::linear && call.coordinate == DType::f32;
+  linear ? sample_linearly(context, call) : sample_points(context, call);
 }
 
 void run(const Context& context, const WarpBackward& request) {

@@ -1,4 +1,4 @@
-// Sampling with a thread for each point, which locates it once and walks the channels.
+// Sampling of any kind. A thread locates each of its points once, and walks the channels.
 //
 // Neighbouring threads read neighbouring pixels, so the image is read in place and about once.
 #include "cuda/ops/warp/locator.cuh"
@@ -40,22 +40,17 @@ __global__ void __launch_bounds__(kPointThreads, kResidentBlocks<Real, K>)
       with_element<T, Real, K, true>(input.dtype, [&]<class S>(S) {
         const Picture<S, Real> source(input, start.image), destination(output, start.image);
         Channels<Real> channels(input, output, chunk, spot);
-        each_group<kTogether<T, Real, K>>(channels.count, [&](auto count) {
-          Real samples[count];
-#pragma unroll
-          for (Real& sample : samples) {
-            sample = stencil.template sample<decltype(inner)::value>([&](auto tap) {
-              return stencil.template read<decltype(inner)::value>(tap, source, channels.plane,
-                                                                   input.stride);
-            });
-            channels.plane += Offset(input.channel_stride);
-          }
-          for (const Real sample : samples) {
-            destination.template write_sample<K>(channels.place, sample);
-            channels.place += Offset(output.channel_stride);
-            total += sample;
-          }
-        });
+#pragma unroll 1
+        for (auto left = channels.count; left > 0; --left) {
+          const Real sample = stencil.template sample<decltype(inner)::value>([&](auto tap) {
+            return stencil.template read<decltype(inner)::value>(tap, source, channels.plane,
+                                                                 input.stride);
+          });
+          destination.template write_sample<K>(channels.place, sample);
+          channels.plane += Offset(input.channel_stride);
+          channels.place += Offset(output.channel_stride);
+          total += sample;
+        }
       });
       return isnan(total);
     });
@@ -107,16 +102,18 @@ void copy_nearest(const Context& context, const Warp& call) {
 
 void sample_points(const Context& context, const Warp& call) {
   if (call.mode == Mode::nearest) {
-    return (call.coordinate == DType::f32 ? copy_nearest<float> : copy_nearest<double>)(context,
-                                                                                        call);
+    const auto copy = call.coordinate == DType::f32 ? copy_nearest<float> : copy_nearest<double>;
+    return copy(context, call);
   }
   with_kernel(call, [&]<class T, class Real, class K>(T, Real, K) {
-    const int64_t chunk = channel_chunk(output_of(call), 2 * device_of(context).resident_threads,
-                                        kTogether<T, Real, K>);
-    const auto tiling =
-        tiling_of<Real>(context, call, K::kDims == 3 ? 2 * kMostRounds : kMostRounds);
-    launch(context, interpolate<T, Real, K>, tiling.grid(call.input.channels, chunk),
-           MatrixLocator<Real>(call), tiling, call.input, call.output, chunk);
+    if constexpr (K::kMode != Mode::linear || sizeof(Real) == 8) {
+      const int64_t chunk =
+          channel_chunk(output_of(call), 2 * device_of(context).resident_threads, 1);
+      const auto tiling =
+          tiling_of<Real>(context, call, K::kDims == 3 ? 2 * kMostRounds : kMostRounds);
+      launch(context, interpolate<T, Real, K>, tiling.grid(call.input.channels, chunk),
+             MatrixLocator<Real>(call), tiling, call.input, call.output, chunk);
+    }
   });
 }
 

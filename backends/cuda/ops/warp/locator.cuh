@@ -4,39 +4,24 @@
 // the other axes, and loads nothing for a point.
 #pragma once
 
-#include "cuda/ops/warp/passes.hpp"
+#include "cuda/ops/warp/track.cuh"
 #include "cuda/sampling/locator.cuh"
-#include "ops/transform.hpp"
 
 namespace pyops::cuda::warp {
 
 using namespace sampling;
 
-struct Matrices {
-  const double* entries;
-  int stride;  // 0 if the batch shares one
-  bool projective, as_scipy;
-
-  explicit Matrices(const Warper& call)
-      : entries(call.matrix.as<double>()),
-        stride(call.matrices > 1 ? call.entries() : 0),
-        projective(call.projective),
-        as_scipy(call.as_scipy) {}
-
-  __device__ __forceinline__ const double* of(int64_t image) const {
-    return entries + image * stride;
-  }
-};
-
 template <class Real>
 struct MatrixLocator {
   Matrices matrices;
   Domain<Real> domain;
+  bool as_scipy;
 
   explicit MatrixLocator(const Warper& call)
       : matrices(call),
         domain({call.axis<Real>(0), call.axis<Real>(1), call.axis<Real>(2)}, call.mode,
-               Real(call.fill), Real(call.nan)) {}
+               Real(call.fill), Real(call.nan)),
+        as_scipy(call.as_scipy) {}
 };
 
 template <class Real, class K>
@@ -49,6 +34,8 @@ struct Located {
 template <class Real, class K>
 class Column {
   static constexpr int kDims = K::kDims, kLast = kDims - 1;
+  // SciPy's order 0 has double coordinates, and with float ones its order 1 goes to linear.cu.
+  static constexpr bool kMayBeScipy = K::kSplines || sizeof(Real) == 8;
 
  public:
   // Its first point is at `spot`. The tiling comes from tiling_of().
@@ -68,17 +55,14 @@ class Column {
     Located<Real, K> point;
     double at[kDims];
     for (int a = 0; a < kDims; ++a) at[a] = start_[a] + unfused_product(step_[a], pixel[kLast]);
-    if (locator_.matrices.as_scipy) {
-      for (int a = 0; a < kDims; ++a) {
-        const double* row = matrix_ + a * (kDims + 1);
-        at[a] = K::kSplines ? scipy_row_product<kDims>(row, pixel)
-                            : rare_product(row, pixel[0], pixel[1], pixel[2]);
-      }
+    if (kMayBeScipy && locator_.as_scipy) {
+      for (int a = 0; a < kDims; ++a)
+        at[a] = scipy_row_product<kDims>(matrix_ + a * (kDims + 1), pixel);
     }
     point.divisor = 1;
     if (locator_.matrices.projective) {
       point.divisor = row_product<kDims>(matrix_ + kDims * (kDims + 1), pixel);
-      for (double& position : at) position = project(position, point.divisor);
+      for (double& position : at) position = Matrices::project(position, point.divisor);
     }
     Coordinates<Real, kDims> rests;
     bool near = true;
@@ -110,17 +94,6 @@ class Column {
   }
 
  private:
-  // Inlined, it would be predicated, and every point of a short kernel would pay for it.
-  static __device__ __noinline__ double rare_product(const double* row, double x, double y,
-                                                     double z) {
-    return scipy_row_product<kDims>(row, {x, y, z});
-  }
-
-  // A division is long, so kernels share it.
-  static __device__ __noinline__ double project(double numerator, double divisor) {
-    return projected(numerator, divisor);
-  }
-
   const MatrixLocator<Real>& locator_;
   const double* matrix_;
   double start_[kDims], step_[kDims];
@@ -155,11 +128,6 @@ __device__ __forceinline__ void with_element(DType dtype, const Action& action) 
   } else if constexpr (std::is_same_v<T, Any> && sizeof(Real) == 4 && K::kTaps <= 16) {
     if (dtype == DType::f16) return action(Half{});
     if (dtype == DType::bf16) return action(BFloat16{});
-    if constexpr (kSamples && K::kMode == Mode::linear) {
-      if (dtype == DType::u8) return action(std::uint8_t{});
-      if (dtype == DType::u16) return action(std::uint16_t{});
-      if (dtype == DType::i16) return action(std::int16_t{});
-    }
   }
   action(T{});
 }

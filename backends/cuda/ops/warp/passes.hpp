@@ -9,10 +9,9 @@
 
 namespace pyops::cuda::warp {
 
-// A thread for each point. Any layout and type.
-void sample_points(const Context&, const Warp&);
-// For a request that has `frames`.
-void sample_frames(const Context&, const Warp&);
+void sample_frames(const Context&, const Warp&);    // for a request that has `frames`
+void sample_linearly(const Context&, const Warp&);  // for `linear` with f32 coordinates
+void sample_points(const Context&, const Warp&);    // for all others
 
 // Each overwrites its gradient. The matrix's has the same bits on every run.
 void find_input_gradient(const Context&, const WarpBackward&);
