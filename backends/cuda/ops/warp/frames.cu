@@ -110,22 +110,27 @@ struct Frame {
            ((x <= -width) | (x >= frames.width) | (y <= -height) | (y >= frames.height));
   }
 
-  // Pixels of a row, anywhere.
-  template <int kCount>
-  static __device__ __noinline__ Pixels<kCount> read_padded(Frame frame, int x, int y) {
+  // A rectangle, anywhere. All its loads are in flight together.
+  template <int kColumns, int kRows>
+  static __device__ __noinline__ std::array<Pixels<kColumns>, kRows> read_padded(Frame frame, int x,
+                                                                                 int y) {
     const Frames& frames = frame.frames;
-    const int row = unsigned(y) < frames.height ? y : padded(frames.axis[1], y);
-    int columns[kCount];
-    for (int k = 0; k < kCount; ++k) {
-      columns[k] = unsigned(x + k) < frames.width ? x + k : padded(frames.axis[0], x + k);
+    int columns[kColumns], rows[kRows];
+    for (int i = 0; i < kColumns; ++i) {
+      columns[i] = unsigned(x + i) < frames.width ? x + i : padded(frames.axis[0], x + i);
     }
-    Pixels<kCount> pixels;
-    for (int k = 0; k < kCount; ++k) {
-      const bool inside = (row | columns[k]) >= 0;
-      const std::uint8_t* bytes = frame.data + (inside ? frame.offset(columns[k], row) : 0);
+    for (int j = 0; j < kRows; ++j) {
+      rows[j] = unsigned(y + j) < frames.height ? y + j : padded(frames.axis[1], y + j);
+    }
+    std::array<Pixels<kColumns>, kRows> pixels;
+#pragma unroll
+    for (int k = 0; k < kColumns * kRows; ++k) {
+      const int i = k % kColumns, j = k / kColumns;
+      const bool inside = (rows[j] | columns[i]) >= 0;
+      const std::uint8_t* bytes = frame.data + (inside ? frame.offset(columns[i], rows[j]) : 0);
       unsigned pixel = 0;
       for (int c = 0; c < kChannels; ++c) pixel |= unsigned{fetch(bytes + c)} << 8 * c;
-      pixels[k] = inside ? pixel : frames.fill;
+      pixels[j][i] = inside ? pixel : frames.fill;
     }
     return pixels;
   }
@@ -198,7 +203,7 @@ __device__ __forceinline__ void stage(const Frame<kChannels>& frame, const Box b
       } else if (const unsigned fill = frame.frames.fill; frame.lacks(x, at, kQuad, 1)) {
         store_pack(cell(k), Pixels<kQuad>{fill, fill, fill, fill});
       } else {
-        store_pack(cell(k), frame.template read_padded<kQuad>(frame, x, at));
+        store_pack(cell(k), frame.template read_padded<kQuad, 1>(frame, x, at)[0]);
       }
     }
   }
@@ -254,7 +259,7 @@ __device__ __forceinline__ unsigned blend_alone(const Frame<kChannels>& frame,
                                                 const Place<2>& place) {
   constexpr int kSide = taps_of(kMode), kBefore = (kSide - 1) / 2;
   const int x = place.pixel[0] - kBefore, y = place.pixel[1] - kBefore;
-  Pixels<kSide> rows[kSide];
+  std::array<Pixels<kSide>, kSide> rows;
   if (frame.holds(x, y, kSide, kSide)) {
     const auto address = [&](int j) { return Address(frame.data + frame.offset(x, y + j)); };
     Run<kChannels, kSide> runs[kSide];
@@ -265,7 +270,7 @@ __device__ __forceinline__ unsigned blend_alone(const Frame<kChannels>& frame,
   } else if (frame.lacks(x, y, kSide, kSide)) {
     return frame.frames.fill;
   } else {
-    for (int j = 0; j < kSide; ++j) rows[j] = frame.template read_padded<kSide>(frame, x, y + j);
+    rows = frame.template read_padded<kSide, kSide>(frame, x, y);
   }
   return blend<kMode, kChannels>(place.t, [&](int i, int j) { return rows[j][i]; });
 }
