@@ -68,8 +68,7 @@ kernel_units = {
       'ops/resize/two_taps/forward.cu',
     ],
     ['ops/tangent/backward.cu', 'ops/tangent/forward.cu'],
-    ['ops/warp/dispatch.cu'],
-    ['ops/warp/matrix_gradient.cu'],
+    ['ops/warp/dispatch.cu', 'ops/warp/matrix_gradient.cu'],
     ['primitives/clear.cu', 'primitives/copy.cu', 'primitives/sum.cu', 'runtime/probe.cu'],
   ],
   # These have the same PTX for Hopper as for Ampere, and making it is most of nvcc's work. So a
@@ -84,9 +83,8 @@ kernel_units = {
     ['ops/deform_conv/bias.cu', 'ops/deform_conv/direct.cu', 'ops/deform_conv/doubles.cu'],
     ['ops/grid_sample/doubles.cu', 'ops/grid_sample/nearest.cu'],
     ['ops/grid_sample/points_forward.cu'],
-    ['ops/warp/forward.cu'],
+    ['ops/warp/forward.cu', 'ops/warp/input_gradient.cu'],
     ['ops/warp/frames.cu', 'ops/warp/linear.cu'],
-    ['ops/warp/input_gradient.cu'],
   ],
 }
 
