@@ -81,7 +81,7 @@ kernel_units = {
       'ops/spline_filter/spline_filter.cu',
     ],
     ['ops/deform_conv/bias.cu', 'ops/deform_conv/direct.cu', 'ops/deform_conv/doubles.cu'],
-    ['ops/grid_sample/doubles.cu', 'ops/grid_sample/nearest.cu'],
+    ['ops/grid_sample/channels.cu', 'ops/grid_sample/doubles.cu', 'ops/grid_sample/nearest.cu'],
     ['ops/grid_sample/points_forward.cu'],
     ['ops/warp/forward.cu', 'ops/warp/input_gradient.cu'],
     ['ops/warp/frames.cu', 'ops/warp/linear.cu'],

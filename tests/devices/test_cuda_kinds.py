@@ -1,5 +1,8 @@
 """The GPU's kernels for awkward kinds of call, with the tails and the sizes that reach them."""
 
+from functools import partial
+
+import numpy as np
 import pytest
 
 import pyops
@@ -19,7 +22,9 @@ from tests.support.memory import LAYOUTS
 pytestmark = pytest.mark.backends("cuda")
 
 POINTS = {"padding_mode": PADDINGS, "hostile": BOTH, "align_corners": BOTH}
+CROWDED = MaxPool(batch=1, size=(9, 10, 11), kernel_size=3, stride=1, padding=1)
 OVERLAPPING = MaxUnpool(kernel_size=3, stride=2, padding=1)
+MANY_POINTS = GridSample(batch=2, channels=9, out=(131, 133), layout="channels_last")
 DOUBLES = DeformConv(dtype="float64")
 
 KINDS = {
@@ -33,6 +38,26 @@ KINDS = {
         dtype=POOLED_DTYPES,
         values=VALUES,
         dilation=(1, 1, 2),
+    ),
+    # An input lies in over 25 windows.
+    "pool-columns": rotate(
+        [
+            *CROWDED.vary(size=[(n, 4, 5) for n in TAILS[:34]]),
+            *CROWDED.vary(size=[(3, 3, n) for n in TAILS]),
+            *CROWDED.but(layout="channels_last").vary(channels=(2, 5, 8, 21, 33)),
+            *CROWDED.but(size=(33, 30, 41), channels=2, layout="channels_last").vary(
+                dilation=(1, (2, 1, 1), (1, 2, 2))
+            ),
+            CROWDED.but(size=(40, 41, 45), kernel_size=7, stride=2, padding=3, ceil_mode=True),
+            CROWDED.but(batch=90, size=(3, 3, 3)),
+            *CROWDED.but(size=(70, 131), kernel_size=9, padding=4).vary(stride=(1, (1, 3))),
+            *CROWDED.but(size=(1, 9001), padding=0).vary(
+                kernel_size=((1, 16), (1, 40)), dilation=(1, 2)
+            ),
+        ],
+        dtype=FLOATS,
+        values=VALUES,
+        index_dtype=("int32", "int64"),
     ),
     "pool-teams": rotate(
         [
@@ -68,7 +93,8 @@ KINDS = {
             for scale in (0.03, 0.3, 0.5, 0.9, 1.1, 2, 4)
         ]
         + Upsample(batch=1, channels=1, size=(90, 2)).vary(input_size=((41, 1), (70, 2)))
-        + Upsample(batch=1, input_size=(1030, 2), size=(2050, 3)).vary(channels=(1, 2)) * 2,
+        + Upsample(batch=1, input_size=(1030, 2), size=(2050, 3)).vary(channels=(1, 2)) * 2
+        + [Upsample(batch=2, channels=16, input_size=(1030, 3), size=(2050, 6))],
         dtype=FLOATS,
         layout=LAYOUTS,
         align_corners=BOTH,
@@ -111,6 +137,11 @@ KINDS = {
         pattern=("scattered", "smooth", "collapsed"),
         shared=(None, None, "input", "grid"),
     ),
+    # A thread takes several points.
+    "sample-doubles-in-rounds": rotate(
+        GridSample(batch=1, channels=1, out=(541, 503), grid_dtype="float64").vary(mode=MODES[:2]),
+        dtype=("float64", "float32"),
+    ),
     "sample-consecutive-doubles": rotate(
         GridSample(out=(9, 37), layout="channels_last", grid_dtype="float64").vary(
             channels=(*range(3, 18), 33)
@@ -125,6 +156,26 @@ KINDS = {
         **POINTS,
         dtype=FLOATS,
         pattern=("scattered", "smooth", "collapsed"),
+    ),
+    "sample-unpacked-channels": rotate(
+        [
+            *MANY_POINTS.vary(channels=(3, 4, 5), mode=("bicubic",)),
+            *MANY_POINTS.vary(channels=(10, 21, 35)),
+            *MANY_POINTS.but(size=(4, 5, 6), out=(13, 35, 39)).vary(channels=(3, 7)),
+            *(MANY_POINTS.but(out=(1, 17000 + n)) for n in (1, 23, 24, 25)),
+            MANY_POINTS.but(batch=1201, out=(1, 29)),
+        ],
+        **POINTS,
+        dtype=("float32", "float16", "bfloat16"),
+        shared=(None, None, "input", "grid"),
+    ),
+    "sample-sparse-halves": rotate(
+        GridSample(size=(40, 70), out=(2, 19), grid_dtype="float64").vary(
+            mode=MODES, dtype=("float16", "bfloat16"), layout=PACKINGS
+        ),
+        **POINTS,
+        pattern=("scattered", "collapsed"),
+        shared=(None, None, "input", "grid"),
     ),
     "deform-doubles": rotate(
         [
@@ -159,6 +210,29 @@ KINDS = {
 def test_kind(cases, backend):
     for case in cases:
         case.check(backend)
+
+
+@pytest.mark.parametrize("dilation", [1, 2])
+def test_columns_skip_the_indices_outside_their_windows(dilation, backend):
+    rng, shape = np.random.default_rng(0), (1, 2, 19, 20, 37)
+    window = {"kernel_size": 3, "stride": 1, "padding": 1, "dilation": dilation}
+    indices = pyops.max_pool3d(rng.random(shape), **window, return_indices=True)[1]
+    indices += rng.choice([0, 0, 1, -1, 37, -37, 740, -740, 2**32, -(2**40)], indices.shape)
+    upstream = rng.integers(-9, 9, indices.shape).astype(np.float32)
+    gradient = partial(
+        pyops.max_pool3d_backward, upstream, indices, shape, **window, check_indices=False
+    )
+    np.testing.assert_array_equal(gradient(), gradient(backend="cpu"))
+
+
+@pytest.mark.parametrize("channels_last", BOTH)
+@pytest.mark.parametrize("kernel_size", [2, (1, 3, 20), (3, 2, 41)])
+def test_pooling_a_crop_of_a_tensor_on_the_device(kernel_size, channels_last, backend):
+    torch = peer("torch")
+    whole = torch.randn(2, 9, 12, 44, 3, device="cuda").movedim(-1, 1)
+    crop = (whole if channels_last else whole.contiguous())[:, :, 1::2, 2:-1, 1:-2]
+    expected = torch.nn.functional.max_pool3d(crop, kernel_size, return_indices=True)
+    torch.testing.assert_close(pyops.max_pool3d(crop, kernel_size, return_indices=True), expected)
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])

@@ -23,10 +23,11 @@ class GridSource {
  public:
   using Real = RealOf;
 
-  // Floats and halves stay bits, since converting them would wait for the load.
+  // Coordinates stay bits, since converting them would wait for the load.
+  using Bits = OffsetOf<Real>;
   template <int kDims>
   struct Loaded {
-    std::conditional_t<sizeof(Real) == 4, unsigned, double> at[kDims];
+    Bits at[kDims];
   };
 
   // `batch_stride` counts points, and is 0 if all images share the grid. `plane_stride` is
@@ -38,21 +39,19 @@ class GridSource {
   __device__ __forceinline__ Loaded<K::kDims> load(const Spot<Real>& spot) const {
     constexpr int kDims = K::kDims;
     Loaded<kDims> loaded{};
-    const auto read = [&]<class G>(G, auto keep) {
+    const auto read = [&]<class G>(G) {
       const auto* points = reinterpret_cast<const std::array<G, kDims>*>(grid_.data);
       const G* source = shifted(points, spot.image * batch_stride_ + spot.point)->data();
       const bool planes = K::kSplines && plane_stride_ != 0;
       if (planes) source -= int64_t{spot.point} * (kDims - 1);
       for (int a = 0; a < kDims; ++a, source += planes ? plane_stride_ : 1) {
-        if (spot.live) loaded.at[a] = keep(fetch_once(source));
+        if (spot.live) loaded.at[a] = fetch_once(source);
       }
     };
-    if constexpr (sizeof(Real) == 8) {
-      switch_floating(grid_.dtype,
-                      [&](auto type) { read(type, [](auto value) { return widen(value); }); });
+    if (is_double()) {
+      read(Bits{});
     } else {
-      const auto bits = [](unsigned value) { return value; };
-      is_half<T>() ? read(std::uint16_t{}, bits) : read(unsigned{}, bits);
+      is_half<T>() ? read(std::uint16_t{}) : read(unsigned{});
     }
     return loaded;
   }
@@ -66,20 +65,22 @@ class GridSource {
   }
 
  private:
+  __device__ __forceinline__ bool is_double() const {
+    return sizeof(Real) == 8 && grid_.dtype == DType::f64;
+  }
+
+  // Unless it is double.
   template <class T>
   __device__ __forceinline__ bool is_half() const {
-    return (kIsHalf<T> || std::is_same_v<T, Any>) && grid_.dtype != DType::f32;
+    return (sizeof(Real) == 8 || kIsHalf<T> || std::is_same_v<T, Any>) && grid_.dtype != DType::f32;
   }
 
   template <class T>
-  __device__ __forceinline__ Real decode(double value) const {
-    return value;
-  }
-
-  template <class T>
-  __device__ __forceinline__ Real decode(unsigned bits) const {
+  __device__ __forceinline__ Real decode(Bits bits) const {
+    if (is_double()) return reinterpret<Real>(bits);
     if (!is_half<T>()) return __uint_as_float(bits);
-    const bool brain = kIsHalf<T> ? std::is_same_v<T, BFloat16> : grid_.dtype == DType::bf16;
+    const bool brain =
+        sizeof(Real) == 4 && kIsHalf<T> ? std::is_same_v<T, BFloat16> : grid_.dtype == DType::bf16;
     return brain ? widen(BFloat16{std::uint16_t(bits)}) : widen(Half{std::uint16_t(bits)});
   }
 

@@ -16,6 +16,7 @@ using namespace grid;
 
 constexpr int64_t kShortestSide = 24;  // of an output that counts as a picture
 constexpr int64_t kManyChannels = 8;   // a sector of floats
+constexpr int64_t kTinyPlane = 256;    // pixels
 
 // Whether the output is a picture, rather than lists of queries with a few points each.
 bool is_picture(const GridSampler& call) {
@@ -35,6 +36,30 @@ bool suits_teams(const GridSampler& call) {
 bool repacking_pays(const GridSampler& call) {
   if (!is_picture(call) || call.input.channel_stride == 1) return taps_per_pixel(call) >= 0.5;
   return points_per_pixel(call) >= (call.dims == 3 ? 0.5 : 2);
+}
+
+// Even so, the few taps of linear sampling are read sooner than they are repacked if a plane stays
+// in L1, or if there is a point for each pixel and they are thus likely to be smooth. In a volume
+// that holds only while the call is short.
+bool is_quick_in_place(const Context& context, const GridSampler& call) {
+  constexpr int64_t kFewWaves = 16;
+  const Image& input = call.input;
+  if (call.mode != Mode::linear || input.channels_last()) return false;
+  const bool is_short = input.elements() <= kFewWaves * device_of(context).resident_threads;
+  return (input.pixels() <= kTinyPlane && points_per_pixel(call) < 2) ||
+         (std::ranges::equal(call.size, input.size) && (call.dims == 2 || is_short));
+}
+
+// A warp goes through its channels one after another, so there must be warps enough. Sharing a
+// point costs more than a thread takes for four taps of a few channels.
+bool suits_channels(const Context& context, const GridSample& call) {
+  constexpr int64_t kMostChannels = kNarrowLimit / 32, kLeastShare = 8;
+  const Image& input = call.input;
+  const int64_t fewest = taps_per_point(call) > 4 ? 3 : kManyChannels;
+  return call.coordinate == DType::f32 && is_floating(input.dtype) && taps_per_point(call) <= 16 &&
+         input.channels_last() && call.output.channel_stride == 1 && input.channels >= fewest &&
+         input.channels < kMostChannels &&
+         input.batch * call.points() * kLeastShare >= device_of(context).resident_threads;
 }
 
 // The float32 kernels number a batch's points in 32 bits. A batch with too many goes in halves,
@@ -77,10 +102,28 @@ bool sums_run_long(const GridSampler& call) {
          (may_pile_up(call) && points_per_pixel(call) >= kMostBorderPoints);
 }
 
+// Float sums for a half image cost five times its own traffic, even where no tap lands.
+bool is_sparse_half(const GridSampler& call) {
+  return is_half(call.input.dtype) && taps_per_pixel(call) < 0.25;
+}
+
+// Float sums are cleared and converted only where taps land.
+void differentiate_sparsely(const Context& context, const GridSampleBackward& call) {
+  const Image& result = call.grad_input;
+  const Scratch sums(context, result, DType::f32, result.channels_last());
+  GridSampleBackward summing = call;
+  summing.grad_input = sums;
+  run(context, Clear{result.data, std::size_t(result.elements() * size_of(result.dtype))});
+  clear_taps(context, call, sums);
+  differentiate_doubles(context, summing);
+  deliver_taps(context, call, sums);
+}
+
 // No window sums these points first, so floats are summed in double unless they are few. Atomics of
 // neighbouring points share sectors only in planes, which pays for a transpose if there are many.
 void differentiate_in_double(const Context& context, GridSampleBackward call) {
   const Image result = call.grad_input;
+  if (result && is_sparse_half(call)) return differentiate_sparsely(context, call);
   Scratch sums;
   if (result) {
     const bool few = taps_per_pixel(call) * result.pixels() <= kMostFloatTerms * taps_of(call.mode);
@@ -189,11 +232,18 @@ void run(const Context& context, const GridSample& request) {
   if (suits_doubles(call) && call.output.dtype == call.input.dtype)
     return sample_doubles(context, call);
   const int pack = kPackBytes / size_of(call.input.dtype);
-  if (!by_teams(call, pack) || call.output.dtype != call.input.dtype)
+  if (call.output.dtype != call.input.dtype) return sample_points(context, call);
+  const bool packed = is_in_packs(call.input, pack);
+  if (!(packed && suits_teams(call)) && suits_channels(context, call))
+    return sample_channels(context, call);
+  if (!by_teams(call, pack) || (!packed && is_quick_in_place(context, call)))
     return sample_points(context, call);
   Scratch input;
-  if (!is_in_packs(call.input, pack))
-    call.input = input = Scratch::repacked(context, call.input, pack);
+  if (!packed) {
+    input = Scratch(context, call.input, call.input.dtype, pack);
+    run(context, image_copy(call.input, input));
+    call.input = input;
+  }
   sample_teams(context, call);
 }
 
@@ -205,11 +255,8 @@ void run(const Context& context, const GridSampleBackward& request) {
   if (call.mode == Mode::quintic) return differentiate_quintic(context, call);
   const bool single = call.coordinate == DType::f32;
   const bool few_points = single && !shared && call.points() * taps_per_point(call) <= kFewTaps;
-  // Float sums for a half image cost five times its own traffic, even where no tap lands. For a
-  // tiny one, that is still less than a block of its own.
-  constexpr int64_t kTinyPlane = 256;
-  const bool sparse_half =
-      is_half(call.input.dtype) && taps_per_pixel(call) < 0.25 && call.input.pixels() > kTinyPlane;
+  // The float sums of a tiny image cost less than a block of its own.
+  const bool sparse_half = is_sparse_half(call) && call.input.pixels() > kTinyPlane;
   if (few_points && (call.deterministic || sparse_half))
     return differentiate_few_points(context, call);
   // Teams add packs of floats, so their long sums are integers instead.

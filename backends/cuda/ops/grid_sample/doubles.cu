@@ -24,6 +24,10 @@ constexpr int kDifferentiatingBlocks = K::kTaps == 1   ? 8
                                        : K::kTaps == 8 ? 4
                                                        : 3;
 
+// More taps leave no registers for the next point's coordinates.
+template <class K>
+constexpr bool kTakesRounds = K::kTaps == 4;
+
 // Where a stencil's taps lie in a plane.
 template <class K>
 class Places {
@@ -86,8 +90,6 @@ __global__ void __launch_bounds__(kThreads, kSamplingBlocks<K>)
     sample_in_double(const __grid_constant__ GridLocator<double> locator,
                      const __grid_constant__ Tiling<double> tiling, Image input, Image output,
                      int chunk, int team_bits) {
-  const auto spot = tiling.first<K::kDims>();
-  const auto own = locator.locate<Any, K>(spot).pruned();
   const int end = min(input.channels, (blockIdx.y + int64_t{1}) * chunk);
   const auto sample_point = [&](const Stencil<double, K>& stencil, int64_t image, int64_t point,
                                 int first, int step) {
@@ -103,20 +105,55 @@ __global__ void __launch_bounds__(kThreads, kSamplingBlocks<K>)
       }
     });
   };
-  if constexpr (K::kMode == Mode::linear) {
-    const int lane = threadIdx.x % kWarp, team = 1 << team_bits;
+  const auto sample_warp = [&](const auto& spot, const auto& located) {
+    const auto own = located.pruned();
+    if constexpr (K::kMode == Mode::linear) {
+      const int lane = threadIdx.x % kWarp, team = 1 << team_bits;
 #pragma unroll 1
-    for (int base = 0; team > 1 && base < kWarp; base += kWarp >> team_bits) {
-      const int owner = base + (lane >> team_bits);
-      const auto stencil = own.template of_lane<false>(owner);
-      const int64_t image = __shfl_sync(kAllLanes, spot.image, owner);
-      const int64_t point = __shfl_sync(kAllLanes, spot.live ? spot.point : -1, owner);
-      const int first = blockIdx.y * chunk + (lane & (team - 1));
-      if (point >= 0) sample_point(stencil, image, point, first, team);
+      for (int base = 0; team > 1 && base < kWarp; base += kWarp >> team_bits) {
+        const int owner = base + (lane >> team_bits);
+        const auto stencil = own.template of_lane<false>(owner);
+        const int64_t image = __shfl_sync(kAllLanes, spot.image, owner);
+        const int64_t point = __shfl_sync(kAllLanes, spot.live ? spot.point : -1, owner);
+        const int first = blockIdx.y * chunk + (lane & (team - 1));
+        if (point >= 0) sample_point(stencil, image, point, first, team);
+      }
+      if (team > 1) return;
     }
-    if (team > 1) return;
+    if (spot.live) sample_point(own, spot.image, spot.point, blockIdx.y * chunk, 1);
+  };
+  const auto spot = tiling.first<K::kDims>();
+  if constexpr (kTakesRounds<K>) {
+    locator.each_point<Any, K, true>(tiling, spot, sample_warp);
+  } else {
+    sample_warp(spot, locator.locate<Any, K>(spot));
   }
-  if (spot.live) sample_point(own, spot.image, spot.point, blockIdx.y * chunk, 1);
+}
+
+// A term of a sum in global memory, or of none.
+template <class Sum>
+struct Addend {
+  Sum* sum;
+  Sum term;
+};
+
+// Adds the terms of two neighbouring pixels. Atomics cost a sector each, so two lanes add those of
+// one of them together, and then those of the other. The lanes of `live` call this.
+template <class Sum>
+__device__ __forceinline__ void add_neighbours(Addend<Sum> first, Addend<Sum> second,
+                                               unsigned live) {
+  const int lane = threadIdx.x % kWarp;
+  Addend<Sum> given = lane % 2 ? first : second;
+  given.sum =
+      reinterpret_cast<Sum*>(__shfl_xor_sync(live, reinterpret_cast<uint64_t>(given.sum), 1));
+  given.term = __shfl_xor_sync(live, given.term, 1);
+  if (live >> (lane ^ 1) & 1) {
+    if (lane % 2)
+      first = given;
+    else
+      second = given;
+  }
+  for (const auto& [sum, term] : {first, second}) atomic_add_if(sum != nullptr, sum, term);
 }
 
 template <class K>
@@ -126,6 +163,7 @@ __global__ void __launch_bounds__(kThreads, kDifferentiatingBlocks<K>)
                             Image upstream, Image sums, GridGradient grad_grid, int chunk) {
   const auto spot = tiling.first<K::kDims>();
   const auto stencil = locator.locate<Any, K>(spot);
+  const unsigned live = __ballot_sync(kAllLanes, spot.live);
   if (!spot.live) return;
   const int first = blockIdx.y * chunk, count = min(chunk, int(input.channels) - first);
   const bool sloped = K::kMode != Mode::nearest && grad_grid;
@@ -148,10 +186,21 @@ __global__ void __launch_bounds__(kThreads, kDifferentiatingBlocks<K>)
         each_tap([&](auto tap) { dots[pixels.number(tap)] += grad * pixels.read(plane, tap); });
       }
       const auto add_to = [&]<class Sum>(Sum* totals) {
-        each_tap([&](auto tap) {
+        const auto addend = [&](typename Stencil<double, K>::Tap tap) {
           const double term = grad * stencil.row_weight(tap.y, tap.z) * stencil.weight[0][tap.x];
-          atomic_add_if(targets.inside(tap), targets.at(totals, tap), Sum(term));
-        });
+          return Addend<Sum>{targets.inside(tap) ? targets.at(totals, tap) : nullptr, Sum(term)};
+        };
+        // On a very long axis, the points of a warp are seldom neighbours themselves.
+        if constexpr (K::kTaps == 4 && sizeof(T) < sizeof(double)) {
+          const bool upright = sums.size[0] == 1;
+          const auto across = addend({1, 0}), below = addend({0, 1});
+          add_neighbours(addend({0, 0}), upright ? below : across, live);
+          add_neighbours(upright ? across : below, addend({1, 1}), live);
+        } else {
+          each_tap([&](auto tap) {
+            atomic_add_if(targets.inside(tap), targets.at(totals, tap), addend(tap).term);
+          });
+        }
       };
       if (sums && sums.dtype == DType::f64) {
         add_to(sums.as<double>() + target);
@@ -170,12 +219,57 @@ __global__ void __launch_bounds__(kThreads, kDifferentiatingBlocks<K>)
   grad_grid.write<Any>(spot, slopes);
 }
 
+// Clears the float sums under a point's taps, or with a `result` copies them to that.
+template <class K>
+__global__ void __launch_bounds__(kThreads)
+    visit_sums(const __grid_constant__ GridLocator<double> locator,
+               const __grid_constant__ Tiling<double> tiling, Image sums, Image result, int chunk) {
+  const auto spot = tiling.first<K::kDims>();
+  const auto stencil = locator.locate<Any, K>(spot);
+  const int end = min(sums.channels, (blockIdx.y + int64_t{1}) * chunk);
+#pragma unroll 1
+  for (int channel = blockIdx.y * chunk; channel < end; ++channel) {
+    const int64_t plane = spot.image * sums.batch_stride + channel * sums.channel_stride;
+    stencil.each_row([&](int y, int z) {
+      for (int x = 0; x < K::kSide; ++x) {
+        if (!stencil.inside({x, y, z})) continue;
+        const int64_t at = plane + stencil.offset({x, y, z}, sums.stride);
+        if (result) {
+          Picture<Any, double>(result, 0).write(at, sums.as<float>()[at]);
+        } else {
+          sums.as<float>()[at] = 0;
+        }
+      }
+    });
+  }
+}
+
 int chunk_of(const Context& context, const GridSampler& call) {
   constexpr int kFewestChannels = 4;  // fewer would not pay for locating a point again
   return channel_chunk(output_of(call), device_of(context).resident_threads, kFewestChannels);
 }
 
+void launch_visits(const Context& context, const GridSampler& call, const Image& sums,
+                   const Image& result) {
+  const int chunk = chunk_of(context, call);
+  const Tiling<double> tiling(output_of(call), kThreads, kWarp);
+  with_kind<Mode::nearest, Mode::linear, Mode::cubic>(call.dims, call.mode, [&]<class K>(K) {
+    if constexpr (K::kDims == 2) {
+      launch(context, visit_sums<K>, tiling.grid(call.input.channels, chunk),
+             locator_of<double>(call), tiling, sums, result, chunk);
+    }
+  });
+}
+
 }  // namespace
+
+void clear_taps(const Context& context, const GridSampleBackward& call, const Image& sums) {
+  launch_visits(context, call, sums, {});
+}
+
+void deliver_taps(const Context& context, const GridSampleBackward& call, const Image& sums) {
+  launch_visits(context, call, sums, call.grad_input);
+}
 
 bool suits_doubles(const GridSampler& call) {
   const Image& input = call.input;
@@ -195,9 +289,10 @@ void sample_doubles(const Context& context, const GridSample& call) {
       channels < kFewestTeamed
           ? 0
           : std::bit_width<uint64_t>(std::min<int64_t>(channels, kLargestTeam)) - 1;
-  const Tiling<double> tiling(output_of(call), kThreads, kWarp);
   with_kind<Mode::linear, Mode::cubic>(call.dims, call.mode, [&]<class K>(K) {
     if constexpr (K::kTaps <= 16) {
+      const int rounds = kTakesRounds<K> ? rounds_for(context, output_of(call), call.mode) : 1;
+      const Tiling<double> tiling(output_of(call), kThreads, kWarp, rounds);
       launch(context, sample_in_double<K>, tiling.grid(call.input.channels, chunk),
              locator_of<double>(call), tiling, call.input, call.output, chunk, team_bits);
     }

@@ -102,7 +102,11 @@ void differentiate_few_points(const Context& context, const GridSampleBackward& 
   with_grid_gradient<float>(context, call, chunk, [&](const GridGradient& grad_grid) {
     if (!blocks_clear) run(context, Clear{result.data, std::size_t(bytes)});
     with_kind<Mode::nearest, Mode::linear, Mode::cubic>(call.dims, call.mode, [&]<class K>(K) {
-      const int slot_bits = std::bit_width(uint64_t(3 * K::kTaps * call.points() / 2));
+      // Where blocks have the card to themselves, the largest table spares them most collisions.
+      const bool alone =
+          result.batch * divide_up(result.channels, chunk) <= device_of(context).multiprocessors;
+      const uint64_t taps = alone ? kFewTaps : K::kTaps * call.points();
+      const int slot_bits = std::bit_width(3 * taps / 2);
       const Grid grid{result.batch,
                       int(round_up(call.points(), kWarp)),
                       int64_t{sizeof(int) + Sums::kSlotBytes} << slot_bits,

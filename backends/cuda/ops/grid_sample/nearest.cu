@@ -96,9 +96,10 @@ void launch_copy(const Context& context, const GridSample& call) {
   locator.domain.fill = 0, locator.domain.nan = NAN;
   const Tiling<Real> tiling(output_of(call), kPointThreads, kWarp,
                             rounds_for(context, output_of(call), call.mode));
-  constexpr int kSectorBytes = 32;
+  constexpr int kPairedBytes = 128;
+  // Blocks that shared a pixel would each write parts of its sectors.
   const int unit = goes_in_pairs(call.input, call.output)
-                       ? std::max<int>(kSectorBytes / sizeof(Unit), kFewestPairedChannels)
+                       ? std::max<int>(kPairedBytes / sizeof(Unit), kFewestPairedChannels)
                        : kBatch;
   const int64_t chunk = channel_chunk(output_of(call), device_of(context).resident_threads, unit);
   const int bytes = size_of(call.input.dtype);

@@ -40,9 +40,17 @@ void differentiate_points(const Context&, const GridSampleBackward&, const Corne
 bool suits_doubles(const GridSampler&);
 void sample_doubles(const Context&, const GridSample&);
 void differentiate_doubles(const Context&, const GridSampleBackward&);
+// For a 2-D image, these touch only the pixels under the taps: the first clears their float sums,
+// and the second copies them to grad_input.
+void clear_taps(const Context&, const GridSampleBackward&, const Image& sums);
+void deliver_taps(const Context&, const GridSampleBackward&, const Image& sums);
+
+// For f32 coordinates, at most 16 taps, and floating images with consecutive channels.
+void sample_channels(const Context&, const GridSample&);
 
 // Several threads for each point, and f32 coordinates. In the input and the float sums, a pixel's
-// channels are consecutive and aligned, and padded with zeros to whole packs (forward) or quads.
+// channels are consecutive and aligned, and padded to whole packs (forward), or with zeros to
+// quads.
 void sample_teams(const Context&, const GridSample&);
 // `transposed`, unless null, receives the upstream gradient in that form too.
 void differentiate_teams(const Context&, const GridSampleBackward&, const CornerSums&,
