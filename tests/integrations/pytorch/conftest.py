@@ -1,6 +1,14 @@
 import pytest
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        from .support import HAS_CUDA
+
+        if not HAS_CUDA:
+            pytest.skip("no GPU")
+
+
 @pytest.fixture
 def deterministic():
     """Turn on PyTorch's deterministic algorithms."""

@@ -14,7 +14,7 @@ ops = importlib.import_module("pyops.torch")
 assert_close = torch.testing.assert_close
 
 HAS_CUDA = torch.cuda.is_available() and "cuda" in pyops.available_backends()
-needs_cuda = pytest.mark.skipif(not HAS_CUDA, reason="no GPU")
+needs_cuda = pytest.mark.cuda  # `-k cuda` selects by this name too.
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 
 

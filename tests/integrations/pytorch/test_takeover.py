@@ -198,9 +198,10 @@ def test_deterministic_gradients_on_cuda(takeover, name, channels_last, request)
 
 @needs_cuda
 @pytest.mark.parametrize("align_corners", [False, True])
-def test_crowded_sums_repeat_only_if_deterministic(takeover, align_corners, request):
+def test_scattered_sums_repeat_only_if_deterministic(takeover, align_corners, request):
     draw = Draw("cuda", torch.float32)
-    tensors = draw.image(1, 3, 4, 4), draw.uniform(1, 512, 512, 2)
+    # A pixel gets about 16 terms. Far more would be summed in float64, which hides their order.
+    tensors = draw.image(1, 3, 256, 256), draw.uniform(1, 512, 512, 2)
 
     def repeats():
         with takeover():
