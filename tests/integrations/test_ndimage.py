@@ -31,7 +31,7 @@ def scipy():
     return peer("scipy.ndimage")
 
 
-@pytest.fixture(params=["numpy", "cupy"])
+@pytest.fixture(params=["numpy", "cupy"], ids=["numpy", "cupy-cuda"])
 def xp(request):
     if request.param == "cupy" and "cuda" not in pyops.available_backends():
         pytest.skip("needs a GPU")
