@@ -13,6 +13,8 @@ from pyops._arrays.view import Array, Inspected, Library, RefusedError, View, kn
 from pyops._backends import HOST, Device
 from pyops._library import ffi
 
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
 _cast = ffi.cast
 _POINTER = ffi.typeof("void *")
 # The address of a tensor without memory is its offset from null. Real ones are mostly far higher.

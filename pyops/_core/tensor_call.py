@@ -11,15 +11,12 @@ from typing import Any
 
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
-from torch.nn import Parameter
 
-from pyops._arrays.torch import may_be_watched
+from pyops._arrays.torch import PLAIN_TYPES, may_be_watched
 from pyops._backends import cpu_isa
 from pyops._core.call import NEW
 from pyops._core.record import Options, Pass
 from pyops._core.torch_bridge import Recipe, bridge, private_operator, take_failure
-
-_TYPES = Tensor, Parameter
 
 
 class _Prepared:
@@ -44,7 +41,7 @@ def call_natively(
         return None
     for tensor in tensors:
         if tensor is not None and (
-            type(tensor) not in _TYPES or (tensor.requires_grad and is_grad_enabled())
+            type(tensor) not in PLAIN_TYPES or (tensor.requires_grad and is_grad_enabled())
         ):
             return None
     for out in outs:

@@ -19,8 +19,9 @@ from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
 import pyops
+from pyops._arrays.torch import PLAIN_TYPES
 from pyops.torch import _served
-from pyops.torch._eager import PLAIN_TYPES, is_transformed
+from pyops.torch._eager import is_transformed
 from pyops.torch._run import EMPTY, INVALID, NO_BACKEND, REASONS, Run, blocks
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])

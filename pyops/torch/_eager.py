@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-import torch
 from torch._C import (
     _are_functorch_transforms_active,
     _has_storage,
@@ -21,7 +20,7 @@ from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+from pyops._arrays.torch import PLAIN_TYPES
 
 
 def untraced(kernel: Callable[..., Any], *args: Any) -> Callable[..., Any]:

@@ -9,10 +9,11 @@ from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
+from pyops._arrays.torch import PLAIN_TYPES
 from pyops._core.record import Arrays, Options, Pass
 from pyops.torch._autograd import Gradient, recorder
 from pyops.torch._batching import batching_rule
-from pyops.torch._eager import PLAIN_TYPES, is_eager, untraced
+from pyops.torch._eager import is_eager, untraced
 from pyops.torch._kernel import Call, Kernel
 from pyops.torch._onnx import is_exporting, translate
 from pyops.torch._outline import check_call
