@@ -35,7 +35,7 @@ static void solve(problem* p, recipe r, const pyops_context* context) {
   CHECK(backward(&c) == PYOPS_OK);
 }
 
-/* <input, its gradient>, or 0 for an absent input. */
+/* The inner product of two slots, or 0 if they are absent. */
 static double dot(const problem* p, int a, int b) {
   double sum = 0;
   for (int64_t i = 0; i < p->tensors[a].count; ++i) {

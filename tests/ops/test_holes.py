@@ -11,7 +11,7 @@ from tests.ops.grid_sample.cases import PADDINGS
 from tests.ops.grid_sample.reference import grid_sample, grid_sample_backward, own_positions
 from tests.ops.upsample.reference import upsample, upsample_backward
 from tests.support.accuracy import assert_same_bits, epsilon
-from tests.support.backends import team_of
+from tests.support.backends import determinisms, team_of
 from tests.support.cases import PACKINGS
 from tests.support.checks import assert_values
 from tests.support.memory import arrange
@@ -76,11 +76,12 @@ class TestGridSample:
             options["fill_value"] = 2
         # Cubic taps that these paddings send to one pixel may have slopes that cancel.
         margin = 2 * (mode == "cubic" and padding_mode in ("border", "reflection"))
-        kinds = zip(
-            (1, 3, 20), ("displacement", "pixel", "displacement"), ("float32",) * 3, strict=True
-        )
-        others = ((5, "pixel", dtype) for dtype in dtypes_of(backend)[1:])
-        for channels, coords, dtype in (*kinds, *others):
+        for channels, coords, dtype in [
+            (1, "displacement", "float32"),
+            (3, "pixel", "float32"),
+            (20, "displacement", "float32"),
+            *((5, "pixel", dtype) for dtype in dtypes_of(backend)[1:]),
+        ]:
             clean = rng.standard_normal((1, channels, *size)).astype(dtype)
             image, upstream = with_holes(rng, clean, margin=margin), with_holes(rng, clean)
             grid = mostly_whole(rng, (1, *size, len(size)))
@@ -93,7 +94,7 @@ class TestGridSample:
                 label = f"{channels} channels, {dtype}, {layout}"
                 holed, plain = arrange(image, layout), arrange(clean, layout)
                 assert_same_holes(pyops.grid_sample(holed, grid, **options), output, label)
-                for exact in (False, True) if backend.name == "cuda" else (False,):
+                for exact in determinisms(backend):
                     both = {**options, "deterministic": exact}
                     grads = pyops.grid_sample_backward(plain, holed, grid, **both)
                     assert_same_holes(grads.grid, slopes, f"grid, {label}")
@@ -156,7 +157,7 @@ class TestDeformConv:
             expected = deform_conv_backward(upstream, image, **layer)
             spread = deform_conv_backward(spoilt, clean, **layer)["input"]
             assert_same_holes(forward(image, **layer), deform_conv(image, **layer), dtype)
-            for exact in (False, True) if backend.name == "cuda" else (False,):
+            for exact in determinisms(backend):
                 for needs in ("input", "offset", "mask", "weight"), ("weight",):
                     grads = backward(upstream, image, **layer, needs=needs, deterministic=exact)
                     for name in needs:

@@ -9,15 +9,11 @@ from tests.ops.deform_conv.reference import deform_conv_backward
 from tests.ops.grid_sample.reference import grid_sample_backward
 from tests.ops.upsample.reference import upsample_backward
 from tests.support.accuracy import assert_same_bits
-from tests.support.backends import team_of
+from tests.support.backends import determinisms, team_of
 from tests.support.memory import arrange
 
 FIVE_DIGITS = 1e-5
 AXES = {"batch": 0, "channels": 1, "rows": 2}
-
-
-def determinisms(backend):
-    return (False, True) if backend.name == "cuda" else (False,)
 
 
 def uneven(rng, array, axis, *, band=1):

@@ -6,7 +6,7 @@ are compared with central differences of the references.
 
 import inspect
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -28,7 +28,7 @@ from tests.support.accuracy import FLOATS, Expected
 from tests.support.calls import Call
 from tests.support.cases import BOTH, PACKINGS, Case, cast, rotate, subsets
 from tests.support.checks import assert_values, refused
-from tests.support.memory import LAYOUTS
+from tests.support.memory import LAYOUTS, arrange
 from tests.support.reference import widen
 
 RECORDS = {"grid_sample": GRID_SAMPLE, "warp": WARP}
@@ -183,16 +183,14 @@ def test_drawn_cases(backend):
     @given(case=OPERATORS["grid_sample"].strategy)
     def check(case):
         dtype = case.dtype if case.dtype in FLOATS else "float32"
-        smooth = replace(case, pattern="scattered", hostile=False, grid_dtype="float32")
+        smooth = case.but(pattern="scattered", hostile=False, grid_dtype="float32")
         Moving(smooth.but(dtype=dtype)).check(backend)
 
     check()
 
 
 def along_a_row(values, xs, speeds, channels=1, layout="contiguous"):
-    image = np.tile(np.float32(values), (1, channels, 2, 1))
-    if layout == "channels_last":
-        image = np.moveaxis(np.moveaxis(image, 1, -1).copy(), -1, 1)
+    image = arrange(np.tile(np.float32(values), (1, channels, 2, 1)), layout)
     grid, direction = (np.float32([[[[x, y] for x in row]]]) for row, y in ((xs, 0.5), (speeds, 0)))
     return {"input": image, "grid": grid, "direction": direction, "coords": "pixel"}
 

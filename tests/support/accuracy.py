@@ -11,6 +11,7 @@ from tests.support.reference import is_integer, widen
 
 FLOATS = ("float32", "float64", "float16", "bfloat16")
 HALVES = ("float16", "bfloat16")
+NARROW_INTEGERS = ("uint8", "int8", "uint16", "int16")
 FLOAT64_ERROR = 1e-10
 
 

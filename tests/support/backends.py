@@ -61,6 +61,11 @@ def team_of(threads):
     return _openmp().limit(limits=threads)
 
 
+def determinisms(backend):
+    """Return the values of ``deterministic`` that take different paths."""
+    return (False, True) if backend.name == "cuda" else (False,)
+
+
 def peer(module):
     """Import another library. Without it the test skips, or fails if peers are required."""
     required = os.environ.get("PYOPS_TEST_REQUIRE_PEERS") == "1"

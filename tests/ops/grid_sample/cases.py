@@ -6,7 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from tests.ops.grid_sample.reference import OUT_OF_REACH, own_positions, pixel_positions
-from tests.support.accuracy import FLOATS, HALVES, Expected, relative_error, working_epsilon
+from tests.support.accuracy import (
+    FLOATS,
+    HALVES,
+    NARROW_INTEGERS,
+    Expected,
+    relative_error,
+    working_epsilon,
+)
 from tests.support.calls import XPU, Call
 from tests.support.cases import (
     BOTH,
@@ -33,7 +40,6 @@ PADDINGS = ("zeros", "border", "reflection", "constant", "wrap")
 COORDS = ("normalized", "pixel", "displacement")
 TIES = ("even", "up")
 PATTERNS = ("scattered", "inside", "far", "smooth", "shifted", "rotated", "window", "collapsed")
-NARROW_INTEGERS = ("uint8", "int8", "uint16", "int16")
 LABELS = ("bool", *NARROW_INTEGERS, "int32", "uint32", "int64", "uint64")
 # Past this many pixels, `reflection` and `wrap` may sample anywhere in the image.
 EXACT_RANGE = 2**24
@@ -124,12 +130,7 @@ class GridSample(Case):
         position_error = working_epsilon(self.dtype, grid.dtype) * self._reach(position)
         open_value, open_slope = self._open_points(position, 8 * position_error)
         exact = self.mode == "nearest"
-        value = reference.grid_sample(input if exact else input.astype(float), grid, **options)
-        if integer and not exact:
-            limits = np.iinfo(self.dtype)
-            fills = np.reshape(options.get("fill_value", 0), (-1, *[1] * len(self.size)))
-            value = np.where(np.isnan(value), fills, value)
-            value = np.clip(value, limits.min, limits.max)
+        value = reference.grid_sample(input, grid, **options)
         taps = terms_of(self.mode, len(self.size))
         error = relative_error(self.dtype, terms=taps, position_error=position_error)
         typical = np.iinfo(self.dtype).max / 3 if integer and not exact else 1

@@ -6,7 +6,6 @@ from tests.ops.grid_sample.cases import (
     COORDS,
     LABELS,
     MODES,
-    NARROW_INTEGERS,
     PADDINGS,
     PATTERNS,
     PLANE,
@@ -16,6 +15,7 @@ from tests.ops.grid_sample.cases import (
     GridSample,
 )
 from tests.ops.grid_sample.rows import ROWS
+from tests.support.accuracy import NARROW_INTEGERS
 from tests.support.backends import peer
 from tests.support.cases import rotate
 from tests.support.operators import Operator

@@ -160,6 +160,7 @@ def grid_sample(
     order=3,
     prefilter=True,
 ):
+    """Interpolated integers come back saturated, but not rounded."""
     input = widen(input)
     integer = is_integer(input.dtype)
     fill = fill_value if padding_mode == "constant" else 0
@@ -179,7 +180,7 @@ def grid_sample(
             result += weighted(outside[..., None], fill)
         if integer:
             limits = np.iinfo(input.dtype)
-            result = np.clip(np.rint(result), limits.min, limits.max).astype(input.dtype)
+            result = np.clip(result, limits.min, limits.max)
     result[sampling.undefined] = fill_value if integer else np.nan
     return result.swapaxes(1, 2).reshape(len(result), input.shape[1], *grid.shape[1:-1])
 

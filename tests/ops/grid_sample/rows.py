@@ -1,6 +1,6 @@
 """The rows of grid_sample in the table of cases."""
 
-from tests.support.accuracy import FLOATS, HALVES
+from tests.support.accuracy import FLOATS, HALVES, NARROW_INTEGERS
 from tests.support.cases import BOTH, CHANNELS, PACKINGS, TAILS, rotate, subsets
 from tests.support.memory import LAYOUTS
 
@@ -10,7 +10,6 @@ from .cases import (
     FRAME,
     LABELS,
     MODES,
-    NARROW_INTEGERS,
     PADDINGS,
     PATTERNS,
     PLANE,

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from tests.support.accuracy import FLOATS, Expected, relative_error
+from tests.support.accuracy import FLOATS, NARROW_INTEGERS, Expected, relative_error
 from tests.support.calls import XPU, Call
 from tests.support.cases import BOTH, CHANNELS, PACKINGS, TAILS, Case, noise, rotate
 from tests.support.memory import LAYOUTS
@@ -12,7 +12,6 @@ from tests.support.reference import is_integer
 from . import reference
 from .reference import NEAREST
 
-SHORT_INTEGERS = ("uint8", "int8", "uint16", "int16")
 LABELS = ("bool", "uint8", "int16", "int32", "int64", "float16", "complex64", "complex128")
 KERNELS = ("bilinear", "bicubic", "lanczos")
 MODES = (*KERNELS, "area", *NEAREST)
@@ -81,7 +80,7 @@ SIGNAL = Resize(input_size=(29,), size=(12,))
 PLANE = Resize()
 VOLUME = Resize(input_size=(7, 5, 13), size=(3, 8, 30))
 PHOTO = Resize(batch=1, input_size=(120, 700), layout="channels_last", dtype="uint8")
-TYPES = ("float32", "float32", "float32", *FLOATS[1:], *SHORT_INTEGERS)
+TYPES = ("float32", "float32", "float32", *FLOATS[1:], *NARROW_INTEGERS)
 
 TWO_TAPS = Resize(mode="bilinear", antialias=False)
 
@@ -110,7 +109,7 @@ ROWS = {
         layout=PACKINGS,
     ),
     "types": rotate(
-        PLANE.vary(dtype=(*FLOATS, *SHORT_INTEGERS), mode=(*KERNELS, "area")),
+        PLANE.vary(dtype=(*FLOATS, *NARROW_INTEGERS), mode=(*KERNELS, "area")),
         layout=PACKINGS,
         size=((4, 9), (25, 61), (30, 10), (5, 40)),
     ),

@@ -2,12 +2,13 @@
 
 from hypothesis import strategies as st
 
+from tests.support.accuracy import NARROW_INTEGERS
 from tests.support.backends import peer
 from tests.support.cases import BOTH, PACKINGS, rotate
 from tests.support.operators import Operator
 from tests.support.strategies import batches, floats, layouts, one_of, sizes
 
-from .cases import KERNELS, LABELS, MODES, NEAREST, PLANE, ROWS, SHORT_INTEGERS, SIGNAL, VOLUME
+from .cases import KERNELS, LABELS, MODES, NEAREST, PLANE, ROWS, SIGNAL, VOLUME
 from .cases import Resize as Case
 
 RESIZES = rotate(
@@ -38,7 +39,7 @@ def drawn_cases(draw):
         antialias=draw(st.booleans()),
         order=draw(st.integers(2, 5)),
         prefilter=draw(st.booleans()),
-        dtype=draw(floats | one_of(*(LABELS if mode in NEAREST else SHORT_INTEGERS))),
+        dtype=draw(floats | one_of(*(LABELS if mode in NEAREST else NARROW_INTEGERS))),
         layout=draw(layouts),
     )
 

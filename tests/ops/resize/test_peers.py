@@ -11,9 +11,9 @@ pytestmark = pytest.mark.backends("cpu", "cuda")
 SIZES = [(15, 20), (23, 131), (100, 37), (151, 203)]
 
 
-def picture(dtype, channels=3):
+def picture(dtype):
     """Return noise that no kernel pushes out of 8 bits, where Pillow clips between its passes."""
-    return np.random.default_rng(0).uniform(64, 192, (60, 80, channels)).astype(dtype)
+    return np.random.default_rng(0).uniform(64, 192, (60, 80, 3)).astype(dtype)
 
 
 def largest_difference(ours, theirs):

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import pyops
-from tests.support.accuracy import assert_same_bits
+from tests.support.accuracy import NARROW_INTEGERS, assert_same_bits
 from tests.support.cases import BOTH, PACKINGS, noise
 from tests.support.checks import assert_values, refused
 from tests.support.memory import arrange
 
 from . import reference
-from .cases import KERNELS, MODES, NEAREST, SHORT_INTEGERS
+from .cases import KERNELS, MODES, NEAREST
 
 SPATIAL = ("W", "HW", "DHW")
 LAYOUTS = [n + form.format(s) for s in SPATIAL for n in ("", "N") for form in ("{}", "C{}", "{}C")]
@@ -77,7 +77,7 @@ class TestValues:
         np.testing.assert_array_equal(result, labels[1::2])
 
     @pytest.mark.backends("cpu", "cuda")
-    @pytest.mark.parametrize("dtype", SHORT_INTEGERS)
+    @pytest.mark.parametrize("dtype", NARROW_INTEGERS)
     def test_integers_saturate_and_constants_stay(self, dtype, backend):
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
         edge = np.repeat(np.array([low, high], dtype), 20)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tests.support.accuracy import FLOATS, Expected, relative_error
+from tests.support.accuracy import FLOATS, NARROW_INTEGERS, Expected, relative_error
 from tests.support.calls import XPU, Call
 from tests.support.cases import BOTH, PACKINGS, Case, noise, rotate
 from tests.support.memory import LAYOUTS
@@ -11,7 +11,7 @@ from . import reference
 
 ORDERS = (2, 3, 4, 5)
 PADDINGS = ("reflection", "reflection", "wrap")
-TYPES = (*FLOATS, "uint8", "int8", "uint16", "int16")
+TYPES = (*FLOATS, *NARROW_INTEGERS)
 
 
 @dataclass(frozen=True)

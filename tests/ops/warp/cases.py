@@ -8,7 +8,6 @@ import numpy as np
 from tests.ops.grid_sample.cases import (
     LABELS,
     MODES,
-    NARROW_INTEGERS,
     PADDINGS,
     SPLINES,
     TIES,
@@ -16,7 +15,14 @@ from tests.ops.grid_sample.cases import (
     spline_rows,
     terms_of,
 )
-from tests.support.accuracy import FLOATS, HALVES, Expected, epsilon, relative_error
+from tests.support.accuracy import (
+    FLOATS,
+    HALVES,
+    NARROW_INTEGERS,
+    Expected,
+    epsilon,
+    relative_error,
+)
 from tests.support.calls import XPU, Call
 from tests.support.cases import BOTH, PACKINGS, Case, cast, near, noise, rotate, subsets
 from tests.support.memory import LAYOUTS
@@ -84,16 +90,13 @@ class Warp(Case):
         matrix = self._matrix(rng)
         names = "padding_mode", "align_corners", "coords", "ties"
         options = {**mode_options(self.mode), **{name: getattr(self, name) for name in names}}
-        options["fill_value"] = fill = self._fill(rng)
+        options["fill_value"] = self._fill(rng)
 
         transform = reference.Transform(
             matrix, self.size, self.out, self.align_corners, self.coords
         )
         open_value, open_slope = self._open_points(transform.positions)
-        value = reference.warp(input if exact else input.astype(float), matrix, self.out, **options)
-        if integer and not exact:
-            limits, fills = np.iinfo(self.dtype), np.reshape(fill, (-1, *[1] * len(self.size)))
-            value = np.clip(np.where(np.isnan(value), fills, value), limits.min, limits.max)
+        value = reference.warp(input, matrix, self.out, **options)
         taps = terms_of(self.mode, len(self.size))
         frames = self.dtype == "uint8" and self.channels in (3, 4) and len(self.size) == 2
         position_error = FRAME_POSITION_ERROR if frames else epsilon("float32")

@@ -5,13 +5,13 @@ from hypothesis import strategies as st
 from tests.ops.grid_sample.cases import (
     LABELS,
     MODES,
-    NARROW_INTEGERS,
     PADDINGS,
     SPLINES,
     TIES,
     UNFILTERED,
 )
 from tests.ops.warp.cases import COORDS, PATTERNS, PLANE, ROWS, VOLUME, Warp
+from tests.support.accuracy import NARROW_INTEGERS
 from tests.support.backends import peer
 from tests.support.cases import rotate
 from tests.support.operators import Operator
