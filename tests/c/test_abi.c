@@ -9,7 +9,7 @@
   PIN(offsetof(pyops_##type, field) == offset && sizeof((pyops_##type*)0)->field == bytes)
 
 PIN(PYOPS_ABI_VERSION == 1);
-PIN(PYOPS_MAX_RANK == 16);
+PIN(PYOPS_MAX_RANK == 16 && PYOPS_MAX_OPERANDS == 8 && PYOPS_MAX_PARAMETERS == 16);
 PIN(PYOPS_OK == 0 && PYOPS_ERROR_VALUE == 1 && PYOPS_ERROR_TYPE == 2 && PYOPS_ERROR_INDEX == 3 &&
     PYOPS_ERROR_MEMORY == 4 && PYOPS_ERROR_UNSUPPORTED == 5 && PYOPS_ERROR_BACKEND == 6);
 PIN(PYOPS_DEVICE_CPU == 1 && PYOPS_DEVICE_CUDA == 2 && PYOPS_DEVICE_XPU == 12);
@@ -18,13 +18,18 @@ PIN(PYOPS_INT == 0 && PYOPS_UINT == 1 && PYOPS_FLOAT == 2 && PYOPS_BFLOAT == 4 &
 PIN(PYOPS_BACKEND_AUTO == 0 && PYOPS_BACKEND_CPU == 1 && PYOPS_BACKEND_CUDA == 2 &&
     PYOPS_BACKEND_XPU == 3);
 PIN(PYOPS_MODE_LINEAR == 0 && PYOPS_MODE_NEAREST == 1 && PYOPS_MODE_CUBIC == 2);
-PIN(PYOPS_MODE_NEAREST_EXACT == 3 && PYOPS_MODE_AREA == 4 && PYOPS_MODE_LANCZOS == 5);
+PIN(PYOPS_MODE_NEAREST_EXACT == 3 && PYOPS_MODE_AREA == 4 && PYOPS_MODE_LANCZOS == 5 &&
+    PYOPS_MODE_SPLINE == 6);
 PIN(PYOPS_PADDING_ZEROS == 0 && PYOPS_PADDING_BORDER == 1 && PYOPS_PADDING_REFLECTION == 2 &&
     PYOPS_PADDING_CONSTANT == 3 && PYOPS_PADDING_WRAP == 4);
 PIN(PYOPS_COORDS_NORMALIZED == 0 && PYOPS_COORDS_PIXEL == 1 && PYOPS_COORDS_DISPLACEMENT == 2);
 PIN(PYOPS_TIES_EVEN == 0 && PYOPS_TIES_UP == 1);
 PIN(PYOPS_ATTENTION_BILINEAR == 0 && PYOPS_ATTENTION_DISCRETE == 1);
 PIN(PYOPS_RESIZE_SIZE == 0 && PYOPS_RESIZE_SCALE_FACTOR == 1 && PYOPS_RESIZE_SCALES == 2);
+PIN(PYOPS_KIND_FLAG == 0 && PYOPS_KIND_INTEGER == 1 && PYOPS_KIND_NUMBER == 2 &&
+    PYOPS_KIND_CHOICE == 3 && PYOPS_KIND_INTEGERS == 4 && PYOPS_KIND_AXIS_INTEGERS == 5 &&
+    PYOPS_KIND_AXIS_REALS == 6 && PYOPS_KIND_NUMBERS == 7);
+PIN(PYOPS_WORD == 100 && PYOPS_SCALAR == -1);
 PIN(PYOPS_XPU_KUNLUN1 == 0 && PYOPS_XPU_KUNLUN2 == 1);
 PIN(PYOPS_XPU_INT31 == 0 && PYOPS_XPU_INT16 == 1 && PYOPS_XPU_INT8 == 2);
 PIN(PYOPS_XPU_LAUNCH == 0 && PYOPS_XPU_HOST_COPY == 1);
@@ -204,6 +209,36 @@ PIN(sizeof(pyops_cross_options) == 16);
 FIELD(cross_options, size, 0, 4);
 FIELD(cross_options, find_axis, 4, 4);
 FIELD(cross_options, axis, 8, 8);
+
+PIN(sizeof(pyops_operand) == 16);
+FIELD(operand, name, 0, 8);
+FIELD(operand, optional, 8, 4);
+
+PIN(sizeof(pyops_choice) == 16);
+FIELD(choice, word, 0, 8);
+FIELD(choice, value, 8, 4);
+
+PIN(sizeof(pyops_parameter) == 32);
+FIELD(parameter, name, 0, 8);
+FIELD(parameter, kind, 8, 4);
+FIELD(parameter, nullable, 12, 4);
+FIELD(parameter, choice_count, 16, 4);
+FIELD(parameter, choices, 24, 8);
+
+PIN(sizeof(pyops_pass_info) == 784);
+FIELD(pass_info, size, 0, 4);
+FIELD(pass_info, argument_count, 4, 4);
+FIELD(pass_info, result_count, 8, 4);
+FIELD(pass_info, parameter_count, 12, 4);
+FIELD(pass_info, arguments, 16, 128);
+FIELD(pass_info, results, 144, 128);
+FIELD(pass_info, parameters, 272, 512);
+
+PIN(sizeof(pyops_option) == 24);
+FIELD(option, name, 0, 8);
+FIELD(option, type, 8, 4);
+FIELD(option, count, 12, 4);
+FIELD(option, data, 16, 8);
 
 int main(void) {
   CHECK(pyops_abi_version() == PYOPS_ABI_VERSION);
