@@ -111,10 +111,11 @@ struct op_record {
   size_t pointer_at; /* the offset of a pointer among the options, if there is one */
   /* From this offset on, if it is not 0, the options describe memory, which no call can check. */
   int trusted_options;
-  /* A forward call whose result is exact in float64. */
+  /* A forward call in float64. */
   const void* known_options;
   literal known_inputs[MAX_INPUTS];
   literal known_output;
+  double known_errors[8]; /* what each value of the output may be off by; most are exact */
 };
 
 extern const op_record* const operators[];

@@ -24,7 +24,9 @@ static void test_known_values(const pyops_context* context, const op_record* op)
   make_tensor(output, expected->ndim, expected->shape, FLOAT64, CONTIGUOUS);
   const call c = call_of(&p, context);
   CHECK(forward(&c) == PYOPS_OK);
-  for (int64_t i = 0; i < output->count; ++i) CHECK(get_element(output, i) == expected->values[i]);
+  for (int64_t i = 0; i < output->count; ++i) {
+    CHECK(fabs(get_element(output, i) - expected->values[i]) <= op->known_errors[i]);
+  }
   free_problem(&p);
 }
 

@@ -22,7 +22,8 @@ static pyops_status run_backward(const call* c) {
                                       c->tensors[GRAD]);
 }
 
-/* Rows that are constant are their own coefficients, to the last bit. */
+/* A constant row is its own coefficients, to the last bit. In the other row, a pixel is 4/6 of its
+ * coefficient and 1/6 of each neighbour's. */
 static const pyops_spline_filter_options known_options = {sizeof known_options,
                                                           .padding_mode = PYOPS_PADDING_WRAP};
 
@@ -33,6 +34,7 @@ const op_record spline_filter_record = {
     run_forward,
     run_backward,
     .known_options = &known_options,
-    .known_inputs = {{3, {1, 2, 3}, {1, 1, 1, 7, 7, 7}}},
-    .known_output = {3, {1, 2, 3}, {1, 1, 1, 7, 7, 7}},
+    .known_inputs = {{3, {1, 2, 3}, {7, 7, 7, 1, 4, 1}}},
+    .known_output = {3, {1, 2, 3}, {7, 7, 7, 0, 6, 0}},
+    .known_errors = {0, 0, 0, 1e-12, 1e-12, 1e-12},
 };
