@@ -8,8 +8,7 @@ from tests.ops.grid_sample.cases import MODES, PADDINGS
 from tests.ops.warp import reference
 from tests.support.checks import assert_values, refused
 
-RNG = np.random.default_rng(0)
-IMAGE = RNG.standard_normal((2, 3, 6, 10), dtype=np.float32)
+IMAGE = np.random.default_rng(0).standard_normal((2, 3, 6, 10), dtype=np.float32)
 IDENTITY = np.eye(2, 3, dtype=np.float32)
 with_frames = pytest.mark.backends("cpu", "cuda")
 
@@ -22,9 +21,10 @@ class TestExactCopies:
     @pytest.mark.parametrize("mode", MODES)
     @pytest.mark.parametrize("projective", [False, True])
     def test_shifts_flips_and_quarter_turns(self, backend, mode, projective):
-        image = RNG.standard_normal((1, 3, 21, 150), dtype=np.float32)
+        rng = np.random.default_rng(0)
+        image = rng.standard_normal((1, 3, 21, 150), dtype=np.float32)
         image[0, :, 7, 9] = np.nan  # a hole does not grow
-        frame = np.moveaxis(RNG.integers(0, 256, (1, 21, 150, 3), np.uint8), -1, 1)
+        frame = np.moveaxis(rng.integers(0, 256, (1, 21, 150, 3), np.uint8), -1, 1)
         for input in [image] if backend.name == "xpu" else [image, frame]:
             for matrix, expected in [
                 (IDENTITY, input),
@@ -39,7 +39,7 @@ class TestExactCopies:
     @pytest.mark.parametrize("mode", MODES)
     @pytest.mark.parametrize("align_corners", [False, True])
     def test_in_normalized_coordinates(self, backend, mode, align_corners):
-        image = RNG.standard_normal((1, 1, 49, 107), dtype=np.float32)
+        image = np.random.default_rng(0).standard_normal((1, 1, 49, 107), dtype=np.float32)
         for matrix, expected in [
             (IDENTITY, image),
             ([[1, 0, 0], [0, -1, 0]], image[:, :, ::-1]),
@@ -188,8 +188,8 @@ class TestFullGpu:
     @pytest.mark.parametrize(("mode", "channels"), [("bilinear", 3), ("bicubic", 4)])
     def test_frames(self, backend, mode, channels, padding_mode):
         """A tile's box has every shape, up to and past what shared memory holds."""
-        shape = (131, 157)
-        frame = np.moveaxis(RNG.integers(0, 256, (1, *shape, channels), np.uint8), -1, 1)
+        rng, shape = np.random.default_rng(0), (131, 157)
+        frame = np.moveaxis(rng.integers(0, 256, (1, *shape, channels), np.uint8), -1, 1)
         poses = [(d, s) for d in range(0, 360, 33) for s in np.linspace(0.8, 2, 8)]
         # Under the last divisor, the horizon crosses the output.
         for divisor, size in (None, (125, 132)), (2e-3, (131, 127)), (-1 / 200.5, (97, 172)):
@@ -200,8 +200,9 @@ class TestFullGpu:
     @pytest.mark.parametrize("padding_mode", PADDINGS)
     @pytest.mark.parametrize("shape", [(131, 45), (37, 13, 17)])
     def test_planes_with_holes(self, backend, shape, padding_mode):
-        image = RNG.standard_normal((1, 4 if len(shape) == 2 else 1, *shape), dtype=np.float32)
-        image.flat[RNG.integers(0, image.size, 30)] = [np.nan, np.inf, -np.inf] * 10
+        rng = np.random.default_rng(0)
+        image = rng.standard_normal((1, 4 if len(shape) == 2 else 1, *shape), dtype=np.float32)
+        image.flat[rng.integers(0, image.size, 30)] = [np.nan, np.inf, -np.inf] * 10
         poses = [(d, s) for d in range(0, 360, 7) for s in np.linspace(0.7, 1.3, 8)]
         for divisor in None, 3e-3:
             matrices = np.stack([_turn(*pose, shape, divisor) for pose in poses])
@@ -237,7 +238,7 @@ def test_layouts(backend, layout):
         view = array.reshape((1,) * len(missing) + array.shape)
         return view.transpose([[*missing, *layout].index(name) for name in names])
 
-    image = RNG.standard_normal([lengths[name] for name in layout], dtype=np.float32)
+    image = np.random.default_rng(0).standard_normal([lengths[name] for name in layout], np.float32)
     dims = len(names) - 2
     matrix = f32(np.eye(dims, dims + 1) + 0.17)
     result = pyops.warp(image, matrix, (3, 4, 7)[-dims:], layout=layout)
@@ -253,8 +254,8 @@ def test_layouts(backend, layout):
 
 
 @with_frames
-def test_a_cropped_frame_is_read_in_place(backend):
-    crop = RNG.integers(0, 256, (50, 70, 3), np.uint8)[3:-5, 7:-2]
+def test_a_cropped_frame_gives_what_its_copy_does(backend):
+    crop = np.random.default_rng(0).integers(0, 256, (50, 70, 3), np.uint8)[3:-5, 7:-2]
     options = {"matrix": IDENTITY + 0.13, "fill_value": (1, 2, 3), "layout": "HWC"}
     np.testing.assert_array_equal(pyops.warp(crop, **options), pyops.warp(crop.copy(), **options))
 
