@@ -24,4 +24,5 @@ def each_function(having=""):
     """Run a test once for each public operator with some option, which it takes as `call`."""
     calls = one_call_of_each_function()
     calls = {name: call for name, call in calls.items() if not having or having in call.options}
+    assert calls, f"no function has the option {having!r}"
     return pytest.mark.parametrize("call", calls.values(), ids=list(calls))

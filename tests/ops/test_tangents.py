@@ -239,7 +239,7 @@ def test_long_sums_keep_five_digits(channels, backend):
     given = along_a_row([0, 0], [0.5] * count, [0.1] * count, channels)
     upstream = np.ones((1, channels, 1, count), np.float32)
     grad = second("grid_sample", grad_output=upstream, needs="input", **given).input
-    np.testing.assert_allclose(np.abs(grad), 0.05 * count, rtol=1e-5)
+    np.testing.assert_allclose(grad * [-1, 1], 0.05 * count, rtol=1e-5)
 
 
 @pytest.mark.backends("cpu", "cuda")

@@ -27,3 +27,7 @@ class Operator:
     torch_forward: Callable
     #: Prefixes of the rows that take PyTorch seconds, and differ from others only in size.
     slow_in_torch: tuple[str, ...] = ()
+
+    def __post_init__(self):
+        # The shared tests loop over these, and would pass if one were empty.
+        assert self.rows and self.examples and self.smooth and self.linear and self.linear_in

@@ -81,7 +81,8 @@ class TestValues:
     def test_integers_saturate_and_constants_stay(self, dtype, backend):
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
         edge = np.repeat(np.array([low, high], dtype), 20)
-        assert (np.diff(pyops.resize(edge, 99, mode="cubic", layout="W").astype(int)) >= 0).all()
+        rise = pyops.resize(edge, 99, mode="cubic", layout="W").astype(int)
+        assert (rise[0], rise[-1]) == (low, high) and (np.diff(rise) >= 0).all()
         for mode, size in itertools.product(MODES, [(1, 1), (7, 31), (130, 250)]):
             result = pyops.resize(
                 np.full((90, 200), high - 1, dtype), size, None, mode, layout="HW"

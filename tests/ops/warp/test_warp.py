@@ -6,6 +6,7 @@ import pytest
 import pyops
 from tests.ops.grid_sample.cases import MODES, PADDINGS
 from tests.ops.warp import reference
+from tests.ops.warp.cases import FRAME_POSITION_ERROR
 from tests.support.checks import assert_values, refused
 
 IMAGE = np.random.default_rng(0).standard_normal((2, 3, 6, 10), dtype=np.float32)
@@ -81,7 +82,8 @@ def test_positions_keep_their_fractions_in_a_wide_image(backend, projective):
     assert_values(pyops.warp(f32(stripes), matrix, (1, 16384)), expected, atol=1e-6)
     if backend.name != "xpu":
         frame = np.moveaxis(np.moveaxis(255 * stripes, 1, -1).astype(np.uint8, order="C"), -1, 1)
-        assert_values(pyops.warp(frame, matrix, (1, 16384)), 255 * expected, atol=0.5 + 255e-3)
+        allowed = 0.5 + 255 * FRAME_POSITION_ERROR
+        assert_values(pyops.warp(frame, matrix, (1, 16384)), 255 * expected, atol=allowed)
 
 
 class TestOddMatrices:
