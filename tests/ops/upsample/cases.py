@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from tests.support.accuracy import FLOATS, Expected, relative_error, working_epsilon
+from tests.support.accuracy import FLOATS, Expected, relative_error
 from tests.support.calls import XPU, Call
 from tests.support.cases import BOTH, CHANNELS, PACKINGS, TAILS, Case, noise, rotate
 from tests.support.memory import LAYOUTS
@@ -38,11 +38,10 @@ class Upsample(Case):
         upstream = noise(rng, value.shape, self.dtype)
         grad = reference.upsample_backward(upstream, input.shape, **options)
 
-        position_error = working_epsilon(self.dtype) * max(self.input_size)
         sizes = zip(value.shape[2:], self.input_size, strict=True)
         crowd = math.prod(max(m / n, 1) for m, n in sizes)
-        error = relative_error(self.dtype, position_error=position_error)
-        grad_error = relative_error(self.dtype, terms=4 * crowd, position_error=position_error)
+        error = relative_error(self.dtype)
+        grad_error = relative_error(self.dtype, terms=4 * crowd)
         name = "upsample_bilinear" if input.ndim == 4 else "upsample_trilinear"
         common = {
             "layouts": {"input": self.layout, "grad_output": self.layout},
