@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "cuda/ops/resize/tables.cuh"
+#include "cuda/ops/resize/terms.cuh"
 #include "cuda/sampling/picture.cuh"
 
 namespace pyops::cuda::resizing {

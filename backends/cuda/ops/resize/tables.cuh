@@ -40,10 +40,4 @@ class StoredTables {
   Workspace<char> memory_;
 };
 
-// sum + weight * value, unless the weight is 0 and the value could be NaN or infinite.
-template <bool kFinite = false, class Real>
-__device__ __forceinline__ void add_term(Real& sum, Real weight, Real value) {
-  if (kFinite || weight != 0) sum = fma(weight, value, sum);
-}
-
 }  // namespace pyops::cuda::resizing

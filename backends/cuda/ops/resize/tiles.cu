@@ -16,6 +16,7 @@
 
 #include "cuda/accumulate/fixed_point.cuh"
 #include "cuda/ops/resize/tables.cuh"
+#include "cuda/ops/resize/terms.cuh"
 #include "cuda/sampling/picture.cuh"
 
 namespace pyops::cuda::resizing {
@@ -30,9 +31,6 @@ constexpr int kTogether = 4;  // groups that share each weight along x
 constexpr int kMostGroups = kThreads;
 // Pixels with more channels are cut into chunks.
 constexpr int kMostLanes = 64;
-
-// A spare slot after every eight keeps lanes that are 2, 4 or 8 slots apart in different banks.
-PYOPS_INLINE int place_of(int slot) { return slot + (slot >> 3); }
 
 struct Tiles {
   StoredTable x, y, z;
@@ -158,7 +156,7 @@ __device__ __forceinline__ void sum_column(const Tiles& t, Column<SumType<T>> co
 #pragma unroll(kGroups == 1 ? 4 : 1)
   for (int k = 0, slot = column.first_slot; k < column.terms; ++k, slot += t.lanes.value) {
     const SumType<T> weight = (*shifted(column.weights, k * t.width))[0];
-    const Slot<T>* line = lines + place_of(slot);
+    const Slot<T>* line = lines + padded_slot(slot);
     for (int g = 0; g < kGroups; ++g, line += t.line_places) {
       const Slot<T> values = load_pack<kRows>(line->at);
       for (int r = 0; r < kRows; ++r)
@@ -205,7 +203,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 4)
     const auto [pixel, lane] = t.lanes.divide(element);
     if (element >= length || lane >= live_lanes) continue;
     const int64_t offset = groups[g].source + (t.flat ? element : pixel * t.pixel_stride + lane);
-    sum_rows<kPack>(t, groups[g], source + offset, lines + g * t.line_places + place_of(element));
+    sum_rows<kPack>(t, groups[g], source + offset,
+                    lines + g * t.line_places + padded_slot(element));
   }
   __syncthreads();
 
@@ -337,7 +336,7 @@ bool resize_in_tiles(const Context& context, const Problem& p) {
                 .groups = int(groups),
                 .block_groups = int(block_groups),
                 .tile_pixels = int(line->tile_pixels),
-                .line_places = place_of(line->slots),
+                .line_places = padded_slot(line->slots),
                 .flat = line->flat,
                 .tiles = tiles,
                 .chunks = chunks,

@@ -9,6 +9,7 @@
 #include <optional>
 
 #include "cuda/ops/resize/passes.hpp"
+#include "cuda/ops/resize/terms.cuh"
 #include "cuda/ops/resize/two_taps/tiling.cuh"
 #include "cuda/primitives/streaming.cuh"
 
@@ -49,16 +50,13 @@ struct alignas(16) OutputRow {
   int bottom;  // the lower input row, or the only one
 };
 
-// The gaps keep every second input column in different banks.
-PYOPS_INLINE unsigned place_of(unsigned cell) { return cell + cell / 8; }
-
 template <class T, bool kPacked>
 __global__ void __maxnreg__(kRegisters)
     grow(const T* input, T* output, const __grid_constant__ Growth g) {
   using Cell = Pack<float, kRoundRows>;
   using Line = Pack<float, kColumns>;
   Cell* const tile = shared_memory<Cell>();
-  OutputRow* const table = reinterpret_cast<OutputRow*>(tile + place_of(kCells * blockDim.x));
+  OutputRow* const table = reinterpret_cast<OutputRow*>(tile + padded_slot(kCells * blockDim.x));
   const Tiling::Place place = g.tiling.place(blockIdx.x);
   const int first_row = place.band * g.band_rows, rows = min(g.y.output - first_row, g.band_rows);
   const int first_output = place.tile * g.tile_outputs;
@@ -111,7 +109,7 @@ __global__ void __maxnreg__(kRegisters)
     }
     const Axis::Taps xs = g.x.taps(first_output + c.x);
     const int cell = c.plane * g.cells.value + (xs.first - first_x) * lanes + c.lane;
-    left[j] = place_of(cell), right[j] = place_of(cell + (xs.second - xs.first) * lanes);
+    left[j] = padded_slot(cell), right[j] = padded_slot(cell + (xs.second - xs.first) * lanes);
     weights[j][0] = xs.weight[0], weights[j][1] = xs.weight[1];
   }
   output += place.first_plane * g.plane_elements +
@@ -130,7 +128,7 @@ __global__ void __maxnreg__(kRegisters)
           cell[r] = blend(zs.weight, cell[r], widen(values[1][k][r]));
         }
       }
-      store_pack(tile[place_of(threadIdx.x + k * blockDim.x)].at, cell);
+      store_pack(tile[padded_slot(threadIdx.x + k * blockDim.x)].at, cell);
     }
     __syncthreads();
     Line lines[kRoundRows];
@@ -149,8 +147,10 @@ __global__ void __maxnreg__(kRegisters)
 #pragma unroll 1
       for (; row.bottom == y + r; row = load_pack<1>(table + ++next)[0]) {
         Line line;
-        for (int j = 0; j < kColumns; ++j)
-          line[j] = add_weighted(row.weight[1] * lines[r][j], row.weight[0], top[j]);
+        for (int j = 0; j < kColumns; ++j) {
+          line[j] = row.weight[1] * lines[r][j];
+          add_term(line[j], row.weight[0], top[j]);
+        }
         if constexpr (kPacked) {
           emit_pack(shifted(output, targets[0]), narrow<T>(line));
           targets[0] += row_elements;
@@ -230,7 +230,7 @@ std::optional<Growth> plan_growth(const Context& context, const Resize& r) {
   tiling.bands = divide_up(y.output, band_rows);
   static_assert(sizeof(OutputRow) == kPackBytes);
   const Grid grid{blocks * tiling.bands.value, threads,
-                  (band_rows + 1 + place_of(kCells * threads)) * kPackBytes};
+                  (band_rows + 1 + padded_slot(kCells * threads)) * kPackBytes};
   return Growth{.x = x,
                 .y = y,
                 .z = r.axis[2],

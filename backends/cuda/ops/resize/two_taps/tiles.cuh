@@ -7,6 +7,7 @@
 // walk.
 #pragma once
 
+#include "cuda/ops/resize/terms.cuh"
 #include "cuda/ops/resize/two_taps/tile_plan.cuh"
 #include "cuda/primitives/streaming.cuh"
 #include "cuda/runtime/dependent_launch.cuh"
@@ -96,9 +97,8 @@ __device__ __forceinline__ void sum_along_x(const Tiles& t, const TileTables& ta
          task.first += t.tap_bytes, task.weight += sharers * sizeof(float)) {
       const float weight = read_shared(task.weight);
       for (int r = 0; r < Tiles::kRoundRows; ++r) {
-        sums[r] =
-            add_weighted(sums[r], weight,
-                         read_shared(task.first + r * Tiles::kMostColumns * int{sizeof(float)}));
+        add_term(sums[r], weight,
+                 read_shared(task.first + r * Tiles::kMostColumns * int{sizeof(float)}));
       }
     }
 #pragma unroll 1
@@ -205,7 +205,7 @@ __global__ void __maxnreg__(Tiles::kRegisters)
         }
         for (int j = 0; j < kColumns; ++j) {
           above[j] = fma(s.own, values[j], above[j]);
-          below[j] = add_weighted(below[j], s.next, values[j]);
+          add_term(below[j], s.next, values[j]);
         }
       }
       step += min(remaining, kBatch);

@@ -81,13 +81,6 @@ struct Axis {
   double start_, step_, scale_, origin_;
 };
 
-// sum + weight * value, where a weight of 0 adds nothing even to a value that is not finite.
-template <class Real>
-__device__ __forceinline__ Real add_weighted(Real sum, Real weight, Real value) {
-  if (weight != 0) sum = fma(weight, value, sum);
-  return sum;
-}
-
 // Whether the tiled kernels can count through both images. `read` has the strides.
 inline bool fits_tiling(const Image& read, const Image& written) {
   const auto fits = [](const Image& image) {
