@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pyops._core.layout import spatial_size
+from pyops._core.options import checked
 from pyops._core.record import Arrays, Options, Pass
 
 _MODES = {"linear": "bilinear", "trilinear": "bilinear", "cubic": "bicubic"}
@@ -346,6 +347,9 @@ def translate(step: Pass, tensors: Arrays, options: Options) -> tuple[Tensor, ..
     """Stand in for a pass while a model is exported, and return its results."""
     if step.name not in _TRANSLATIONS:
         _lacks(step.title(options), "such operator")
+    for parameter in step.parameters:  # No call follows that would refuse an unknown word.
+        if parameter.words and (word := options[parameter.name]) is not None:
+            checked(step.title(options), parameter.name, parameter.converter(), word)
     if options.get("masked") is False:
         tensors = {**tensors, "mask": None}
     shape = _result_shape(step, tensors, options)

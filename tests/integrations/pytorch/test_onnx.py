@@ -240,3 +240,17 @@ def test_an_option_that_onnx_lacks_is_named(options, named, dynamo, tmp_path):
     tensors = (new(1, 1, 4, 4), new(1, 2, 2, 2))
     with pytest.raises(RuntimeError, match=f"ONNX has no {re.escape(named)}"):
         export([partial(ops.grid_sample, **options)], tensors, tmp_path / "model.onnx", dynamo)
+
+
+@each_exporter
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: ops.resize(x, 3, mode="nearest_exact"), "resize: mode .*'nearest_exact'"),
+        (lambda x: ops.warp(x, x[0, 0, :2, :3], coords="pixels"), "warp: coords .*'pixels'"),
+    ],
+    ids=["resize", "warp"],
+)
+def test_a_misspelt_option_is_not_exported_as_another(call, message, dynamo, tmp_path):
+    with pytest.raises((RuntimeError, ValueError), match=message):
+        export([call], (maker()(1, 1, 4, 4),), tmp_path / "model.onnx", dynamo)
