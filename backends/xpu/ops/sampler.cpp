@@ -54,7 +54,7 @@ Sampler::Sampler(Core& core, const SamplerOptions& options)
 template <int kDims, Mode kMode>
 void Sampler::locate_as(const float (&coordinate)[3], const Pixel& origin, const float* velocity) {
   constexpr int kSide = taps_of(kMode);
-  Point<kDims, kMode, float> point;
+  Point<kDims, kMode, float> point{};
   for (int a = 0; a < kDims; ++a) {
     point.axis[a].locate(options_.axis[a], coordinate[a], static_cast<float>(origin.at[a]));
   }

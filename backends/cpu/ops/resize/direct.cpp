@@ -44,11 +44,11 @@ template <class T, class Real>
 [[gnu::noinline]] void blend_elements(const TapList<Real>& list, const Entries& entries,
                                       int64_t count, const T* input, T* output) {
   using V = Vec<Real>;
-  const int axes = entries.blended;
+  const int axes = entries.blended, taps = 1 << axes;
   cover<V::kSize>(count, [&](int64_t i, auto... tail) __attribute__((always_inline)) {
     V values[8];
 #pragma GCC unroll 1
-    for (int tap = 0; tap < 1 << axes; ++tap) {
+    for (int tap = 0; tap < taps; ++tap) {
       if constexpr (sizeof...(tail) == 0) {
         values[tap] = load_each<V>(input, list.offsets[tap] + i);
       } else {
@@ -61,8 +61,9 @@ template <class T, class Real>
     for (int a = 0; a < axes; ++a) {
       const V near = V::load(list.weights[a][0] + i, tail...);
       const V far = V::load(list.weights[a][1] + i, tail...);
+      const int pairs = taps >> (a + 1);
 #pragma GCC unroll 1
-      for (int k = 0; k < 1 << (axes - 1 - a); ++k) {
+      for (int k = 0; k < pairs; ++k) {
         values[k] = fma(far, values[2 * k + 1], near * values[2 * k]);
       }
     }
