@@ -52,6 +52,14 @@ __device__ __forceinline__ int warp_max(int value) {
 #endif
 }
 
+// Gives each lane the sum over its team: a run of `lanes` lanes, which is a power of two. The whole
+// warp calls this.
+template <class Real>
+__device__ __forceinline__ Real team_sum(Real value, int lanes = kWarp) {
+  for (int step = lanes / 2; step; step /= 2) value += __shfl_xor_sync(kAllLanes, value, step);
+  return value;
+}
+
 // Calls action(Int{}) with the integer type of a kernel's counters and offsets.
 template <class Action>
 void with_counter(bool narrow, const Action& action) {

@@ -198,8 +198,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
   for (int f = 0; f < kFilterBlock; ++f) {
     if (f == count) break;
-    Real sum = sums[f];
-    for (int step = kWarp / 2; step; step /= 2) sum += __shfl_xor_sync(kAllLanes, sum, step);
+    const Real sum = team_sum(sums[f]);
     if (lane == 0) parts[f * filter_size] = sum;
   }
 }

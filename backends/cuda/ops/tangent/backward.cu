@@ -75,8 +75,7 @@ __device__ __noinline__ void sum_matrix_share(const Field<Real>& field, Teams::M
     if (e == entries) break;
     const int r = e / kColumns, b = e % kColumns;
     const double factor = b < kDims ? geometry.output.coordinate(b, at.pixel[b]) : 1;
-    Real sum = own.live ? Real((by_row[r] + more[r]) * factor) : 0;
-    for (int step = kWarp / 2; step; step /= 2) sum += __shfl_xor_sync(kAllLanes, sum, step);
+    const Real sum = team_sum(own.live ? Real((by_row[r] + more[r]) * factor) : 0);
     if (threadIdx.x % kWarp == 0) sums[threadIdx.x / kWarp][e] = sum;
   }
   __syncthreads();

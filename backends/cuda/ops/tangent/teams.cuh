@@ -50,8 +50,7 @@ class Teams {
   // The whole warp calls this.
   template <class Real>
   __device__ __forceinline__ Real sum(Real value) const {
-    for (int step = lanes / 2; step; step /= 2) value += __shfl_xor_sync(kAllLanes, value, step);
-    return value;
+    return team_sum(value, lanes);
   }
 
   // Whether kernels can take an image as it is, for elements of `dtype`.

@@ -107,10 +107,10 @@ inline Output output_of(const Warper& call) {
 // square, since their points may lie at any angle.
 template <class Real>
 Tiling<Real> tiling_of(const Context& context, const Warper& call, int most_rounds,
-                       int width = kWarp / 2) {
+                       int width = kWarp / 2, int threads = kPointThreads) {
   const int64_t waves = call.input.batch * call.points() / device_of(context).resident_threads;
   const int rounds = call.size[call.dims - 1] > 1 ? std::clamp<int64_t>(waves, 1, most_rounds) : 1;
-  return {output_of(call), kPointThreads, width, rounds};
+  return {output_of(call), threads, width, rounds};
 }
 
 // A column holds more registers than the coordinates of a grid do.
