@@ -267,6 +267,21 @@ ROWS = {
     "2d-channels": _mixed(
         PLANE.vary(channels=(2, 4, 7, 33, 130), layout=PACKINGS), mode=MODES, batch=(1, 2)
     ),
+    # On a GPU, a block of the matrix's gradient has just the warps that an output needs.
+    "small-outputs": _mixed(
+        PLANE.vary(out=[(1, 2), (4, 4), (1, 17), (31, 1), (4, 8), (3, 11), (5, 13), (15, 15)])
+        + PLANE.vary(out=[(3, 85), (16, 16), (1, 257)])
+        + VOLUME.vary(out=[(2, 2, 2), (5, 1, 7), (7, 3, 3), (9, 5, 5)]),
+        mode=("bilinear", "bicubic"),
+        dtype=("float32", "float32", "float64"),
+        channels=(1, 3, 20),
+    ),
+    # Its parts are added by teams of lanes, and past 256 of them by a block.
+    "many-images": _mixed(
+        PLANE.but(size=(4, 5), out=(3, 2), channels=1).vary(
+            batch=(3, 31, 33, 256, 257), shared=(None, "matrix")
+        )
+    ),
     **{
         f"frames-{mode}": [
             *rotate(
