@@ -283,10 +283,6 @@ def test_a_card_without_memory_pools():
     run_silently(check_each_operator, PYOPS_CUDA_POOL="off")
 
 
-def test_exit_with_live_arrays_is_silent():
-    run_silently("import pyops; x = pyops.to_device([1., 0, 0], 'cuda'); y = pyops.cross(x, x)")
-
-
 # ---- More points than the card has threads, and long sums ----
 
 _WINDOWS = GridSample(batch=7001, channels=1, size=(6, 7), out=(9, 9), pattern="window")

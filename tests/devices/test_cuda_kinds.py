@@ -1,6 +1,7 @@
 """The GPU's kernels for awkward kinds of call, with the tails and the sizes that reach them."""
 
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
@@ -235,11 +236,12 @@ def test_pooling_a_crop_of_a_tensor_on_the_device(kernel_size, channels_last, ba
     torch.testing.assert_close(pyops.max_pool3d(crop, kernel_size, return_indices=True), expected)
 
 
-@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
-@pytest.mark.parametrize("antialias", BOTH)
+@pytest.mark.parametrize(
+    ("mode", "antialias"), [("nearest", False), *product(("linear", "cubic"), BOTH)]
+)
 def test_a_column_of_a_tensor_on_the_device(mode, antialias, backend):
     torch = peer("torch")
     column = torch.randn(2, 3, 4001, 4, device="cuda")[..., 1:2]
-    options = {"mode": mode, "antialias": antialias and mode != "nearest"}
+    options = {"mode": mode, "antialias": antialias}
     expected = pyops.resize(column.contiguous(), (120, 1), **options)
     torch.testing.assert_close(pyops.resize(column, (120, 1), **options), expected)
