@@ -3,7 +3,6 @@
 import importlib
 import re
 import textwrap
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,8 +10,8 @@ import pytest
 import pyops
 from tests.support.backends import peer
 from tests.support.examples import BLOCK, run, run_page
+from tests.support.processes import ROOT
 
-ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

@@ -69,7 +69,7 @@ def pytest_configure(config):
         raise pytest.UsageError("xpu is shown beside cpu: use --backends cpu,xpu")
 
 
-def pytest_collection_modifyitems(config, items):
+def pytest_collection_modifyitems(items):
     for item in items:
         item.add_marker(pytest.mark.benchmark(timer=Replay.timer))
 

@@ -20,7 +20,7 @@ from tests.ops.deform_conv.reference import deform_conv
 from tests.ops.table import one_call_of_each_function
 from tests.support.backends import peer, team_of
 from tests.support.checks import refused
-from tests.support.processes import run_silently
+from tests.support.processes import ROOT, run_silently
 
 CALLS = one_call_of_each_function()
 LEVELS = {"int31": 2**30 - 1, "int16": 32767, "int8": 127}
@@ -335,7 +335,7 @@ def test_the_host_needs_at_most_twice_the_cards_memory():
 
 def test_example(tmp_path):
     peer("matplotlib")
-    script = Path(__file__).parents[2] / "examples" / "xpu_layer.py"
+    script = ROOT / "examples/xpu_layer.py"
     small = "--batch", "3", "--channels", "8", "--size", "10", "12", "--memory", "1"
     command = [sys.executable, script, *small, "--output", tmp_path / "layer.png"]
     assert "the largest step that fits in 1 MiB is 3" in subprocess.check_output(command, text=True)

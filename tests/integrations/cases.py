@@ -47,6 +47,7 @@ class Case(NamedTuple):
 
     @property
     def is_deformable(self):
+        """Such a function has only first derivatives, and only in reverse mode."""
         return self.function.startswith("deform")
 
 

@@ -11,14 +11,12 @@ import numpy as np
 import pytest
 
 import pyops
+from tests.ops.grid_sample.cases import MODES, PADDINGS
 from tests.support.backends import peer
 from tests.support.checks import refused
 
 da = peer("dask.array")
 grid_sample = importlib.import_module("pyops.dask").grid_sample
-
-MODES = ("bilinear", "nearest", "bicubic")
-PADDINGS = ("zeros", "border", "reflection", "constant", "wrap")
 
 
 def compute(array):

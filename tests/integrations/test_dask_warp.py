@@ -106,4 +106,4 @@ def test_splines_are_refused_by_name():
     image = np.zeros((1, 1, 4, 4))
     for name, points in ("warp", np.eye(3)), ("grid_sample", np.zeros((1, 2, 2, 2))):
         with refused(NotImplementedError, name, "mode='spline'"):
-            getattr(pyops.dask, name)(image, points, mode="spline")
+            getattr(lazily, name)(image, points, mode="spline")

@@ -39,7 +39,9 @@ def save_with_holes(grey, path):
 
 SAVES = {
     "turned.jpg": save_turned,
-    "turned.tif": lambda grey, path: as_bytes(np.rot90(grey)).save(path, tiffinfo={ORIENTATION: 6}),
+    "turned.tif": lambda grey, path: as_bytes(np.rot90(grey)).save(
+        path, tiffinfo={ORIENTATION: TURNED_CLOCKWISE}
+    ),
     "holes.tif": save_with_holes,
     "alpha.png": lambda grey, path: as_bytes(grey).convert("LA").save(path),
     "palette.png": lambda grey, path: (

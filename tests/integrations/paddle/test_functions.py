@@ -91,8 +91,7 @@ def test_a_second_derivative_raises(name):
 @on_each_function
 def test_a_second_backward_raises(case):
     call, tensors = bind(case)
-    result = call(*tensors)
-    loss = (result[0] if isinstance(result, tuple) else result).sum()
+    loss = call(*tensors).sum()
     loss.backward(retain_graph=True)
     with pytest.raises(IN_BACKWARD, match="through this call twice"):
         loss.backward()

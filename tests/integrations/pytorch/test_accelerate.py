@@ -15,6 +15,7 @@ from .served import KINDS, SERVED, bilinear, everything, image_and_grid, sample
 from .support import (
     Draw,
     Spy,
+    assert_close,
     differentiable,
     gradients,
     needs_cuda,
@@ -24,14 +25,13 @@ from .support import (
     torch,
 )
 
-assert_close, checkpoint = torch.testing.assert_close, peer("torch.utils.checkpoint")
-on_each_call = pytest.mark.parametrize("call", SERVED.values(), ids=SERVED)
+checkpoint = peer("torch.utils.checkpoint")
 pytestmark = pytest.mark.filterwarnings("ignore:Using torch.cross without specifying the dim")
 
 
-def accelerated(call, tensors, function=None):
+def accelerated(call, tensors):
     with ops.accelerate() as run:
-        result = (function or call.function)(*tensors)
+        result = call.function(*tensors)
     assert (run.calls, run.skipped) == ({call.name: 1}, {})
     return result
 

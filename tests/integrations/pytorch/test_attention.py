@@ -30,13 +30,6 @@ def test_gradients(options, device):
     )
 
 
-def test_a_second_derivative_is_refused():
-    tensors = operands()
-    first = gradients(attend(*tensors), tensors, create_graph=True)
-    with pytest.raises(NotImplementedError, match="deform_attention"):
-        first[1].sum().backward()
-
-
 @on_each_device
 def test_shapes_may_be_a_tensor(device):
     value, *rest = operands(device)

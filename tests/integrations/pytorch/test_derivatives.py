@@ -20,17 +20,12 @@ from .support import (
     upstream_for,
 )
 
-ONLY_ONCE = (
-    "deform_conv",
-    "deform_attention",
-)  # These have first derivatives in reverse mode alone.
-
 
 @on_each_device
 @on_each_case
 def test_gradcheck(case, device):
     call, tensors = bind(case, device)
-    twice, fast = pass_of(case.function) not in ONLY_ONCE, {"nondet_tol": 1e-12, "fast_mode": True}
+    twice, fast = not case.is_deformable, {"nondet_tol": 1e-12, "fast_mode": True}
     assert torch.autograd.gradcheck(call, tensors, nondet_tol=1e-12, fast_mode=device == "cuda")
     forward = {"check_forward_ad": twice, "check_batched_forward_grad": twice}
     assert torch.autograd.gradcheck(call, tensors, check_batched_grad=True, **forward, **fast)
@@ -70,7 +65,7 @@ def test_second_derivative_of_unpooling_sums_duplicates_and_skips_bad_indices():
 def test_missing_second_derivative_raises(name):
     call, tensors = bind(CASES[name])
     first = gradients(call(*tensors), tensors, create_graph=True)
-    with pytest.raises(NotImplementedError, match="second derivatives"):
+    with pytest.raises(NotImplementedError, match=f"^{CASES[name].function}: second derivatives"):
         sum(grad.sum() for grad in first).backward()
 
 
@@ -89,7 +84,7 @@ def func_jvp(function, primal, tangent):
 def test_forward_mode_is_right_or_raises(case, jvp):
     call, tensors = bind(case)
     first, *others = (tensor.detach() for tensor in tensors)
-    if pass_of(case.function) not in ONLY_ONCE:
+    if not case.is_deformable:
         above, below = (call(first + step * first.cos(), *others) for step in (1e-6, -1e-6))
         assert_close(jvp(lambda x: call(x, *others), first, first.cos()), (above - below) / 2e-6)
     else:

@@ -10,9 +10,18 @@ import pytest
 from tests.support.backends import peer
 
 from .served import KINDS, SERVED, bilinear, everything, image_and_grid, sample
-from .support import Draw, differentiable, enabled, gradients, on_each_device, ops, torch
+from .support import (
+    Draw,
+    assert_close,
+    differentiable,
+    enabled,
+    gradients,
+    on_each_device,
+    ops,
+    torch,
+)
 
-assert_close, checkpoint = torch.testing.assert_close, peer("torch.utils.checkpoint")
+checkpoint = peer("torch.utils.checkpoint")
 bridge, table = peer("pyops._core.torch_bridge").bridge, peer("pyops.torch._served").SERVED
 X, GRID = (tensor.detach() for tensor in image_and_grid(Draw()))
 

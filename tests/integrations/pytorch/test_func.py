@@ -12,10 +12,10 @@ pytestmark = pytest.mark.filterwarnings("error:There is a performance drop.*pyop
 EXAMPLES = 3
 
 
-def examples_of(case, device="cpu", count=EXAMPLES):
+def examples_of(case, device="cpu"):
     """Return the function, and each argument's examples, stacked."""
     draw = Draw(device)
-    drawn = [case.draw(draw) for _ in range(count)]
+    drawn = [case.draw(draw) for _ in range(EXAMPLES)]
     return case.on(ops, {name: torch.stack([d[name] for d in drawn]).detach() for name in drawn[0]})
 
 

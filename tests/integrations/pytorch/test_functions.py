@@ -13,8 +13,7 @@ from .support import Draw, Spy, assert_close, bind, gradients, on_each_device, o
 def test_values_are_the_plain_functions(case, device):
     call, tensors = bind(case, device)
     arrays = {name: tensor.detach().numpy() for name, tensor in case.draw(Draw()).items()}
-    expected = getattr(pyops, case.function)(**arrays, **case.options)
-    assert_close(call(*tensors).cpu(), torch.from_numpy(expected))
+    assert_close(call(*tensors).cpu(), torch.from_numpy(case.expected(arrays)))
 
 
 @on_each_device

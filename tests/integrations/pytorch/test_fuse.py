@@ -2,12 +2,11 @@
 
 import copy
 import pickle
-import subprocess
-import sys
 
 import pytest
 
 from tests.support.backends import peer
+from tests.support.processes import run_silently
 
 from .support import gradients, on_each_device, ops, torch
 
@@ -51,13 +50,6 @@ MODELS = {
 }
 # One model for each way in which a layer holds its core: a class, a global and an attribute.
 each_form = pytest.mark.parametrize("name", ["deformable_detr", "mask2former", "d_fine"])
-
-
-@pytest.fixture
-def float64():
-    torch.set_default_dtype(torch.float64)
-    yield
-    torch.set_default_dtype(torch.float32)
 
 
 def build(name, device="cpu"):
@@ -201,6 +193,4 @@ def test_nothing_to_fuse(recwarn):
 
 def test_transformers_is_not_imported():
     program = "import sys, torch, pyops.torch; pyops.torch.fuse(torch.nn.Linear(1, 1))"
-    subprocess.run(
-        [sys.executable, "-c", f"{program}; exit('transformers' in sys.modules)"], check=True
-    )
+    run_silently(f"{program}; assert 'transformers' not in sys.modules")

@@ -33,14 +33,11 @@ MODELS = {
 
 
 @pytest.fixture(autouse=True)
-def _float64(monkeypatch):
+def _all_in_float64(float64, monkeypatch):
     """So that rounding cannot flip a ReLU, and a small real difference shows."""
     raft = peer("torchvision.models.optical_flow.raft")
     coordinates = raft.make_coords_grid  # always float32
     monkeypatch.setattr(raft, "make_coords_grid", lambda *args: coordinates(*args).double())
-    torch.set_default_dtype(torch.float64)
-    yield
-    torch.set_default_dtype(torch.float32)
 
 
 @on_each_takeover

@@ -18,6 +18,7 @@ from .served import (
 )
 from .support import (
     Draw,
+    assert_close,
     differentiable,
     gradients,
     needs_cuda,
@@ -28,7 +29,6 @@ from .support import (
 )
 
 checkpoint = peer("torch.utils.checkpoint").checkpoint
-assert_close = torch.testing.assert_close
 on_each_call = pytest.mark.parametrize("call", SERVED.values(), ids=SERVED)
 pytestmark = [
     on_each_takeover,
