@@ -206,7 +206,8 @@ class TestMemory:
             with refused(MemoryError, "cross", "19200 bytes wanted", "12800 free"):
                 pyops.cross(vectors, vectors)
             assert card.report().live_bytes == 0
-            assert not pyops.cross(vectors[:800], vectors[:800]).any()
+            halves = vectors[:800], vectors[800:]
+            np.testing.assert_allclose(pyops.cross(*halves), np.cross(*halves), rtol=0, atol=2e-6)
         assert card.report().peak_bytes == 3 * 9600
 
     @pytest.mark.parametrize(("images", "grids"), [(1, 5), (5, 1)])
@@ -276,9 +277,10 @@ class TestReport:
         assert end == pytest.approx(report.estimated_seconds * 1e6)
 
     def test_threads_that_share_a_card_take_turns(self):
-        vectors = normal(1600, 3)
-        with pyops.xpu.device(memory=3 * vectors.nbytes) as card, ThreadPoolExecutor(8) as pool:
-            list(pool.map(lambda _: pyops.cross(vectors, vectors), range(200)))
+        x, y = (np.tile(row, (1600, 1)) for row in np.eye(3, dtype=np.float32)[:2])
+        with pyops.xpu.device(memory=3 * x.nbytes) as card, ThreadPoolExecutor(8) as pool:
+            results = list(pool.map(lambda n: pyops.cross(n * x, y), range(200)))
+        assert all((result == [0, 0, n]).all() for n, result in enumerate(results))
         events = [event.name for event in card.report().events]
         assert events == ["upload", "upload", "cross", "download"] * 200
 

@@ -29,7 +29,7 @@ def assert_same(actual, expected, exactly=False):
     if exactly or expected.dtype.kind != "f":
         np.testing.assert_array_equal(actual, expected)
     else:
-        largest = np.nanmax(np.abs(expected), initial=0)
+        largest = np.abs(expected).max(initial=0, where=np.isfinite(expected))
         np.testing.assert_allclose(actual, expected, 0, 4 * np.finfo(expected.dtype).eps * largest)
 
 

@@ -25,8 +25,8 @@ def check(image, matrix, *options, given=None, chunks=8, **keywords):
     lazy = lazily.warp(given, matrix, *options, chunks=chunks, **keywords)
     expected = pyops.warp(image, matrix, *options, **keywords)
     assert (lazy.shape, lazy.dtype) == (expected.shape, expected.dtype)
-    error = 0 if "nearest" in options else 1 if image.dtype.kind == "u" else 2e-6
-    np.testing.assert_allclose(lazy.compute(scheduler="synchronous") * 1.0, expected, 0, error)
+    error = 0 if "nearest" in options or image.dtype.kind == "u" else 2e-6
+    np.testing.assert_allclose(lazy.compute(scheduler="synchronous"), expected, 0, error)
     return lazy
 
 

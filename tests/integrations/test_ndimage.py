@@ -188,7 +188,7 @@ def test_the_last_row_of_a_zoom_falls_outside_where_it_does_in_scipy(scipy):
     results = [(ndimage.zoom(np.ones(n), 0.9), scipy.zoom(np.ones(n), 0.9)) for n in range(9, 70)]
     assert any(theirs[-1] == 0 for _, theirs in results)
     for ours, theirs in results:
-        np.testing.assert_allclose(ours, theirs, atol=1e-12)
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-12)
 
 
 @pytest.mark.parametrize("factors", [(1.5, 0.8, 1), (0.4, 1, 2), (1, 2, 2)])
@@ -204,7 +204,9 @@ def test_slabs_join_without_a_seam(factors, order, scipy, monkeypatch):
 
 def test_a_float32_angle_turns_as_in_scipy(scipy):
     image, angle = np.random.default_rng(0).random((30, 40)), np.float32(30.1)
-    np.testing.assert_allclose(ndimage.rotate(image, angle), scipy.rotate(image, angle), atol=1e-12)
+    np.testing.assert_allclose(
+        ndimage.rotate(image, angle), scipy.rotate(image, angle), rtol=0, atol=1e-12
+    )
 
 
 def test_an_unsigned_shift_moves_forwards():
@@ -215,7 +217,7 @@ def test_a_diagonal_matrix_may_reach_far_past_the_edge(scipy):
     image = np.random.default_rng(0).random((3, 3, 5))
     arguments = image, [1, 0.6, 1], [0, 1.25, 0], (3, 30, 5), None, 1, "nearest"
     ours = ndimage.affine_transform(*arguments)
-    np.testing.assert_allclose(ours, scipy.affine_transform(*arguments), atol=1e-12)
+    np.testing.assert_allclose(ours, scipy.affine_transform(*arguments), rtol=0, atol=1e-12)
 
 
 def test_without_an_old_scipy_short_reflected_axes_are_exact(monkeypatch):
@@ -230,7 +232,7 @@ def test_the_input_may_be_the_output(scipy):
     for name, argument in ("shift", 1.5), ("spline_filter", 3):
         ours = image.copy()
         assert getattr(ndimage, name)(ours, argument, ours) is ours
-        np.testing.assert_allclose(ours, getattr(scipy, name)(image, argument), atol=1e-12)
+        np.testing.assert_allclose(ours, getattr(scipy, name)(image, argument), rtol=0, atol=1e-12)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -247,8 +249,8 @@ def test_a_nan_spoils_only_its_neighbourhood(scipy):
     image[10, 10] = np.nan
     ours = ndimage.shift(image, 0.3, order=5)
     assert np.isnan(ours[10, 10])
-    np.testing.assert_allclose(ours[74:], whole[74:], atol=1e-12)
-    np.testing.assert_allclose(ours[:, 74:], whole[:, 74:], atol=1e-12)
+    np.testing.assert_allclose(ours[74:], whole[74:], rtol=0, atol=1e-12)
+    np.testing.assert_allclose(ours[:, 74:], whole[:, 74:], rtol=0, atol=1e-12)
 
 
 IMAGE = np.ones((3, 4))
@@ -257,7 +259,6 @@ BAD_CALLS = [
     ("zoom", (IMAGE, 2), {"order": 2.5}),
     ("zoom", (IMAGE, 2), {"mode": "edge"}),
     ("zoom", (IMAGE, (2, 2, 2)), {}),
-    ("zoom", (IMAGE, -1), {}),
     ("zoom", (1.0, 2), {}),
     ("zoom", (IMAGE, 2), {"output": IMAGE}),
     ("zoom", (IMAGE, 2), {"output": "U3"}),
@@ -266,8 +267,6 @@ BAD_CALLS = [
     ("zoom", (IMAGE.astype(np.float16), 2), {}),
     ("shift", (IMAGE, 1), {"cval": "1"}),
     ("shift", (IMAGE, 1), {"cval": 1j}),
-    ("shift", (IMAGE.astype(np.int8), 1), {"cval": 300, "mode": "grid-constant"}),
-    ("shift", (IMAGE, 1), {"output": np.broadcast_to(0.0, (3, 4))}),
     ("map_coordinates", (IMAGE, [[1j], [0]]), {}),
     ("map_coordinates", (IMAGE, [1, 1]), {}),
     ("map_coordinates", (IMAGE, [[1]]), {}),
@@ -285,11 +284,19 @@ BAD_CALLS = [
 ]
 
 
-@pytest.mark.parametrize(("name", "arguments", "options"), BAD_CALLS)
-def test_errors_have_scipys_types(name, arguments, options, scipy):
+@pytest.mark.parametrize(
+    ("name", "arguments", "options", "message"),
+    [
+        *((name, *call, f"^{name}: ") for name, *call in BAD_CALLS),
+        ("zoom", (IMAGE, -1), {}, "negative"),
+        ("shift", (IMAGE.astype(np.int8), 1), {"cval": 300, "mode": "grid-constant"}, "300"),
+        ("shift", (IMAGE, 1), {"output": np.broadcast_to(0.0, (3, 4))}, "writable"),
+    ],
+)
+def test_errors_have_scipys_types(name, arguments, options, message, scipy):
     with pytest.raises((OverflowError, RuntimeError, TypeError, ValueError)) as theirs:
         getattr(scipy, name)(*arguments, **options)
-    with pytest.raises(theirs.type):
+    with pytest.raises(theirs.type, match=message):
         getattr(ndimage, name)(*arguments, **options)
 
 

@@ -13,6 +13,7 @@ from tests.integrations.cases import (
     on_each_case,
     on_each_function,
 )
+from tests.support.accuracy import epsilon
 
 from .support import as_tensors, differentiate, ops, paddle
 
@@ -56,7 +57,8 @@ def test_narrow_types(dtype):
     (grad,) = paddle.grad(result, image, result.detach())
     assert result.dtype == grad.dtype == image.dtype
     assert result.astype("float32").flatten().tolist() == [0, 1, 2, 3]
-    assert grad.astype("float32").flatten().tolist() == pytest.approx([4 / 3, 14 / 3], rel=1e-2)
+    expected = pytest.approx([4 / 3, 14 / 3], rel=max(epsilon(dtype), 1e-6))
+    assert grad.astype("float32").flatten().tolist() == expected
 
 
 def test_pooling_and_unpooling():
