@@ -5,6 +5,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import as_strided
 
 import pyops
 from pyops._core.call import _idle_plans
@@ -72,7 +73,9 @@ class TestKinds:
     @pytest.mark.parametrize("value", [None, "text", [[1.0], [1.0, 2.0]], object()], ids=type)
     def test_what_is_no_array(self, call, value):
         name = next(iter(call.arrays))
-        with pytest.raises((TypeError, ValueError), match=f"^{call.name}.*{name}"):
+        with refused(
+            ValueError if isinstance(value, list) else TypeError, call.name, name, "array"
+        ):
             call.run(**{name: value})
 
     def test_numpy_scalars_and_arrays_serve_as_options(self):
@@ -205,21 +208,21 @@ class TestOut:
 
     @each_function()
     @pytest.mark.parametrize(
-        ("exception", "spoil"),
+        ("exception", "word", "spoil"),
         [
-            (ValueError, lambda a: a[1:]),
-            (ValueError, lambda a: a[None]),
-            (TypeError, lambda a: a.astype(np.float64)),
-            (TypeError, lambda a: a.tolist()),
-            (ValueError, lambda a: np.broadcast_to(a, a.shape)),
-            (ValueError, lambda a: np.lib.stride_tricks.as_strided(a, strides=[0] * a.ndim)),
+            (ValueError, "shape", lambda a: a[1:]),
+            (ValueError, "shape", lambda a: a[None]),
+            (TypeError, "dtype", lambda a: a.astype(np.float64)),
+            (TypeError, "list", lambda a: a.tolist()),
+            (ValueError, "writable", lambda a: np.broadcast_to(a, a.shape)),
+            (ValueError, "overlap itself", lambda a: as_strided(a, strides=[0] * a.ndim)),
         ],
         ids=["shape", "rank", "dtype", "list", "read-only", "self-overlap"],
     )
-    def test_a_buffer_that_does_not_fit(self, call, exception, spoil):
+    def test_a_buffer_that_does_not_fit(self, call, exception, word, spoil):
         out = fresh_results(call)
         name = next(iter(out))
-        with pytest.raises(exception, match=f"^{call.name}.*(out|grad_{name})"):
+        with refused(exception, call.name, "out", word):
             call.run(out=call.as_out({**out, name: spoil(out[name])}))
 
     @each_function()

@@ -3,6 +3,7 @@
 import functools
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -73,7 +74,7 @@ def test_a_reader_that_has_gone_is_no_error(unbuffered):
             stdout=pipe,
             stderr=subprocess.PIPE,
         )
-    assert process.stderr == b""
+    assert (process.returncode, process.stderr) == (-signal.SIGPIPE, b"")
 
 
 def test_a_build_without_the_xpu_says_so(tmp_path):

@@ -58,7 +58,7 @@ def test_out_of_a_second_library(torch):
 
 
 def test_a_jax_array_is_not_written():
-    out = pytest.importorskip("jax").numpy.zeros(3, np.float32)
+    out = peer("jax").numpy.zeros(3, np.float32)
     with refused(ValueError, "cross", "out", "writable"):
         pyops.cross(*on_gpu(X, Y), out=out)
     assert not out.any()

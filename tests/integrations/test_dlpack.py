@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import pyops
+from tests.support.backends import peer
 from tests.support.checks import refused
 
 pytestmark = pytest.mark.skipif(
@@ -131,7 +132,7 @@ class TestAsConsumer:
             pyops.cross(X, tracer)
 
     def test_jax(self):
-        jax = pytest.importorskip("jax")
+        jax = peer("jax")
         with jax.default_device(jax.devices("cpu")[0]):
             x = jax.numpy.array(X)
             assert pyops.cross(x, Y).tolist() == Z.tolist()

@@ -120,9 +120,11 @@ class TestTorchOnTheHost:
 
     def test_tensors_without_plain_memory(self):
         torch = peer("torch")
-        for x in torch.ones(3, device="meta"), torch.ones(3).to_sparse():
-            with pytest.raises((TypeError, ValueError), match=r"^cross"):
-                pyops.cross(x, x)
+        meta, sparse = torch.ones(3, device="meta"), torch.ones(3).to_sparse()
+        with refused(ValueError, "cross", "x", "meta"):
+            pyops.cross(meta, meta)
+        with refused(TypeError, "cross", "x", "dense"):
+            pyops.cross(sparse, sparse)
 
     @pytest.mark.filterwarnings("ignore:.*prototype")
     @pytest.mark.parametrize("kind", ["jagged", "nested", "masked", "freed", "fake"])

@@ -12,28 +12,28 @@ from torch.testing._internal.common_methods_invocations import op_db
 
 import pyops.torch
 
-# By name and variant, with the function that serves it. The plain variants of max_unpool have
-# duplicate indices, among which only the CPU's winner is defined.
+# By name and variant. The plain variants of max_unpool have duplicate indices, among which only the
+# CPU's winner is defined.
 OPERATORS = {
-    ("cross", ""): "cross",
-    ("linalg.cross", ""): "cross",
-    ("grid_sampler_2d", ""): "grid_sample",
-    ("grid_sampler_3d", ""): "grid_sample",
-    ("nn.functional.grid_sample", ""): "grid_sample",
-    ("nn.functional.interpolate", "bilinear"): "upsample_bilinear",
-    ("nn.functional.interpolate", "trilinear"): "upsample_trilinear",
-    ("nn.functional.upsample_bilinear", ""): "upsample_bilinear",
-    **{
-        ("nn.functional.interpolate", mode): "resize"
+    ("cross", ""),
+    ("linalg.cross", ""),
+    ("grid_sampler_2d", ""),
+    ("grid_sampler_3d", ""),
+    ("nn.functional.grid_sample", ""),
+    ("nn.functional.upsample_bilinear", ""),
+    ("nn.functional.interpolate", "bilinear"),
+    ("nn.functional.interpolate", "trilinear"),
+    *(
+        ("nn.functional.interpolate", mode)
         for mode in ("nearest", "nearest-exact", "linear", "bicubic", "area")
-    },
-    ("nn.functional.adaptive_avg_pool2d", ""): "resize",
-    ("nn.functional.adaptive_avg_pool3d", ""): "resize",
-    **{
-        (f"nn.functional.max_unpool{dims}d", variant): f"max_unpool{max(dims, 2)}d"
+    ),
+    ("nn.functional.adaptive_avg_pool2d", ""),
+    ("nn.functional.adaptive_avg_pool3d", ""),
+    *(
+        (f"nn.functional.max_unpool{dims}d", variant)
         for dims in (1, 2, 3)
         for variant in ("", "grad")
-    },
+    ),
 }
 # As a share of the largest value. The half types are compared with the stock kernel in float32,
 # since its own are coarse, and on the CPU its grid_sample overruns the memory of a large image.
@@ -132,7 +132,7 @@ def main(device):
         key = op.name, op.variant_test_name
         if key not in OPERATORS:
             continue
-        found.add(OPERATORS[key])
+        found.add(key)
         total["errors"] += compare_errors(op, device)
         if "max_unpool" in op.name and not op.variant_test_name and device != "cpu":
             continue
@@ -140,7 +140,8 @@ def main(device):
             counts = compare_samples(op, device, dtype)
             assert counts["served"] > counts["skipped"] or not dtype.is_floating_point, (key, dtype)
             total += counts
-    assert found == set(OPERATORS.values()) and total["errors"]
+    assert found == OPERATORS, OPERATORS - found
+    assert total["errors"]
     print(device, dict(total))
 
 

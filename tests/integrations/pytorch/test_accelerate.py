@@ -118,6 +118,10 @@ def test_deterministic_interpolate_on_cuda(deterministic):
     assert_close(gradients(result, tensors), gradients(call.function(tensors[0].sin()), tensors))
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
 def forward_mode(function, x):
     with torch.autograd.forward_ad.dual_level():
         dual = torch.autograd.forward_ad.make_dual(x, x.cos())
@@ -126,27 +130,23 @@ def forward_mode(function, x):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize(
-    "transform",
+    ("reason", "transform"),
     [
-        forward_mode,
-        lambda f, x: torch.func.grad(lambda x: f(x).sin().sum())(x),
-        lambda f, x: torch.func.vmap(f)(x[None]),
-        lambda f, x: torch.jit.trace(lambda x: f(x), x, check_trace=False)(x),
-        lambda f, x: f(x.to("meta")).shape,
-        lambda f, x: f(x.as_subclass(type("Tagged", (torch.Tensor,), {}))).tolist(),
+        ("transform", forward_mode),
+        ("transform", lambda f, x: torch.func.grad(lambda x: f(x).sin().sum())(x)),
+        ("transform", lambda f, x: torch.func.vmap(f)(x[None])),
+        ("transform", lambda f, x: torch.jit.trace(lambda x: f(x), x, check_trace=False)(x)),
+        ("backend cannot run", lambda f, x: f(x.to("meta")).shape),
+        ("tensor subclass", lambda f, x: f(x.as_subclass(Tagged)).tolist()),
     ],
     ids=["forward_mode", "grad", "vmap", "trace", "meta", "subclass"],
 )
-def test_transforms_and_other_tensors_go_to_pytorch(transform):
+def test_transforms_and_other_tensors_go_to_pytorch(reason, transform):
     function, x = SERVED["resize"].function, Draw().image(2, 3, 4, 5).detach()
     with ops.accelerate() as run:
         actual = transform(function, x)
     assert (run.calls, run.skipped) == ({}, {"upsample_bilinear": 1})
-    assert {reason for _, reason in run.reasons} < {
-        "transform",
-        "tensor subclass",
-        "backend cannot run",
-    }
+    assert run.reasons == {("upsample_bilinear", reason): 1}
     assert_close(actual, transform(function, x))
 
 
@@ -170,7 +170,7 @@ def test_blocks_nest_and_stay_on_their_thread():
         with ops.accelerate() as inner:
             sample(X, GRID)
         sample(X, GRID)
-        thread = threading.Thread(target=sample, args=(X, GRID))
+        thread = threading.Thread(target=bilinear, args=(X, 3))
         thread.start()
         thread.join()
     assert (inner.calls, outer.calls) == ({"grid_sample": 1}, {"grid_sample": 2})
