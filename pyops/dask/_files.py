@@ -25,11 +25,16 @@ def file_of(array: NDArray[Any]) -> tuple[str, int] | None:
 
 
 class Sliceable:
-    """An array that Dask can only slice, and so neither copies nor hashes."""
+    """An array that Dask can only slice, and so neither copies nor hashes.
+
+    Its dtype is that of a slice. NiBabel's arrays name the file's, but give scaled floats.
+    """
 
     def __init__(self, array: Any) -> None:
         self.array = array
-        self.shape, self.dtype, self.ndim = tuple(array.shape), array.dtype, len(array.shape)
+        self.shape, self.ndim = tuple(array.shape), len(array.shape)
+        self.dtype = array[(slice(0, 0),) * self.ndim].dtype
+        self.chunks = getattr(array, "chunks", None)
 
     def __getitem__(self, box: tuple[slice, ...]) -> Any:
         return self.array[box]

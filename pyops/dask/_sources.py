@@ -39,7 +39,8 @@ def sliceable(caller: str, input: Any) -> Any:
     if not (hasattr(input, "dtype") and hasattr(input, "__getitem__")):
         kind = type(input).__name__
         raise TypeError(f"{caller}: input must be an array that can be sliced, got {kind}")
-    return input
+    is_plain = isinstance(input, np.ndarray) or is_dask_collection(input)
+    return input if is_plain else Sliceable(input)
 
 
 def lazy(caller: str, name: str, values: Any) -> da.Array:
@@ -149,5 +150,15 @@ class _Chunked(Source):
             for pieces in itertools.product(*itertools.starmap(self._pieces, enumerate(box))):
                 index, inside, place = zip(*pieces, strict=True)
                 chunk = self._results[(self._name, *index)]
-                window[place] = numpy_argument(self.caller, "input", chunk[inside])
+                self._store(numpy_argument(self.caller, "input", chunk[inside]), window[place])
         return window
+
+    def _store(self, part: Array, place: Array) -> None:
+        """Dask never checks that chunks have their array's dtype."""
+        place[...] = part
+        may_differ = self.dtype.kind in "biu" and not np.can_cast(part.dtype, self.dtype)
+        if may_differ and not np.array_equal(place, part):
+            raise TypeError(
+                f"{self.caller}: input is a Dask array of {self.dtype}, which cannot hold the "
+                f"{part.dtype} values in its chunks; give it their dtype"
+            )

@@ -64,6 +64,29 @@ def test_layouts_and_chunks(tmp_path):
     check(values, np.eye(4), (3, 4, 5), given=values, chunks=None, layout="DHW")
 
 
+def test_a_scan_that_is_stored_as_scaled_integers(tmp_path):
+    nibabel = peer("nibabel")
+    nibabel.Nifti1Image(IMAGE, np.eye(4), dtype=np.int16).to_filename(tmp_path / "scan.nii")
+    stored = nibabel.load(tmp_path / "scan.nii").dataobj
+    values = np.asarray(stored)
+    assert (stored.dtype, values.dtype) == (np.int16, np.float64)
+
+    check(values, HALVES, given=stored)
+    check(values, np.eye(3, 4) + 0.1, given=stored, layout="DHWC")
+    grid = RNG.uniform(-1, 1, (1, 4, 5, 2))
+    sampled = lazily.grid_sample(stored, grid)
+    assert sampled.dtype == np.float64
+    np.testing.assert_allclose(sampled.compute(), pyops.grid_sample(values, grid), 0, 1e-12)
+    with refused(TypeError, "warp", "int16", "float64"):
+        lazily.warp(da.from_array(stored), HALVES).compute()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8])
+def test_chunks_may_be_wider_than_their_array_if_it_holds_their_values(dtype):
+    image = np.rint(np.abs(IMAGE)).astype(dtype)
+    check(image, HALVES, given=da.from_array(image, 7).map_blocks(np.float64, dtype=dtype))
+
+
 def test_a_chunk_reads_only_what_it_shows():
     read = []
 
