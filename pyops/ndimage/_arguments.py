@@ -103,6 +103,8 @@ def per_axis(caller: str, name: str, value: Any, rank: int) -> list[Any]:
 def make_output(caller: str, output: Any, input: Array, shape: Shape) -> Array:
     """Return the array that receives the result."""
     shape, is_complex = tuple(map(operator.index, shape)), input.dtype.kind == "c"
+    if min(shape, default=0) < 0:
+        raise ValueError(f"{caller}: the output's shape must not be negative, got {shape}")
     if output is None:
         return empty(input, shape, input.dtype.newbyteorder("="))
     if isinstance(output, (type, np.dtype)):
@@ -120,6 +122,8 @@ def make_output(caller: str, output: Any, input: Array, shape: Shape) -> Array:
     output = namespace(input).asarray(output)
     if output.shape != shape:
         raise RuntimeError(f"{caller}: output shape not correct: {output.shape} is not {shape}")
+    if isinstance(output, np.ndarray) and not output.flags.writeable:
+        raise ValueError(f"{caller}: output array is read-only")
     if is_complex and output.dtype.kind != "c":
         raise RuntimeError(f"{caller}: output must have complex dtype, got {output.dtype}")
     return output

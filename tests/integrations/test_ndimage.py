@@ -265,6 +265,8 @@ BAD_CALLS = [
     ("zoom", (IMAGE + 1j, 2), {"output": "f8"}),
     ("zoom", (IMAGE, 2), {"output": complex}),
     ("zoom", (IMAGE.astype(np.float16), 2), {}),
+    ("zoom", (IMAGE, -1), {}),
+    ("shift", (IMAGE, 1), {"output": np.broadcast_to(0.0, IMAGE.shape)}),
     ("shift", (IMAGE, 1), {"cval": "1"}),
     ("shift", (IMAGE, 1), {"cval": 1j}),
     ("map_coordinates", (IMAGE, [[1j], [0]]), {}),
@@ -288,9 +290,7 @@ BAD_CALLS = [
     ("name", "arguments", "options", "message"),
     [
         *((name, *call, f"^{name}: ") for name, *call in BAD_CALLS),
-        ("zoom", (IMAGE, -1), {}, "negative"),
         ("shift", (IMAGE.astype(np.int8), 1), {"cval": 300, "mode": "grid-constant"}, "300"),
-        ("shift", (IMAGE, 1), {"output": np.broadcast_to(0.0, (3, 4))}, "writable"),
     ],
 )
 def test_errors_have_scipys_types(name, arguments, options, message, scipy):
