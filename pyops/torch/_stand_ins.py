@@ -270,9 +270,10 @@ def interpolate(
         return INVALID
     dims, corners = input.ndim - 2, False if align_corners is None else align_corners
     if recompute_scale_factor or (mode == "area" and scale_factor is not None):
-        scale = _per_axis(scale_factor, dims, REALS)
-        if size is not None or scale is None:
+        if size is not None or _per_axis(scale_factor, dims, REALS) is None:
             return INVALID
+        # PyTorch multiplies in the factor's own type: 10 * 0.7 is 7 in float32.
+        scale = scale_factor if isinstance(scale_factor, (tuple, list)) else [scale_factor] * dims
         size = [torch.sym_int(n * s) for n, s in zip(input.shape[2:], scale, strict=True)]
         scale_factor = None
     if mode == "area":

@@ -1,5 +1,6 @@
 """Under `enable` and under `accelerate`, a call behaves as PyTorch's own does."""
 
+import numpy as np
 import pytest
 
 from tests.support.backends import peer
@@ -356,3 +357,13 @@ def test_a_checkpoint_may_repeat_area_on_pytorch(takeover):
         )
     expected = SERVED["area"].function(x.sin()).sin()
     assert_close(gradients(result, tensors), gradients(expected, tensors))
+
+
+@pytest.mark.parametrize("factor", [np.float32(0.7), torch.tensor(0.7), [np.float32(0.7), 0.7]])
+@pytest.mark.parametrize("options", [{"mode": "area"}, {"recompute_scale_factor": True}])
+def test_a_recomputed_size_follows_the_type_of_its_factor(takeover, options, factor):
+    image = Draw().image(1, 2, 10, 20)
+    expected = F.interpolate(image, scale_factor=factor, **options)
+    with takeover() as run:
+        assert_close(F.interpolate(image, scale_factor=factor, **options), expected)
+    assert run.calls == {"resize": 1} and expected.shape[2:] == (7, 14)
