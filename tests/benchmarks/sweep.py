@@ -18,12 +18,12 @@ import torch
 
 from .cases import named_results
 from .peer_torch import TOLERANCE, as_tensor
+from .summary import LOSS
 from .sweep_calls import OPERATORS, Dice, pyops_calls
 from .timing import stopwatch
 
 ELEMENTS = {"cpu": (1e5, 8e5), "cuda": (2e6, 2e7)}  # of a call's first argument
 ROUNDS, ROUNDS_IF_LOSING, SLOW_SECONDS = 3, 9, 0.02
-LOSING = 0.9
 # A position that rounds to the other side of a pixel's edge changes a nearest value or a slope.
 KINKED_SHARE = 2e-3
 
@@ -125,7 +125,7 @@ def measure(device, seed, number, scale=1):
     for direction, ours, peer, exact in passes:
         wrong = is_wrong(ours(), exact(), dtype, longest)
         seconds = _seconds((ours, peer), device, ROUNDS)
-        if seconds[1] < LOSING * seconds[0]:
+        if seconds[1] < LOSS * seconds[0]:
             seconds = [*map(min, seconds, _seconds((ours, peer), device, ROUNDS_IF_LOSING))]
         yield {
             "device": device,
@@ -164,13 +164,13 @@ def main():
             args.json.write_text(json.dumps(rows))
 
     for row in sorted(rows, key=lambda row: row["ratio"]):
-        if row["wrong"] or row["ratio"] < LOSING:
+        if row["wrong"] or row["ratio"] < LOSS:
             line = "{ratio:5.2f}x {ms:8.3f} ms {operator} {pass} {label}".format_map(row)
             print("WRONG " * row["wrong"] + line)
     ratios = [row["ratio"] for row in rows]
-    losing = statistics.mean(ratio < LOSING for ratio in ratios)
+    losing = statistics.mean(ratio < LOSS for ratio in ratios)
     mean = statistics.geometric_mean(ratios)
-    print(f"{len(rows)} rows to call {number}: {mean:.2f}x, and {losing:.1%} under {LOSING}x")
+    print(f"{len(rows)} rows to call {number}: {mean:.2f}x, and {losing:.1%} under {LOSS}x")
     return int(any(row["wrong"] for row in rows))
 
 
