@@ -336,7 +336,7 @@ bool resize_in_tiles(const Context& context, const Problem& p) {
                 .groups = int(groups),
                 .block_groups = int(block_groups),
                 .tile_pixels = int(line->tile_pixels),
-                .line_places = padded_slot(line->slots),
+                .line_places = padded_slot<int>(line->slots),
                 .flat = line->flat,
                 .tiles = tiles,
                 .chunks = chunks,
