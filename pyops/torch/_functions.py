@@ -35,7 +35,8 @@ class _TensorFunctions(Functions[Tensor]):
         return x.to(dtype), y.to(dtype)
 
     def _moveaxis(self, array: Tensor, source: int, destination: int) -> Tensor:
-        return array.movedim(source, destination)
+        # The TorchScript exporter to ONNX mistranslates a negative axis.
+        return array.movedim(source % array.ndim, destination % array.ndim)
 
     def _pool(
         self, input: Tensor, options: Options, return_indices: bool, backend: str | None

@@ -76,6 +76,14 @@ def _as_batch(
     return result.movedim(int("N" in names), input.ndim - 1) if last else result
 
 
+def _shared_with(tensor: Tensor, other: Tensor) -> Tensor:
+    """Repeat a batch of 1 for that of `other`. In the example, a dynamic batch may be 1 too."""
+    own, theirs = tensor.shape[0], other.shape[0]
+    if torch._C._is_tracing():  # ONNX's Expand keeps a batch that turns out to be the larger.
+        return tensor.expand(theirs if own == 1 else own, *tensor.shape[1:])
+    return tensor.expand(torch.sym_max(own, theirs), *tensor.shape[1:])
+
+
 def _grid_sample(
     shape: Sequence[int],
     input: Tensor,
@@ -102,9 +110,10 @@ def _grid_sample(
         _lacks(caller, f"{padding_mode=}" if padding_mode == "wrap" else f"{coords=}")
     if not input.is_floating_point():
         _lacks(caller, f"rounding of an input of {input.dtype}")
-    images, points = (t.expand(shape[0], *t.shape[1:]) for t in (input, grid))
+    images, points = _shared_with(input, grid), _shared_with(grid, input)
     if (mode, input.ndim) == ("bicubic", 5):  # PyTorch has no such kernel.
         options = {"padding_mode": padding_mode, "align_corners": int(align_corners)}
+        shape = (images.shape[0], *shape[1:])
         return _node("GridSample", (images, points), shape, mode="cubic", **options)
     wider = torch.promote_types(input.dtype, grid.dtype)
     sampled = functional.grid_sample(
@@ -177,7 +186,9 @@ def _deform_attention(
     levels = value.permute(0, 2, 3, 1).flatten(0, 1).split([h * w for h, w in sizes], -1)
     places = locations.transpose(1, 2).flatten(0, 1).split(list(points), 2)
     samples = []
-    for level, place, (height, width) in zip(levels, places, sizes, strict=True):
+    for level, place, count, (height, width) in zip(levels, places, points, sizes, strict=True):
+        if count == 0 and any(points):  # The exporters stumble over empty tensors.
+            continue
         if mode == "discrete":
             x, y = (
                 (place[..., axis] * n + 0.5).clamp(0, n - 1).long()
@@ -220,16 +231,22 @@ def _deform_conv(
     )
 
 
-def _single_scale(scale: float, old: Any, new: Any) -> float:
-    """Return a float32 scale that gives our size, and copies an axis whose size does not change."""
+def _single_scale(attributes: Options, scale: float, old: Any, new: Any) -> float:
+    """Return a float32 scale that gives our size, with the special cases of `resize`."""
     if isinstance(old, torch.SymInt):
         return scale
-    if old == new:
+    old, new = int(old), int(new)
+    keeps_its_step = attributes["mode"] == "cubic" and "antialias" not in attributes and old > 1
+    if new == old and not keeps_its_step:
         return 1
-    single = np.float32(scale)
-    while (excess := int(np.float32(int(old)) * single) - int(new)) != 0:
-        single = np.nextafter(single, np.float32(-excess * np.inf))
-    return float(single)
+    if new == 2 * old and attributes.get("nearest_mode") == "floor":
+        return 2
+    # The product is off by three roundings at most.
+    for ulps in (0, -1, 1, -2, 2, -3, 3):
+        single = np.float32(scale) + ulps * np.spacing(np.float32(scale))
+        if int(np.float32(old) * single) == new:
+            return float(single)
+    _lacks("resize", f"float32 scale that takes {old} pixels to {new}; give a size")
 
 
 def _resize_node(
@@ -239,7 +256,12 @@ def _resize_node(
         lengths = [torch.full((1,), n, dtype=torch.int64) for n in shape]
         inputs = [input, None, None, torch.cat(lengths)]
     else:
-        singles = map(_single_scale, factors, input.shape[2:], shape[2:])
+        axes = [*zip(factors, input.shape[2:], shape[2:], strict=True)]
+        singles = [_single_scale(attributes, *axis) for axis in axes]
+        # ONNX Runtime copies an image that keeps its size, whatever the scales.
+        kept = all(not isinstance(old, torch.SymInt) and old == new for _, old, new in axes)
+        if kept and any(single != 1 for single in singles):
+            _lacks("resize", "cubic scale_factor that leaves every size as it was")
         inputs = [input, None, torch.tensor([1, 1, *singles], dtype=torch.float32)]
     return _node("Resize", inputs, shape, **attributes)
 
@@ -289,6 +311,8 @@ def _resize(
 
 
 def _max_pool(shape: Sequence[int], input: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+    if not input.is_floating_point():
+        _lacks(f"max_pool{len(options['stride'])}d", f"pooling of {input.dtype}")
     names = ("kernel_size", "stride", "padding", "dilation", "ceil_mode")
     pool = functional.max_pool2d if len(options["stride"]) == 2 else functional.max_pool3d
     batched = input if input.ndim == len(options["stride"]) + 2 else input[None]
@@ -338,7 +362,13 @@ def _result_shape(step: Pass, tensors: Arrays, options: Options) -> Sequence[Any
     def size(n: Any) -> Any:
         return n.double()[None].as_subclass(_TracedSize) if isinstance(n, Tensor) else n
 
+    # A rule that broadcasts compares sizes with 1, and so would fix a dynamic one that is 1 in the
+    # example. These translations do their own broadcasting.
+    if step.name == "cross":
+        return ()
     shapes = {name: None if t is None else tuple(map(size, t.shape)) for name, t in tensors.items()}
+    if step.name in ("grid_sample", "warp") and (options.get("layout") or "N").startswith("N"):
+        shapes["input"] = (1, *map(size, tensors["input"].shape[1:]))
     shape = step.operator.shape(**shapes, **options)
     return [n.as_subclass(Tensor).long()[0] if isinstance(n, Tensor) else n for n in shape]
 

@@ -80,14 +80,16 @@ def deform_conv(new):
 def deform_attention(new):
     shapes = [(3, 4), (2, 2)]
 
-    def by_point(value, locations, weights, **options):
+    def by_point(value, locations, weights, points=(4, 2), **options):
         flat = locations.flatten(3, 4), weights.flatten(3)
-        return ops.deform_attention(value, shapes, *flat, points=(4, 2), **options)
+        return ops.deform_attention(value, shapes, *flat, points=points, **options)
 
     calls = [
         lambda value, *rest: ops.deform_attention(value, shapes, *rest),
         partial(by_point, softmax=True),
         partial(by_point, mode="discrete"),
+        partial(by_point, mode="discrete", points=(6, 0)),
+        partial(by_point, points=(0, 6)),
     ]
     return calls, (new(2, 16, 2, 3), new(2, 5, 2, 2, 3, 2), new(2, 5, 2, 2, 3))
 
@@ -115,6 +117,13 @@ def resize(new):
         partial(ops.resize, size=5, mode="cubic", align_corners=True, antialias=False),
         lambda image: ops.resize(image[0].movedim(0, -1), scale_factor=0.5, layout="HWC"),
         lambda image: ops.resize(image[0, 0], (11, 4), layout="HW"),
+        # These factors double the width of 8, or leave it as it is.
+        partial(ops.resize, scale_factor=2.0625, mode="nearest"),
+        partial(ops.resize, scale_factor=2.0625, mode="nearest-exact"),
+        *(
+            partial(ops.resize, scale_factor=1.0625, mode=mode, antialias=antialias)
+            for mode, antialias in (("cubic", False), ("cubic", True), ("linear", False))
+        ),
     ]
     return calls, (new(1, 2, 25, 8),)
 
@@ -136,6 +145,7 @@ def pooling(new):
 
 def cross(new):
     calls = [ops.cross, partial(ops.cross, axis=None), lambda x, y: ops.cross(x, y[0, 0])]
+    calls += [lambda x, y: ops.cross(x, y[0, 0], axis=0)]
     return calls, (new(3, 4, 3), new(3, 1, 3))
 
 
@@ -209,6 +219,24 @@ def test_dynamic_axes_of_the_torchscript_exporter(batch, tmp_path):
 
 
 @each_exporter
+def test_an_example_of_one_image_does_not_hide_what_is_shared(dynamo, tmp_path):
+    new, path = maker(), tmp_path / "model.onnx"
+    calls = [
+        lambda batch, one: ops.cross(batch[..., :3], one[..., 2:]),
+        lambda batch, one: ops.warp(batch, one[:, 0, :2, :3]),
+        lambda batch, one: ops.warp(one, batch[:, 0, :2, :3]),
+        lambda batch, one: ops.grid_sample(batch, one[..., :2]),
+        lambda batch, one: ops.grid_sample(one, batch[..., :2]),
+        lambda batch, _: ops.grid_sample(batch, batch[..., :2]).reshape(batch.shape[0], -1),
+    ]
+    axes = {"input_names": ["batch", "one"], "dynamic_axes": {"batch": [0]}}
+    if dynamo:
+        axes = {"dynamic_shapes": (({0: torch.export.Dim.DYNAMIC}, None),)}
+    model = export(calls, (new(1, 2, 4, 5), new(1, 2, 4, 5)), path, dynamo, **axes)
+    check(model, (new(3, 2, 4, 5), new(1, 2, 4, 5)), path)
+
+
+@each_exporter
 def test_volumes_that_only_the_standard_has(dynamo, tmp_path):
     """ONNX Runtime has neither kernel, so the nodes are checked against the standard."""
     new, path = maker(), tmp_path / "model.onnx"
@@ -240,6 +268,24 @@ def test_an_option_that_onnx_lacks_is_named(options, named, dynamo, tmp_path):
     tensors = (new(1, 1, 4, 4), new(1, 2, 2, 2))
     with pytest.raises(RuntimeError, match=f"ONNX has no {re.escape(named)}"):
         export([partial(ops.grid_sample, **options)], tensors, tmp_path / "model.onnx", dynamo)
+
+
+@each_exporter
+@pytest.mark.parametrize(
+    ("call", "named"),
+    [
+        (lambda x: ops.max_pool2d(x.int(), 2), "pooling of torch.int32"),
+        (
+            lambda x: ops.resize(x[0, :, :1, :1].expand(1, 1, 11_999_998), scale_factor=1.5),
+            "float32 scale that takes 11999998 pixels to 17999997",
+        ),
+        (lambda x: ops.resize(x, None, 1.1, "cubic", antialias=False), "cubic scale_factor"),
+    ],
+    ids=["integers", "long", "same size"],
+)
+def test_a_call_that_onnx_lacks_is_named(call, named, dynamo, tmp_path):
+    with pytest.raises(RuntimeError, match=f"ONNX has no {named}"):
+        export([call], (maker()(1, 1, 4, 4),), tmp_path / "model.onnx", dynamo)
 
 
 @each_exporter
