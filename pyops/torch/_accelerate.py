@@ -85,7 +85,7 @@ def _attempt(
 
 
 class _Takeover(TorchFunctionMode):
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run | None) -> None:
         super().__init__()
         self.run = run
 
@@ -96,13 +96,13 @@ class _Takeover(TorchFunctionMode):
         if getattr(func, "__name__", None) not in _served.NAMES:
             return func(*args, **kwargs) if kwargs else func(*args)
         kwargs = kwargs or {}
-        found = _served.find(func, kwargs)
+        found = _served.find(func, args, kwargs)
         if found is not None:
             name, stand_in = found
             result = _attempt(stand_in, args, kwargs)
             if not isinstance(result, str):
                 return result
-            if not is_compiling():  # a count would be compiled in as a constant
+            if not is_compiling() and self.run:  # a count would be compiled in as a constant
                 self.run._skip(name, result)
         return func(*args, **kwargs)
 
@@ -135,7 +135,8 @@ class _Block:
 
 
 def _accelerated(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with _Block():
+    # Compiled code cannot make a Run, and nobody would read this one.
+    with cast(AbstractContextManager[Any], _Takeover(None)) if is_compiling() else _Block():
         return function(*args, **kwargs)
 
 

@@ -1,6 +1,6 @@
 """The one table of what `enable` and `accelerate` take over."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -134,13 +134,15 @@ NAMES = {"interpolate", *_BY_NAME, *(f.__name__ for f in _STAND_INS if not isins
 """The `__name__` of every function that may have a stand-in."""
 
 
-def find(function: Any, options: dict[str, Any]) -> tuple[str, StandIn] | None:
+def find(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[str, StandIn] | None:
     """Return the name and the stand-in for a call, or None if it is none of pyops' business."""
     if function is _INTERPOLATE:
-        mode = options.get("mode")
+        # An eager call names all options. Compiled code passes them as its caller did.
+        mode = args[3] if len(args) > 3 else kwargs.get("mode", "nearest")
+        antialias = args[6] if len(args) > 6 else kwargs.get("antialias")
         if not isinstance(mode, str) or mode not in stand_ins.INTERPOLATIONS:
             return None
-        smooth = mode == "bilinear" and options.get("antialias")
+        smooth = mode == "bilinear" and antialias
         return _STAND_INS["interpolate antialiased" if smooth else f"interpolate {mode}"]
     return _STAND_INS.get(str(function) if function.__name__ in _BY_NAME else function)
 

@@ -11,7 +11,7 @@ import pytest
 import pyops
 from tests.support.backends import peer
 
-from .served import KINDS, SERVED, bilinear, everything, image_and_grid, sample
+from .served import KINDS, SERVED, Call, bilinear, everything, image, image_and_grid, sample
 from .support import (
     Draw,
     Spy,
@@ -250,6 +250,33 @@ def test_compiled_model():
         results = compiled(*tensors), compiled(*tensors)
     assert run.calls == dict.fromkeys(KINDS, 2)
     assert_close(gradients(results[1], tensors), gradients(model(*tensors), tensors))
+
+
+DEFAULTS = Call("resize", lambda x: torch.nn.functional.interpolate(x, 7), image(2, 3, 4, 5))
+
+
+@pytest.mark.parametrize("call", [*SERVED.values(), DEFAULTS], ids=[*SERVED, "defaults"])
+def test_every_call_is_in_the_compiled_graph(call):
+    """There, a mode gets the arguments as they were written, and not by name."""
+    graphs, tensors = [], call.draw(Draw())
+
+    def keep(graph, _):
+        graphs.append(graph.code)
+        return graph
+
+    torch.compiler.reset()
+    with ops.accelerate():
+        actual = torch.compile(lambda *t: call.function(*t), fullgraph=True, backend=keep)(*tensors)
+    assert len(graphs) == 1 and f"torch.ops.pyops.{pass_of(call.name)}." in graphs[0]
+    assert_close(actual, call.function(*tensors))
+
+
+def test_a_decorated_layer_compiles_with_its_model(monkeypatch):
+    model = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Upsample(9, mode="bilinear"))
+    expected, spy = model(X), Spy(monkeypatch, "upsample")
+    model[1].forward = ops.accelerate()(model[1].forward)
+    assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(X), expected)
+    assert len(spy.calls) == 1
 
 
 def test_exported_model():
