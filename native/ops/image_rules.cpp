@@ -147,11 +147,11 @@ void ImageRules::read_spline(NamedOptions& named, Options& options) {
 void ImageRules::check_spline() {
   const int64_t order =
       named_order_.value_or(options_.order ? options_.order : kDefaultSplineOrder);
+  if (!as_scipy_ || options_.mode == PYOPS_MODE_SPLINE) expect_spline_order(order);
   if (options_.mode != PYOPS_MODE_SPLINE) {
     require(order == kDefaultSplineOrder || as_scipy_, "order=", order, " needs mode='spline'");
     return;
   }
-  expect_spline_order(order);
   order_ = static_cast<int>(order);
   if (!options_.prefiltered)
     prefilter_.emplace(order_, extension_of(padding_, options_.align_corners));

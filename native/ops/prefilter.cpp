@@ -49,7 +49,8 @@ Tensor channels_of(Tensor image, int64_t first, int64_t count) {
 }  // namespace
 
 void expect_spline_order(int64_t order) {
-  require(order >= 2 && order <= 5, "order must be from 2 to 5, got ", order);
+  require(order >= 2 && order <= 5, "order must be from 2 to 5, got ", order,
+          order == 0 || order == 1 ? "; lower orders are the modes 'nearest' and 'linear'" : "");
 }
 
 void expect_filterable(const Tensor& tensor) {

@@ -123,6 +123,8 @@ def test_bad_orders_are_refused(name):
             function(image, points, mode="spline", order=order)
     with refused(ValueError, name, "order=5", "mode='spline'"):
         function(image, points, order=5)
+    with refused(ValueError, name, "order", "'nearest'"):
+        function(image, points, order=0)
     with refused(ValueError, name, "order", "2.5"):
         function(image, points, mode="spline", order=2.5)
     with refused(TypeError, name, "int32"):
