@@ -26,7 +26,7 @@ class OptionError(Exception):
     """A value cannot be used. The caller, who knows its name, raises a ValueError in its place."""
 
     def about(self, caller: str, name: str) -> ValueError:
-        return ValueError(f"{caller}: {name} {self.args[0]}")
+        return ValueError(f"{caller}: {public_name(name)} {self.args[0]}")
 
 
 def choice(words: Collection[str], value: object) -> str:
@@ -73,6 +73,7 @@ _NEGATIVE_ZERO = _Distinct(-0.0)
 
 def number(value: Any) -> float:
     """Take a real number. An integer of up to 64 bits stays one, and keeps its digits."""
+    value = value[()] if type(value) is np.ndarray else value
     if isinstance(value, numbers.Integral) and -(2**63) <= int(value) < 2**64:
         return int(value)
     rounded = real(value)
@@ -115,11 +116,16 @@ def _numbers(values: Any) -> tuple[float, ...]:
 
 def fill_options(fill_value: Any) -> dict[str, Any]:
     """A pass takes a fill for each channel as an option of its own."""
-    listed = type(fill_value) is not int and _is_sequence(fill_value)
+    listed = not isinstance(fill_value, (int, float)) and _is_sequence(fill_value)
     return {
         "fill_value": 0 if listed else fill_value,
         "fill_values": fill_value if listed else None,
     }
+
+
+def public_name(option: str) -> str:
+    """Return the argument by which users give an option."""
+    return "fill_value" if option == "fill_values" else option
 
 
 def _per_axis(convert: Converter, value: Any) -> Hashable:

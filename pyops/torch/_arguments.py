@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from pyops._backends import choose
+from pyops._core.options import public_name
 from pyops._library import lib
 
 INTEGERS = (int, torch.SymInt)
@@ -119,7 +120,10 @@ def _listed_integers(caller: str, name: str, value: Any, dims: int) -> tuple[Any
 
 
 def _listed_reals(caller: str, name: str, value: Any, dims: int) -> tuple[Any, ...]:
-    return _numbers(caller, name, value, 1, real=True)
+    """An exported program cannot be saved with integers and floats in one list."""
+    values = _numbers(caller, public_name(name), value, 1, real=True)
+    whole = all(isinstance(item, INTEGERS) for item in values)
+    return values if whole else tuple([torch.sym_float(item) for item in values])
 
 
 KINDS: dict[int, tuple[str, Any]] = {

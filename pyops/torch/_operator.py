@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from pyops._arrays.torch import PLAIN_TYPES
 from pyops._core.record import Arrays, Options, Pass
@@ -53,6 +54,9 @@ class CustomOperator:
             return self.directly(self.kernel.bind(options, needs), arguments)
         if is_exporting():
             return dict(zip(self._results, translate(self._step, tensors, options), strict=True))
+        if options.get("fill_values") and not is_compiling() and torch._C._is_tracing():
+            problem = "torch.jit.trace cannot hold a fill_value for each channel; use torch.export"
+            raise NotImplementedError(f"{self._step.title(options)}: {problem}")
         outputs = self._overload(*self._schema.pack(tensors, options, needs))
         outputs = (outputs,) if len(self._results) == 1 else outputs
         return dict(zip(self._results, outputs, strict=True))

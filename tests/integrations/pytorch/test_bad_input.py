@@ -80,7 +80,7 @@ def test_bad_input(call, error, message):
 @pytest.mark.parametrize("shape", [(), (3,)])
 def test_an_option_cannot_be_learnt(shape):
     fill, shift = torch.full(shape, 7.0, requires_grad=True), torch.eye(2, 3) - 9
-    with pytest.raises(TypeError, match=r"warp: fill_values? requires grad"):
+    with pytest.raises(TypeError, match="warp: fill_value requires grad"):
         ops.warp(X, shift, fill_value=fill)
     with torch.no_grad():
         assert (ops.warp(X, shift, fill_value=fill) == 7).all()

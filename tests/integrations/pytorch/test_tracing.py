@@ -124,6 +124,32 @@ def test_export(device):
     assert_close(gradients(program.module()(image), [image]), gradients(model(image), [image]))
 
 
+class Filled(torch.nn.Module):
+    def __init__(self, fill):
+        super().__init__()
+        self.fill = fill
+
+    def forward(self, image):
+        return ops.warp(image, torch.eye(2, 3) + 0.5, fill_value=self.fill)
+
+
+def test_compile_with_a_symbolic_fill():
+    model, image = Filled(0.5), Draw().image(2, 3, 4, 5)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    for model.fill in 0.5, 0.75:
+        assert_close(compiled(image), model(image))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("fill", [(0, 0.5, 1), (124, 116, 104)])
+def test_a_fill_for_each_channel_is_saved(fill, tmp_path):
+    model, image = Filled(fill), Draw().image(2, 3, 4, 5).detach()
+    torch.export.save(torch.export.export(model, (image,)), tmp_path / "model.pt2")
+    assert_close(torch.export.load(tmp_path / "model.pt2").module()(image), model(image))
+    with pytest.raises(NotImplementedError, match="fill_value for each channel"):
+        torch.jit.trace(model, image)
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
 def test_jit_trace_of_attention():
     def attend(value, locations, weights):

@@ -71,6 +71,12 @@ def test_each_channel_has_its_fill_to_the_last_bit(backend):
     labels = np.zeros((2, 2, 3), np.uint64)
     result = pyops.warp(labels, IDENTITY + 9, 1, "nearest", fill_value=fills, layout="HWC")
     assert result.ravel().tolist() == fills
+    result = pyops.warp(
+        labels, IDENTITY + 9, 1, "nearest", fill_value=np.array(fills[2]), layout="HWC"
+    )
+    assert result.ravel().tolist() == [fills[2]] * 3
+    with refused(ValueError, "warp", "fill_value"):
+        pyops.warp(labels, IDENTITY, None, "nearest", fill_value=["0"] * 3, layout="HWC")
 
 
 @pytest.mark.parametrize("projective", [False, True])
