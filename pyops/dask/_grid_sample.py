@@ -1,6 +1,7 @@
 """grid_sample, with a task for each chunk of the grid."""
 
 import math
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -134,7 +135,7 @@ def grid_sample(
 
     own = grid.shape[1:-1] if coords == "displacement" else ()
     real = position_type(input.shape, [pixel.dtype, point.dtype], own)
-    sampler = Sampler(*options, fill_value, ties, backend, real)
+    sampler = Sampler(*options, deepcopy(fill_value), ties, backend, real)
 
     is_dask = isinstance(input, da.Array)
     batches, channels = input.chunks[:2] if is_dask else [(n,) for n in input.shape[:2]]

@@ -1,6 +1,7 @@
 """warp, with a task for each chunk of the result, which works out its own positions."""
 
 import math
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -105,6 +106,7 @@ def _result_chunks(chunks: Any, image: Any, shape: tuple[int, ...], names: str) 
     lengths = (1, max(own[1], 1), *(n if fits else side for n in own[2:]))
     chosen = dict(zip(axes, lengths, strict=True))
     if chunks is not None:
+        chunks = chunks.tolist() if isinstance(chunks, np.ndarray) else chunks
         given = chunks if isinstance(chunks, tuple | list) else (chunks,) * len(axes[2:])
         if len(given) not in (len(names), len(axes[2:])):
             raise ValueError(
@@ -180,7 +182,7 @@ def warp(
         with np.errstate(all="ignore"):
             _to_pixels(matrices, sizes, size, bool(align_corners))
     real = position_type(image.shape, [meta.dtype], size)
-    sampler = Sampler(*options, fill_value, ties, backend, real)
+    sampler = Sampler(*options, deepcopy(fill_value), ties, backend, real)
 
     shape = (len(matrices) if image.shape[0] == 1 else image.shape[0], image.shape[1], *size)
     axes = "NC" + "DHW"[-len(size) :]

@@ -64,6 +64,16 @@ def test_layouts_and_chunks(tmp_path):
     check(values, np.eye(4), (3, 4, 5), given=values, chunks=None, layout="DHW")
 
 
+def test_options_are_read_when_the_graph_is_made():
+    fill, grid = np.array([1.0, 2, 3]), np.full((1, 2, 2, 2), 9.0)
+    warped = lazily.warp(IMAGE, np.eye(2, 3) + 99, fill_value=fill, chunks=np.array([7, 9]))
+    sampled = lazily.grid_sample(IMAGE, grid, padding_mode="constant", fill_value=fill)
+    fill[:] = 0
+    assert warped.chunksize[2:] == (7, 9)
+    for result in warped, sampled:
+        assert result[0, :, 0, 0].compute().tolist() == [1, 2, 3]
+
+
 def test_a_scan_that_is_stored_as_scaled_integers(tmp_path):
     nibabel = peer("nibabel")
     nibabel.Nifti1Image(IMAGE, np.eye(4), dtype=np.int16).to_filename(tmp_path / "scan.nii")
