@@ -34,9 +34,10 @@ def check_plane(caller: str, axes: list[Any], rank: int) -> list[int]:
         raise ValueError(f"{caller}: axes should contain exactly two values, got {axes}")
     if not all(float(axis).is_integer() for axis in axes):
         raise ValueError(f"{caller}: axes should contain only integer values, got {axes}")
+    axes = list(map(int, axes))
     if not all(-rank <= axis < rank for axis in axes) or (axes[0] - axes[1]) % rank == 0:
         raise ValueError(f"{caller}: invalid rotation plane specified: {axes} for {rank} axes")
-    return sorted(int(axis) % rank for axis in axes)
+    return sorted(axis % rank for axis in axes)
 
 
 @lru_cache(maxsize=64)

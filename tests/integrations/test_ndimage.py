@@ -316,6 +316,12 @@ def test_an_error_names_the_argument(error, name, options, word):
         getattr(ndimage, name)(IMAGE, **options)
 
 
+def test_unsigned_axes_name_a_plane():
+    frame = np.random.default_rng(0).random((4, 5, 3))
+    turned = ndimage.rotate(frame, 30, np.uint8([0, 1]))
+    np.testing.assert_array_equal(turned, ndimage.rotate(frame, 30))
+
+
 def test_the_warnings_are_scipys(scipy):
     def caught(module):
         with warnings.catch_warnings(record=True) as found:
