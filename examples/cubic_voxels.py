@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 import pyops.ndimage
 
 EXAMPLE = Path(nibabel.__file__).parent / "tests/data/example4d.nii.gz"
+MILLIMETRES = {"meter": 1000, "mm": 1, "micron": 0.001, "unknown": 1}
 
 
 def main() -> None:
@@ -26,16 +27,19 @@ def main() -> None:
 
     try:
         image = nibabel.load(arguments.scan)
-    except (OSError, nibabel.filebasedimages.ImageFileError) as error:
-        parser.error(str(error))
-    scan = np.asarray(image.dataobj)  # as it is stored: here int16, in Fortran order
+        if not isinstance(image, nibabel.Nifti1Pair):
+            parser.error(f"expected a NIfTI file, got a {type(image).__name__}")
+        scan = np.asarray(image.dataobj)  # as it is stored: here int16, in Fortran order
+    except (OSError, EOFError, nibabel.filebasedimages.ImageFileError) as error:
+        parser.error(f"cannot read {arguments.scan}: {error}")
     if scan.ndim < 3 or scan.dtype.kind not in "iuf":
         parser.error(f"expected a volume of real numbers, got {scan.shape} {scan.dtype}")
     if not arguments.voxel > 0:
         parser.error(f"--voxel must be positive, got {arguments.voxel}")
     # Maps of statistics have NaN outside the brain, which SciPy would spread everywhere.
-    scan = np.nan_to_num(scan[(..., *[0] * (scan.ndim - 3))])
-    spacing = np.array(image.header.get_zooms()[:3])
+    scan = np.nan_to_num(scan[(..., *[0] * (scan.ndim - 3))], posinf=0, neginf=0)
+    unit, _ = image.header.get_xyzt_units()
+    spacing = MILLIMETRES[unit] * np.array(image.header.get_zooms()[:3])
 
     panels = {f"Scan, {' x '.join(f'{side:.2g}' for side in spacing)} mm": scan}
     for name, ndimage in {"SciPy": scipy.ndimage, "pyops": pyops.ndimage}.items():
@@ -57,8 +61,11 @@ def main() -> None:
         options = {"extent": (0, width, 0, height), "origin": "lower", "interpolation": "nearest"}
         axes.imshow(middle, "gray", vmin=scan.min(), vmax=scan.max(), **options)
         axes.set(title=name, xticks=[], yticks=[])
-    arguments.output.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(arguments.output)
+    try:
+        arguments.output.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(arguments.output)
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot write {arguments.output}: {error}")
     print(f"Wrote {arguments.output}")
 
 

@@ -91,8 +91,11 @@ def main() -> None:
         panel.imshow(checkered(fixed, pyops.warp(moving, stage, fixed.shape[:2], **WARP)))
         panel.set_title(title)
         panel.set_axis_off()
-    arguments.output.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(arguments.output)
+    try:
+        arguments.output.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(arguments.output)
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot write {arguments.output}: {error}")
     print(f"Wrote {arguments.output}")
 
 

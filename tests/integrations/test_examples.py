@@ -71,12 +71,20 @@ def test_cubic_voxels(load, capsys, tmp_path):
 
 
 def test_cubic_voxels_of_other_scans(load, capsys, tmp_path):
-    nibabel, path = peer("nibabel"), tmp_path / "scan.nii"
+    nibabel, path = peer("nibabel"), tmp_path / "scan.nii.gz"
     example = load("cubic_voxels", path, "--output", tmp_path / "a.png", needs=["matplotlib"])
     holes = np.where(np.eye(6)[..., None], np.nan, np.ones((6, 6, 4)))
-    nibabel.Nifti1Image(holes, np.eye(4)).to_filename(path)
+    holes[0, 1, 0] = np.inf
+    image = nibabel.Nifti1Image(holes, np.diag([1500, 1500, 1500, 1]))
+    image.header.set_xyzt_units("micron")
+    image.to_filename(path)
     example.main()
-    assert float(re.search(r"difference: (\S+)", capsys.readouterr().out)[1]) < 1e-11
+    report = re.search(r"to \(12, 12, 8\) .* difference: (\S+)", capsys.readouterr().out)
+    assert float(report[1]) < 1e-11
+    path.write_bytes(path.read_bytes()[:-30])
+    with pytest.raises(SystemExit):
+        example.main()
+    assert "cannot read" in capsys.readouterr().err
     nibabel.Nifti1Image(holes[..., 0], np.eye(4)).to_filename(path)
     with pytest.raises(SystemExit):
         example.main()
