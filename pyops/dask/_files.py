@@ -24,20 +24,23 @@ def file_of(array: NDArray[Any]) -> tuple[str, int] | None:
     return None
 
 
-class Sliceable:
-    """An array that Dask can only slice, and so neither copies nor hashes.
+def is_proxy(array: Any) -> bool:
+    """Tell NiBabel's arrays, which name the dtype of their file but may give scaled floats."""
+    return getattr(array, "is_proxy", False) is True
 
-    Its dtype is that of a slice. NiBabel's arrays name the file's, but give scaled floats.
-    """
+
+class Sliceable:
+    """An array that Dask can only slice, and so neither copies nor hashes."""
 
     def __init__(self, array: Any) -> None:
         self.array = array
         self.shape, self.ndim = tuple(array.shape), len(array.shape)
-        self.dtype = array[(slice(0, 0),) * self.ndim].dtype
+        self.dtype = self[(slice(0, 0),) * self.ndim].dtype if is_proxy(array) else array.dtype
         self.chunks = getattr(array, "chunks", None)
 
-    def __getitem__(self, box: tuple[slice, ...]) -> Any:
-        return self.array[box]
+    def __getitem__(self, box: tuple[slice, ...]) -> NDArray[Any]:
+        part: NDArray[Any] = np.asanyarray(self.array[box])  # A mask stays, to be refused.
+        return part
 
     def __reduce__(self) -> tuple[Any, ...]:
         array = self.array

@@ -1,7 +1,6 @@
 """grid_sample, with a task for each chunk of the grid."""
 
 import math
-from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +11,7 @@ import pyops
 from pyops._backends import choose
 from pyops._core.arguments import numpy_argument
 from pyops._core.options import Floats
-from pyops.dask._sampler import Points, Sampler, is_float64, position_type, refuse_splines
+from pyops.dask._sampler import Points, Sampler, is_float64, own_fill, position_type, refuse_splines
 from pyops.dask._sources import Array, Source, lazy, places_of, sliceable
 
 # More is lost only by positions that are millions of pixels away, or not finite.
@@ -118,7 +117,7 @@ def grid_sample(
     >>> pyops.dask.grid_sample(image, flow, padding_mode="wrap", coords="displacement").compute()
     array([[[[0.5, 1.5, 2.5, 3.5, 4.5, 5.5, 6.5, 3.5]]]])
     """
-    input = sliceable("grid_sample", input)
+    input = sliceable("grid_sample", "input", input)
     grid = lazy("grid_sample", "grid", grid)
     _check_shapes(input.shape, grid.shape)
     dims = len(input.shape) - 2
@@ -135,7 +134,7 @@ def grid_sample(
 
     own = grid.shape[1:-1] if coords == "displacement" else ()
     real = position_type(input.shape, [pixel.dtype, point.dtype], own)
-    sampler = Sampler(*options, deepcopy(fill_value), ties, backend, real)
+    sampler = Sampler(*options, own_fill(fill_value), ties, backend, real)
 
     is_dask = isinstance(input, da.Array)
     batches, channels = input.chunks[:2] if is_dask else [(n,) for n in input.shape[:2]]

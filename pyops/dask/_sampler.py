@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import pyops
+from pyops._core.options import number
 from pyops.dask._sources import Array, Source
 
 # Points that lie more thinly than this in their window are cut into groups with smaller ones.
@@ -31,6 +32,11 @@ def refuse_splines(caller: str, mode: str) -> None:
         raise NotImplementedError(
             f"{caller}: pyops.dask does not have mode='spline', whose prefilter reads across chunks"
         )
+
+
+def own_fill(fill_value: Any) -> float | tuple[float, ...]:
+    """Copy a valid fill, which later changes to the caller's array must not reach."""
+    return tuple(map(number, fill_value)) if np.ndim(fill_value) else number(fill_value)
 
 
 def is_float64(dtype: np.dtype[Any]) -> bool:
@@ -77,7 +83,7 @@ class Sampler:
     mode: str
     padding_mode: str
     align_corners: bool
-    fill_value: Any
+    fill_value: float | tuple[float, ...]
     """A number, or one for each of the input's channels."""
     ties: str
     backend: str
@@ -256,7 +262,7 @@ class Sampler:
             self.mode,
             "wrap" if self._periodic else padding_mode,
             coords="pixel",
-            fill_value=[fill[c] for c in channels] if np.ndim(fill) else fill,
+            fill_value=[fill[c] for c in channels] if isinstance(fill, tuple) else fill,
             backend=self.backend,
         )
         return values

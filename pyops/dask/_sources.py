@@ -14,7 +14,7 @@ from dask.delayed import Delayed, delayed
 from numpy.typing import NDArray
 
 from pyops._core.arguments import numpy_argument
-from pyops.dask._files import Sliceable, file_of
+from pyops.dask._files import Sliceable, file_of, is_proxy
 from pyops.dask._graph import Graph, Results
 
 Array = NDArray[Any]
@@ -32,23 +32,28 @@ def _is_tensor(values: Any) -> bool:
     )
 
 
-def sliceable(caller: str, input: Any) -> Any:
-    """Return the input as something that has a shape and a dtype, and read none of it if it is."""
-    if not hasattr(input, "shape") or _is_tensor(input):
-        return numpy_argument(caller, "input", input)
-    if not (hasattr(input, "dtype") and hasattr(input, "__getitem__")):
-        kind = type(input).__name__
-        raise TypeError(f"{caller}: input must be an array that can be sliced, got {kind}")
-    is_plain = isinstance(input, np.ndarray) or is_dask_collection(input)
-    return input if is_plain else Sliceable(input)
+def sliceable(caller: str, name: str, values: Any) -> da.Array | Array | Sliceable:
+    """Return an array as one of three kinds, and read none of it if it is stored elsewhere.
+
+    Other kinds, such as `np.matrix` and xarray's, have rules of their own for their axes.
+    """
+    if is_dask_collection(values):
+        array: da.Array = da.asarray(values)
+        return array
+    if isinstance(values, np.ndarray) or not hasattr(values, "shape") or _is_tensor(values):
+        return numpy_argument(caller, name, values)
+    if not hasattr(values, "__getitem__") or not (hasattr(values, "dtype") or is_proxy(values)):
+        kind = type(values).__name__
+        raise TypeError(f"{caller}: {name} must be an array that can be sliced, got {kind}")
+    return Sliceable(values)
 
 
 def lazy(caller: str, name: str, values: Any) -> da.Array:
     """Return values as a Dask array, with no copy of what is mapped from a file."""
-    if isinstance(values, np.memmap) or (type(values) is np.ndarray and file_of(values)):
-        values = da.from_array(Sliceable(values), name=False, meta=np.ndarray)
-    elif isinstance(values, np.ndarray | list | tuple) or _is_tensor(values):
-        values = numpy_argument(caller, name, values)
+    mapped = isinstance(values, np.memmap) or (type(values) is np.ndarray and file_of(values))
+    values = Sliceable(values) if mapped else sliceable(caller, name, values)
+    if isinstance(values, Sliceable):
+        values = da.from_array(values, name=False, meta=np.ndarray)
     array: da.Array = da.asarray(values)
     return array
 
@@ -72,14 +77,13 @@ class Source(ABC):
         self._token = uuid.uuid4().hex
 
     @staticmethod
-    def of(caller: str, array: Any) -> "Source":
-        if is_dask_collection(array):
-            return _Chunked(caller, da.asarray(array))
+    def of(caller: str, array: da.Array | Array | Sliceable) -> "Source":
+        if isinstance(array, da.Array):
+            return _Chunked(caller, array)
         if isinstance(array, np.ndarray):
-            return _Whole(caller, numpy_argument(caller, "input", array), _NUMPY_WINDOW)
-        if chunks := getattr(array, "chunks", None):  # Zarr and HDF5 decode whole chunks.
-            stored = da.from_array(Sliceable(array), chunks, name=False, meta=np.ndarray)
-            return _Chunked(caller, stored)
+            return _Whole(caller, Sliceable(array), _NUMPY_WINDOW)
+        if array.chunks:  # Zarr and HDF5 decode whole chunks.
+            return _Chunked(caller, da.from_array(array, array.chunks, name=False, meta=np.ndarray))
         return _Whole(caller, array, _OTHER_WINDOW)
 
     def __dask_tokenize__(self) -> str:
@@ -110,10 +114,10 @@ class Source(ABC):
 
 
 class _Whole(Source):
-    def __init__(self, caller: str, array: Any, window: int) -> None:
+    def __init__(self, caller: str, array: Sliceable, window: int) -> None:
         dims = len(array.shape[2:])
         super().__init__(caller, array, [round(window ** (1 / dims)) for _ in range(dims)])
-        self._array = Sliceable(array)
+        self._array = array
 
     def _read_box(self, box: Box) -> Array:
         return numpy_argument(self.caller, "input", self._array[box])

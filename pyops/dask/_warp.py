@@ -1,7 +1,6 @@
 """warp, with a task for each chunk of the result, which works out its own positions."""
 
 import math
-from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +13,7 @@ from pyops._core.arguments import numpy_argument
 from pyops._core.layout import spatial_size
 from pyops._core.options import Floats, Ints, checked, integers
 from pyops.dask._files import Sliceable
-from pyops.dask._sampler import Points, Sampler, position_type, refuse_splines
+from pyops.dask._sampler import Points, Sampler, own_fill, position_type, refuse_splines
 from pyops.dask._sources import Array, Source, places_of, sliceable
 
 # In a chunk, unless the input's chunks are smaller. Their positions take 24 bytes each.
@@ -89,9 +88,8 @@ def _batched(input: Any, names: str) -> Any:
     """Return a view (N, C, ...) of an array whose axes have these names."""
     if names.startswith("NC"):
         return input
-    if not isinstance(input, np.ndarray | da.Array):
-        chunks = getattr(input, "chunks", None) or "auto"
-        input = da.from_array(Sliceable(input), chunks, name=False, meta=np.ndarray)
+    if isinstance(input, Sliceable):
+        input = da.from_array(input, input.chunks or "auto", name=False, meta=np.ndarray)
     missing = "".join(name for name in "NC" if name not in names)
     order = [(missing + names).index(name) for name in "NCDHW" if name in missing + names]
     return input[(None,) * len(missing)].transpose(order)
@@ -160,7 +158,7 @@ def warp(
     array([[3., 2., 1., 0.],
            [7., 6., 5., 4.]])
     """
-    input = sliceable("warp", input)
+    input = sliceable("warp", "input", input)
     if any(map(math.isnan, input.shape)):
         raise ValueError(f"warp: shapes must be known (see compute_chunk_sizes), got {input.shape}")
     refuse_splines("warp", mode)
@@ -182,7 +180,7 @@ def warp(
         with np.errstate(all="ignore"):
             _to_pixels(matrices, sizes, size, bool(align_corners))
     real = position_type(image.shape, [meta.dtype], size)
-    sampler = Sampler(*options, deepcopy(fill_value), ties, backend, real)
+    sampler = Sampler(*options, own_fill(fill_value), ties, backend, real)
 
     shape = (len(matrices) if image.shape[0] == 1 else image.shape[0], image.shape[1], *size)
     axes = "NC" + "DHW"[-len(size) :]

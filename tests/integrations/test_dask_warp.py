@@ -64,6 +64,31 @@ def test_layouts_and_chunks(tmp_path):
     check(values, np.eye(4), (3, 4, 5), given=values, chunks=None, layout="DHW")
 
 
+class Labelled:
+    """Its slices are of its own kind, which has no `transpose`."""
+
+    def __init__(self, values):
+        self.values, self.shape, self.dtype = values, values.shape, values.dtype
+
+    def __getitem__(self, box):
+        return Labelled(self.values[box])
+
+    def __array__(self, dtype=None, copy=None):
+        return self.values
+
+
+@pytest.mark.filterwarnings("ignore:the matrix subclass")
+@pytest.mark.parametrize("kind", [np.matrix, Labelled])
+def test_arrays_with_rules_of_their_own(kind):
+    check(IMAGE[0, 0], HALVES, given=kind(IMAGE[0, 0]), layout="HW")
+
+
+def test_the_plain_functions_see_the_mask_of_a_dask_array():
+    masked = da.ma.masked_greater(da.from_array(IMAGE, 7), 1)
+    with refused(TypeError, "warp", "input", "masked"):
+        pyops.warp(masked, HALVES)
+
+
 def test_options_are_read_when_the_graph_is_made():
     fill, grid = np.array([1.0, 2, 3]), np.full((1, 2, 2, 2), 9.0)
     warped = lazily.warp(IMAGE, np.eye(2, 3) + 99, fill_value=fill, chunks=np.array([7, 9]))
@@ -87,6 +112,11 @@ def test_a_scan_that_is_stored_as_scaled_integers(tmp_path):
     sampled = lazily.grid_sample(stored, grid)
     assert sampled.dtype == np.float64
     np.testing.assert_allclose(sampled.compute(), pyops.grid_sample(values, grid), 0, 1e-12)
+    flow = nibabel.Nifti1Image(grid, np.eye(4), dtype=np.int16)
+    flow.to_filename(tmp_path / "flow.nii")
+    flow = nibabel.load(tmp_path / "flow.nii").dataobj
+    expected = pyops.grid_sample(values, np.asarray(flow))
+    np.testing.assert_allclose(lazily.grid_sample(values, flow).compute(), expected, 0, 1e-12)
     with refused(TypeError, "warp", "int16", "float64"):
         lazily.warp(da.from_array(stored), HALVES).compute()
 
