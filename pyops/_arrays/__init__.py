@@ -42,6 +42,10 @@ def adopt(array: Array, stream: int = 0, floating: bool = False) -> Array:
     if isinstance(array, DeviceArray):
         array._order_before(stream)
         return array
+    if hasattr(array, "getpalette") and array.mode in ("P", "PA"):
+        raise RefusedError(
+            TypeError, "has a palette: pass .convert('RGB'), or np.asarray of it for the indices"
+        )
     if isinstance(array, np.ndarray) or not hasattr(array, "__dlpack__"):
         converted = as_numpy(array)
         if floating and isinstance(array, list | tuple) and converted.dtype.kind in "iu":

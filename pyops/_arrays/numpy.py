@@ -42,6 +42,8 @@ def element_strides(array: Array) -> Shape:
 
 def as_numpy(values: Array) -> Array:
     """Convert as `np.asarray` does, but drop no mask."""
+    if hasattr(values, "__dask_graph__"):  # Its `__array__` would drop one.
+        values = values.compute()
     refuse_masked(values)
     try:
         array = with_room(np.asanyarray, values)

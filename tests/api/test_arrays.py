@@ -11,7 +11,7 @@ import pyops
 from pyops._core.call import _idle_plans
 from tests.ops.table import each_function, one_call_of_each_function
 from tests.support.accuracy import assert_same_bits
-from tests.support.backends import Target
+from tests.support.backends import Target, peer
 from tests.support.checks import refused
 from tests.support.memory import LAYOUTS, Guarded, arrange
 
@@ -283,3 +283,10 @@ class TestNeeds:
     def test_an_unknown_name(self, call):
         with refused(ValueError, call.name, "needs", "speed", *call.expected):
             call.run(needs="speed")
+
+
+def test_a_palette_is_not_taken_for_grey_levels():
+    photo = peer("PIL.Image").new("RGB", (4, 3), (200, 100, 0))
+    assert (pyops.resize(photo, 2, layout="HWC") == (200, 100, 0)).all()
+    with refused(TypeError, "resize", "input", "palette"):
+        pyops.resize(photo.convert("P"), 2, layout="HW")
