@@ -75,7 +75,9 @@ def _compiled(primitive: Primitive, call: Call) -> Callable[..., Any]:
 
 def _run_eagerly(primitive: Primitive, *operands: Any, call: Call) -> Any:
     with jax.disable_jit(False):
-        return _compiled(primitive, call)(*operands)
+        results = _compiled(primitive, call)(*operands)
+    # An emulated card may go when its block ends.
+    return jax.block_until_ready(results) if call.place.backend == "xpu" else results
 
 
 def _map(primitive: Primitive, operands: Sequence[Any], axes: Sequence[Any], *, call: Call) -> Any:

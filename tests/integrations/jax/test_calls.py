@@ -95,9 +95,8 @@ def test_the_backend_is_settled_when_a_call_is_traced():
     with jax.default_device(jax.devices("cpu")[0]), pyops.xpu.device() as card:
         with pyops.use_backend("xpu"):
             result, pull_back = jax.vjp(call, *arrays)
-        result.block_until_ready()
         launches = len(card.report().events)
-        jax.block_until_ready(pull_back(result))
+        pull_back(result)
         assert 0 < launches < len(card.report().events)
 
 
