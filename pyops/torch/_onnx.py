@@ -80,7 +80,7 @@ def _shared_with(tensor: Tensor, other: Tensor) -> Tensor:
     """Repeat a batch of 1 for that of `other`. In the example, a dynamic batch may be 1 too."""
     own, theirs = tensor.shape[0], other.shape[0]
     if torch._C._is_tracing():  # ONNX's Expand keeps a batch that turns out to be the larger.
-        return tensor.expand(theirs if own == 1 else own, *tensor.shape[1:])
+        return tensor.expand(theirs if own <= theirs else own, *tensor.shape[1:])
     return tensor.expand(torch.sym_max(own, theirs), *tensor.shape[1:])
 
 
@@ -231,17 +231,8 @@ def _deform_conv(
     )
 
 
-def _single_scale(attributes: Options, scale: float, old: Any, new: Any) -> float:
-    """Return a float32 scale that gives our size, with the special cases of `resize`."""
-    if isinstance(old, torch.SymInt):
-        return scale
-    old, new = int(old), int(new)
-    keeps_its_step = attributes["mode"] == "cubic" and "antialias" not in attributes and old > 1
-    if new == old and not keeps_its_step:
-        return 1
-    if new == 2 * old and attributes.get("nearest_mode") == "floor":
-        return 2
-    # The product is off by three roundings at most.
+def _single_scale(scale: float, old: int, new: int) -> float:
+    """Return a float32 scale that gives our size. The product is off by three roundings at most."""
     for ulps in (0, -1, 1, -2, 2, -3, 3):
         single = np.float32(scale) + ulps * np.spacing(np.float32(scale))
         if int(np.float32(old) * single) == new:
@@ -249,21 +240,36 @@ def _single_scale(attributes: Options, scale: float, old: Any, new: Any) -> floa
     _lacks("resize", f"float32 scale that takes {old} pixels to {new}; give a size")
 
 
+def _axis_scale(attributes: Options, scale: float, old: Any, new: Any) -> Tensor | float:
+    """Follow the special cases of `resize`, in which an axis is copied or just doubled."""
+    if isinstance(old, torch.SymInt):
+        return scale
+    single = _single_scale(scale, int(old), int(new))
+    keeps_its_step = attributes["mode"] == "cubic" and "antialias" not in attributes and old > 1
+    whole = 2 if attributes.get("nearest_mode") == "floor" and new > old else 1
+    if keeps_its_step or single == whole or new != whole * old:
+        return single
+    # Traced sizes may be dynamic, and then need not be such a case.
+    return torch.where(new == whole * old, whole, single) if torch.is_tensor(old) else whole
+
+
 def _resize_node(
     shape: Sequence[int], input: Tensor, factors: Sequence[float] | None, **attributes: Any
 ) -> Tensor:
     if factors is None:
         lengths = [torch.full((1,), n, dtype=torch.int64) for n in shape]
-        inputs = [input, None, None, torch.cat(lengths)]
+        return _node("Resize", [input, None, None, torch.cat(lengths)], shape, **attributes)
+    axes = [*zip(factors, input.shape[2:], shape[2:], strict=True)]
+    scales = [1, 1, *(_axis_scale(attributes, *axis) for axis in axes)]
+    # ONNX Runtime copies an image that keeps its size, whatever the scales.
+    kept = all(not isinstance(old, torch.SymInt) and old == new for _, old, new in axes)
+    if kept and any(scale != 1 for scale in scales):
+        _lacks("resize", "cubic scale_factor that leaves every size as it was")
+    if any(map(torch.is_tensor, scales)):
+        given = torch.stack([torch.as_tensor(scale, dtype=torch.float32) for scale in scales])
     else:
-        axes = [*zip(factors, input.shape[2:], shape[2:], strict=True)]
-        singles = [_single_scale(attributes, *axis) for axis in axes]
-        # ONNX Runtime copies an image that keeps its size, whatever the scales.
-        kept = all(not isinstance(old, torch.SymInt) and old == new for _, old, new in axes)
-        if kept and any(single != 1 for single in singles):
-            _lacks("resize", "cubic scale_factor that leaves every size as it was")
-        inputs = [input, None, torch.tensor([1, 1, *singles], dtype=torch.float32)]
-    return _node("Resize", inputs, shape, **attributes)
+        given = torch.tensor(scales, dtype=torch.float32)
+    return _node("Resize", [input, None, given], shape, **attributes)
 
 
 def _upsample(

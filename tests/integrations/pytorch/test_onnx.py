@@ -210,12 +210,16 @@ def test_dynamic_axes_of_the_torchscript_exporter(batch, tmp_path):
         lambda image, _: ops.upsample_bilinear(image, 7),
         lambda image, _: ops.upsample_bilinear(image, None, 1.16),  # 25 gives 28, or 29 in float32
         lambda image, _: ops.upsample_bilinear(image, None, 2, align_corners=False),
+        # These double the example's sizes, or keep them, but not the later height.
+        lambda image, _: ops.resize(image, None, 2.0625, "nearest"),
+        lambda image, _: ops.upsample_bilinear(image, None, (1.125, 1), align_corners=False),
         lambda image, _: ops.max_unpool2d(*ops.max_pool2d(image, 2, return_indices=True), 2),
     ]
     axes = {"image": [0, 2, 3], "grid": [0, 1, 2]}
     tensors = (new(batch, 6, 5, 6), new(batch, 7, 8, 2))
     model = export(calls, tensors, path, False, input_names=list(axes), dynamic_axes=axes)
     check(model, (new(3, 6, 25, 4), new(3, 5, 11, 2)), path)
+    check(model, (new(3, 6, 5, 6), new(1, 5, 11, 2)), path)
 
 
 @each_exporter
