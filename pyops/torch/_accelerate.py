@@ -26,12 +26,22 @@ from pyops.torch._run import EMPTY, INVALID, NO_BACKEND, REASONS, Run, blocks
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _TRANSFORM = "transform"
+_NUMPY_NAMES = frozenset({"a", "axis", "x", "x1", "x2"})  # which PyTorch takes for its own
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _serves_cuda() -> bool:
     """A backend that was asked for by name gets its call, and says so if it cannot run."""
     return _served.has_cuda() or pyops.get_backend() != "auto"
+
+
+def _may_be_empty(tensor: Tensor) -> bool:
+    """Compiled code cannot ask about a size that depends on data, as that of `x[mask]` does."""
+    if not is_compiling():
+        return tensor.numel() == 0
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return not guard_or_false(tensor.numel() != 0)
 
 
 def _unfit(tensor: Tensor) -> str | None:
@@ -41,7 +51,7 @@ def _unfit(tensor: Tensor) -> str | None:
         return "layout"
     if not (tensor.is_cpu or (tensor.is_cuda and _serves_cuda())):
         return NO_BACKEND
-    if tensor.numel() == 0:
+    if _may_be_empty(tensor):
         return EMPTY
     # A tangent cannot be seen while compiling.
     if forward_ad._current_level >= 0 and (
@@ -72,7 +82,7 @@ def _attempt(
         if reason is not None:
             return reason
     if is_compiling():
-        return stand_in(*args, **kwargs)
+        return stand_in(*args, **kwargs) if _NUMPY_NAMES.isdisjoint(kwargs) else INVALID
     try:
         return stand_in(*args, **kwargs)
     except (ValueError, TypeError, IndexError, NotImplementedError) as error:

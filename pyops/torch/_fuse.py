@@ -114,7 +114,7 @@ def _new_fused(base: type) -> object:
 @cache
 def _fused_class(base: Any) -> type | None:
     """Return a subclass whose `forward` uses our core, if `base`'s is or calls a known one."""
-    forward = base.forward
+    forward = getattr(base, "forward", None)  # A TorchScript class has none.
     if not isinstance(forward, types.FunctionType):
         return None
     if base.__name__ == _CLASS and _agrees(forward, _as_method):

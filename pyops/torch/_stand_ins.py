@@ -51,7 +51,9 @@ def _is_number(value: Any, kinds: tuple[type, ...] = INTEGERS) -> bool:
 def _per_axis(value: Any, dims: int, kinds: tuple[type, ...] = INTEGERS) -> tuple[Any, ...] | None:
     """Return a number for each axis, or None for a form that PyTorch may reject."""
     items = value if isinstance(value, (tuple, list)) else [value] * dims
-    items = [item.item() if wraps_scalar(item) else item for item in items]
+    # In compiled code, `item` gives a size of which too little is known for a backward pass.
+    if kinds is REALS or not is_compiling():
+        items = [item.item() if wraps_scalar(item) else item for item in items]
     return tuple(items) if len(items) == dims and all(_is_number(n, kinds) for n in items) else None
 
 
@@ -342,7 +344,7 @@ def max_unpool(
 def linalg_cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Tensor | str:
     if not _are_tensors(input, other) or input.ndim != other.ndim or not _is_number(dim):
         return INVALID
-    if input.dtype != other.dtype:
+    if input.dtype != other.dtype or input.dtype in (torch.int8, torch.uint8, torch.int16):
         return DTYPE
     return _serve(CROSS, {"x": input, "y": other}, cast=False, axis=dim)
 

@@ -6,12 +6,13 @@ import pickle
 import threading
 from functools import partial
 
+import numpy as np
 import pytest
 
 import pyops
 from tests.support.backends import peer
 
-from .served import KINDS, SERVED, Call, bilinear, everything, image, image_and_grid, sample
+from .served import IMAGE, KINDS, SERVED, Call, F, bilinear, everything, image_and_grid, sample
 from .support import (
     Draw,
     Spy,
@@ -252,10 +253,10 @@ def test_compiled_model():
     assert_close(gradients(results[1], tensors), gradients(model(*tensors), tensors))
 
 
-DEFAULTS = Call("resize", lambda x: torch.nn.functional.interpolate(x, 7), image(2, 3, 4, 5))
+COMPILED = SERVED | {"defaults": Call("resize", lambda x: F.interpolate(x, 7), IMAGE)}
 
 
-@pytest.mark.parametrize("call", [*SERVED.values(), DEFAULTS], ids=[*SERVED, "defaults"])
+@pytest.mark.parametrize("call", COMPILED.values(), ids=COMPILED)
 def test_every_call_is_in_the_compiled_graph(call):
     """There, a mode gets the arguments as they were written, and not by name."""
     graphs, tensors = [], call.draw(Draw())
@@ -269,6 +270,23 @@ def test_every_call_is_in_the_compiled_graph(call):
         actual = torch.compile(lambda *t: call.function(*t), fullgraph=True, backend=keep)(*tensors)
     assert len(graphs) == 1 and f"torch.ops.pyops.{pass_of(call.name)}." in graphs[0]
     assert_close(actual, call.function(*tensors))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.nn.Upsample(tuple(np.array([7, 5]))),
+        lambda x: torch.cross(x, x.sin(), axis=1),
+        lambda x: torch.cross((9 * x).short(), (9 * x.cos()).short(), dim=1),
+        lambda x: F.interpolate(x[x.sum((1, 2, 3)) < 1e9], 7),
+    ],
+    ids=["numpy_size", "axis", "int16", "selected_batch"],
+)
+def test_calls_that_are_left_to_pytorch_still_compile(function):
+    torch.compiler.reset()
+    with ops.accelerate():
+        actual = torch.compile(lambda x: function(x), fullgraph=True, backend="aot_eager")(X)
+    assert_close(actual, function(X))
 
 
 def test_a_decorated_layer_compiles_with_its_model(monkeypatch):

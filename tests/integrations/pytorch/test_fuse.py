@@ -191,6 +191,12 @@ def test_nothing_to_fuse(recwarn):
         ops.fuse({})
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_traced_part_is_left_alone():
+    traced = torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2))
+    assert ops.fuse(torch.nn.Sequential(traced)) == 0
+
+
 def test_transformers_is_not_imported():
     program = "import sys, torch, pyops.torch; pyops.torch.fuse(torch.nn.Linear(1, 1))"
     run_silently(f"{program}; assert 'transformers' not in sys.modules")
