@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 import pyops.ndimage
 
 EXAMPLE = Path(nibabel.__file__).parent / "tests/data/example4d.nii.gz"
-MILLIMETRES = {"meter": 1000, "mm": 1, "micron": 0.001, "unknown": 1}
+MILLIMETRES = {1: 1000, 3: 0.001}  # by NIfTI's codes for metres and microns
 
 
 def main() -> None:
@@ -27,8 +27,8 @@ def main() -> None:
 
     try:
         image = nibabel.load(arguments.scan)
-        if not isinstance(image, nibabel.Nifti1Pair):
-            parser.error(f"expected a NIfTI file, got a {type(image).__name__}")
+        if not isinstance(image, nibabel.spatialimages.SpatialImage):
+            parser.error(f"expected a volume, got a {type(image).__name__}")
         scan = np.asarray(image.dataobj)  # as it is stored: here int16, in Fortran order
     except (OSError, EOFError, nibabel.filebasedimages.ImageFileError) as error:
         parser.error(f"cannot read {arguments.scan}: {error}")
@@ -38,8 +38,8 @@ def main() -> None:
         parser.error(f"--voxel must be positive, got {arguments.voxel}")
     # Maps of statistics have NaN outside the brain, which SciPy would spread everywhere.
     scan = np.nan_to_num(scan[(..., *[0] * (scan.ndim - 3))], posinf=0, neginf=0)
-    unit, _ = image.header.get_xyzt_units()
-    spacing = MILLIMETRES[unit] * np.array(image.header.get_zooms()[:3])
+    unit = int(image.header["xyzt_units"]) % 8 if isinstance(image, nibabel.Nifti1Pair) else 0
+    spacing = MILLIMETRES.get(unit, 1) * np.array(image.header.get_zooms()[:3])
 
     panels = {f"Scan, {' x '.join(f'{side:.2g}' for side in spacing)} mm": scan}
     for name, ndimage in {"SciPy": scipy.ndimage, "pyops": pyops.ndimage}.items():
