@@ -95,8 +95,9 @@ enum {
   PYOPS_BACKEND_XPU = 3
 };
 
-/* Where a call runs. A null context is the same as a zeroed one. Tensors must be on that device
- * or on the host. Host tensors are copied there and back, and the call then waits for them. */
+/* Where a call runs. A null context is the same as one that is zeroed but for its `size`. Tensors
+ * must be on that device or on the host. Host tensors are copied there and back, and the call then
+ * waits for them. */
 typedef struct pyops_context {
   uint32_t size;
   int32_t backend; /* AUTO runs where the tensors live, and ignores `device` */
@@ -125,7 +126,8 @@ typedef struct pyops_backend_info {
 /* Describes the context's backend. A backend that cannot run is no failure here. */
 pyops_status pyops_describe_backend(const pyops_context* context, pyops_backend_info* info);
 
-/* Memory on the context's device, for callers that have no other way to get it. */
+/* Memory on the context's device, for callers that have no other way to get it. Free it with the
+ * same backend and device: here a null context means the host. */
 pyops_status pyops_malloc(const pyops_context* context, size_t bytes, void** memory);
 pyops_status pyops_free(const pyops_context* context, void* memory);
 
